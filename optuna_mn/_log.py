@@ -1,0 +1,31 @@
+"""Our logger, and the wording that several messages share."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+
+import optuna
+
+# A child of Optuna's logger, so that it follows `set_verbosity` and stays off the progress bar.
+logger = optuna.logging.get_logger("optuna.mn")
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Spell a set of ranks as "rank 3" or "ranks 0-2, 5"."""
+    ordered = sorted(ranks)
+    runs = []
+    for _, pairs in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
+        run = [rank for _, rank in pairs]
+        runs.append(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}")
+    return ("rank " if len(ordered) == 1 else "ranks ") + ", ".join(runs)
+
+
+def by_rank(texts: Iterable[tuple[int, str]]) -> str:
+    """List what each rank says, with ranks that say the same on one line."""
+    sides: dict[str, list[int]] = {}
+    for rank, text in texts:
+        sides.setdefault(text, []).append(rank)
+    labels = {text: name_ranks(ranks) + ":" for text, ranks in sides.items()}
+    width = max(map(len, labels.values()), default=0)
+    return "\n".join(f"  {label:<{width}}  {text}".rstrip() for text, label in labels.items())

@@ -1,0 +1,100 @@
+"""The arguments of ``optimize``, checked before any trial starts."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import numbers
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import optuna
+from optuna.trial import FrozenTrial
+
+from optuna_mn._failure import Catch
+
+Objective = Callable[[Any, Any], Any]
+Callback = Callable[[optuna.Study, FrozenTrial], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """The arguments of which rank 0's count for the whole job."""
+
+    n_trials: int | None
+    timeout: float | None
+    total_trials: int | None
+    trial_timeout: float | None
+    failure_timeout: float
+    gc_after_trial: bool
+    show_progress_bar: bool
+
+    def check(self) -> Limits:
+        for name in ("n_trials", "total_trials"):
+            check_number(name, getattr(self, name), whole=True)
+        if not isinstance(self.timeout, numbers.Real):
+            # As in Optuna, a time that has run out is no error.
+            check_number("timeout", self.timeout)
+        check_number("trial_timeout", self.trial_timeout, above_zero=True)
+        check_number("failure_timeout", self.failure_timeout, optional=False)
+        return self
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    """The arguments that each rank has its own of."""
+
+    objective: Objective
+    catch: Catch
+    callbacks: list[Callback]
+
+    @classmethod
+    def checked(cls, objective: Any, catch: Any, callbacks: Any) -> Work:
+        _check_objective(objective)
+        kinds = tuple(catch) if isinstance(catch, Iterable) else (catch,)
+        if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+            raise TypeError(
+                f"`catch` must hold exception classes, such as `(MemoryError,)`, not {catch!r}."
+            )
+        listed = list(callbacks) if isinstance(callbacks, Iterable) else []
+        if not all(map(callable, listed)) or not isinstance(callbacks, Iterable | None):
+            raise TypeError("`callbacks` must be a list of functions that take (study, trial).")
+        return cls(objective, kinds, listed)
+
+    @property
+    def definition(self) -> str:
+        code = getattr(self.objective, "__code__", None)
+        return f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}" if code else ""
+
+
+def check_number(
+    name: str, value: Any, *, whole: bool = False, above_zero: bool = False, optional: bool = True
+) -> None:
+    if value is None and optional:
+        return
+    wanted = "a whole number" if whole else "a number of seconds"
+    wanted += ", above 0" if above_zero else ", 0 or more"
+    message = f"`{name}` must be {wanted}{', or None' if optional else ''}; got {value!r}."
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(message)
+    number = float(value)
+    if not (number > 0 if above_zero else number >= 0) or (whole and not number.is_integer()):
+        raise ValueError(message)
+
+
+def _check_objective(objective: Any) -> None:
+    fix = "Write `def objective(trial, comm):`, where `comm` spans the trial's ranks."
+    if not callable(objective):
+        raise TypeError(f"The objective must be a function, not {type(objective).__name__}. {fix}")
+    try:
+        # A decorator may supply arguments, so only the outermost signature counts.
+        signature = inspect.signature(objective, follow_wrapped=False)
+    except ValueError:
+        return
+    try:
+        signature.bind(None, None)
+    except TypeError:
+        raise TypeError(
+            f"The objective is called with (trial, comm), but it takes {signature}. {fix}"
+        ) from None

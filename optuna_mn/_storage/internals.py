@@ -1,0 +1,134 @@
+"""Every use of a private name of Optuna's. ``tests/test_optuna_internals.py`` pins each one."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import optuna
+from optuna.progress_bar import _ProgressBar as ProgressBar
+from optuna.storages import BaseStorage, RDBStorage, _CachedStorage
+from optuna.storages._heartbeat import BaseHeartbeat, get_heartbeat_thread
+from optuna.study._constrained_optimization import _CONSTRAINTS_KEY as CONSTRAINTS_KEY
+from optuna.study._tell import _check_values_are_feasible
+from optuna.trial import BaseTrial, FrozenTrial, Trial
+
+__all__ = ["CONSTRAINTS_KEY", "ProgressBar"]
+
+# The revision of Optuna's tables that `sql.py` is written for.
+_SCHEMA = "v3.2.0.a"
+
+StaleCallback = Callable[[optuna.Study, FrozenTrial], None]
+
+
+def storage_of(study: optuna.Study) -> BaseStorage:
+    return study._storage
+
+
+def set_storage(study: optuna.Study, storage: BaseStorage) -> None:
+    study._storage = storage
+
+
+def study_id(study: optuna.Study) -> int:
+    return study._study_id
+
+
+def trial_id(trial: Trial | FrozenTrial) -> int:
+    return trial._trial_id
+
+
+def with_ids(trial: FrozenTrial, new_id: int, number: int) -> FrozenTrial:
+    trial = copy.copy(trial)
+    trial._trial_id, trial.number = new_id, number
+    return trial
+
+
+def uncached(storage: BaseStorage) -> BaseStorage:
+    return storage._backend if isinstance(storage, _CachedStorage) else storage
+
+
+def held_by(trial: BaseTrial) -> BaseTrial:
+    """An object with `trial`'s parameters and attributes, which does not copy them when read."""
+    return trial._cached_frozen_trial if isinstance(trial, Trial) else trial
+
+
+@contextlib.contextmanager
+def optimizing(study: optuna.Study) -> Iterator[None]:
+    """Make ``study.stop()`` legal, as it is during Optuna's own ``optimize``."""
+    if study._thread_local.in_optimize_loop:
+        raise RuntimeError("`optimize` cannot be called while the study is being optimized.")
+    study._stop_flag = False
+    study._thread_local.in_optimize_loop = True
+    try:
+        yield
+    finally:
+        study._thread_local.in_optimize_loop = False
+
+
+def was_stopped(study: optuna.Study) -> bool:
+    return study._stop_flag
+
+
+def forget_trials(study: optuna.Study) -> None:
+    """Drop the list that Optuna keeps for the length of a trial."""
+    study._thread_local.cached_all_trials = None
+
+
+def claim_or_create_trial(study: optuna.Study) -> int:
+    """The first half of ``ask``. The second runs the sampler, and loses the id if that raises."""
+    forget_trials(study)
+    waiting = study._pop_waiting_trial_id()
+    return study._storage.create_new_trial(study._study_id) if waiting is None else waiting
+
+
+def why_unacceptable(study: optuna.Study, value: Any) -> str | None:
+    """Why an objective's return value would fail its trial, if it would."""
+    return _check_values_are_feasible(study, value if isinstance(value, Sequence) else [value])
+
+
+def log_completion(study: optuna.Study, trial: FrozenTrial) -> None:
+    study._log_completed_trial(trial.values, trial.number, trial.params)
+
+
+def heartbeat_interval(storage: BaseStorage) -> float | None:
+    return storage.get_heartbeat_interval() if isinstance(storage, BaseHeartbeat) else None
+
+
+def stale_callback(storage: BaseStorage) -> StaleCallback | None:
+    if not isinstance(storage, BaseHeartbeat):
+        return None
+    return storage.get_heartbeat_stale_trial_callback()
+
+
+def stale_trial_ids(storage: BaseStorage, of_study: int) -> list[int]:
+    assert isinstance(storage, BaseHeartbeat)
+    return storage._get_stale_trial_ids(of_study)
+
+
+def record_heartbeat(storage: BaseStorage, of_trial: int) -> None:
+    assert isinstance(storage, BaseHeartbeat)
+    storage.record_heartbeat(of_trial)
+
+
+@contextlib.contextmanager
+def heartbeat_thread(storage: BaseStorage, of_trial: int) -> Iterator[None]:
+    with get_heartbeat_thread(of_trial, storage):
+        yield
+
+
+def models() -> Any:
+    """Optuna's tables. Importing them loads SQLAlchemy's ORM, which most ranks never need."""
+    from optuna.storages._rdb import models
+
+    return models
+
+
+def has_known_schema(storage: RDBStorage) -> bool:
+    keeps_utc = hasattr(models().TrialModel, "_datetime_start_utc")
+    return keeps_utc and storage.get_current_version() == _SCHEMA
+
+
+def read_trials(storage: RDBStorage, of_study: int, ids: Collection[int]) -> list[FrozenTrial]:
+    return storage._get_trials(of_study, None, set(ids), trial_id_greater_than=(1 << 31) - 1)

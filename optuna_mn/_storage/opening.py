@@ -1,0 +1,224 @@
+"""Opening a storage and a study, with errors that name the cause and never the password."""
+
+from __future__ import annotations
+
+import gc
+import importlib.util
+import os
+import random
+import time
+import warnings
+from typing import TYPE_CHECKING, Any, Literal
+
+import optuna
+from optuna.exceptions import DuplicatedStudyError, ExperimentalWarning, StorageInternalError
+from optuna.storages import BaseStorage, InMemoryStorage, JournalStorage, RDBStorage
+
+from optuna_mn._storage import internals
+from optuna_mn._storage.retries import Retry
+
+if TYPE_CHECKING:
+    from sqlalchemy.engine import URL
+
+Kind = Literal["objects", "sqlite in memory", "sqlite", "server", "journal", "other"]
+IN_MEMORY = ("objects", "sqlite in memory")
+
+_BEATS_BEFORE_LAPSE = 5
+_CREATION_ATTEMPTS = 12
+# So that a host that has gone silent is an error, where TCP alone would wait for many minutes.
+_LIBPQ_DEFAULTS = {
+    "connect_timeout": 10,
+    "keepalives_idle": 10,
+    "keepalives_interval": 3,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 20_000,
+}
+
+
+def kind_of(study: optuna.Study) -> Kind:
+    storage = internals.uncached(internals.storage_of(study))
+    if isinstance(storage, InMemoryStorage):
+        return "objects"
+    if isinstance(storage, RDBStorage):
+        if storage.engine.name != "sqlite":
+            return "server"
+        return "sqlite in memory" if _is_in_memory(storage.engine.url) else "sqlite"
+    return "journal" if isinstance(storage, JournalStorage) else "other"
+
+
+def create(storage: BaseStorage | None, arguments: dict[str, Any]) -> optuna.Study:
+    try:
+        study = optuna.create_study(storage=storage, **arguments)
+    except DuplicatedStudyError:
+        raise DuplicatedStudyError(
+            f"The study {arguments['study_name']!r} exists already. Pass `load_if_exists=True` to "
+            "continue it, or choose another `study_name`."
+        ) from None
+    asked = [arguments["direction"]] if arguments["direction"] else arguments["directions"]
+    names = [getattr(direction, "name", direction).lower() for direction in asked or ()]
+    stored = [direction.name.lower() for direction in study.directions]
+    if names and names != stored:
+        raise ValueError(
+            f"The study {study.study_name!r} exists with the directions {stored}, but {names} were "
+            "asked for. Pass the same directions, or choose another `study_name`."
+        )
+    return study
+
+
+def load(storage: BaseStorage | None, arguments: dict[str, Any]) -> optuna.Study:
+    if storage is None:
+        raise ValueError("`load_study` needs the `storage` that holds the study.")
+    try:
+        return optuna.load_study(storage=storage, **arguments)
+    except KeyError:
+        raise KeyError(
+            f"There is no study {arguments['study_name']!r} in this storage, which holds "
+            f"{optuna.get_all_study_names(storage)}. Check the name and that the storage is the "
+            "same on every host, or use `create_study`."
+        ) from None
+
+
+def open_storage(
+    storage: str | BaseStorage | None,
+    heartbeat_interval: float | None,
+    max_retries: int,
+    *,
+    must_exist: bool,
+) -> BaseStorage | None:
+    """Open a URL, with heartbeats and retries. A storage object keeps its own settings."""
+    if storage is None or isinstance(storage, BaseStorage):
+        return storage
+    if not isinstance(storage, str):
+        raise TypeError(
+            "`storage` must be a URL such as 'sqlite:///study.db' or an Optuna storage object, "
+            f"not {type(storage).__name__}."
+        )
+    text = _with_installed_driver(storage)
+    url = _parse(text)
+    settings: dict[str, Any] = {"engine_kwargs": _engine_kwargs(url)}
+    if url.get_backend_name() == "sqlite":
+        _check_file(url, must_exist)
+    _check_connection(url, settings["engine_kwargs"])
+    if heartbeat_interval is not None and not _is_in_memory(url):
+        settings["heartbeat_interval"] = heartbeat_interval
+        settings["grace_period"] = _BEATS_BEFORE_LAPSE * heartbeat_interval
+    settings["heartbeat_stale_trial_callback"] = Retry(max_retries)
+    if "{SCHEMA_VERSION}" not in text:
+        # Optuna takes the URL for a format string.
+        text = text.replace("{", "{{").replace("}", "}}")
+    return _create_tables(text, url, settings)
+
+
+def _with_installed_driver(text: str) -> str:
+    scheme, separator, rest = text.partition("://")
+    dialect, plus, driver = scheme.partition("+")
+    if not separator or dialect not in ("postgres", "postgresql"):
+        return text
+    if not plus:
+        driver = next(filter(importlib.util.find_spec, ("psycopg", "psycopg2")), "psycopg2")
+    return f"postgresql+{driver}://{rest}"
+
+
+def _parse(text: str) -> URL:
+    import sqlalchemy
+
+    try:
+        url = sqlalchemy.engine.make_url(text)
+    except Exception:
+        url = None
+    # What follows a stray "@" would be shown as the host's name.
+    if url is None or "@" in (url.host or ""):
+        raise ValueError(
+            "`storage` is not a database URL. It should look like 'sqlite:///study.db' or "
+            "'postgresql://user:password@host:5432/database', with characters such as @ in the "
+            "password percent-encoded (%40)."
+        )
+    return url
+
+
+def _is_in_memory(url: URL) -> bool:
+    in_memory = url.database in (None, "", ":memory:") or url.query.get("mode") == "memory"
+    return url.get_backend_name() == "sqlite" and in_memory
+
+
+def _engine_kwargs(url: URL) -> dict[str, Any]:
+    if url.get_backend_name() == "sqlite":
+        return {}
+    kwargs: dict[str, Any] = {"pool_pre_ping": True}
+    if url.drivername.startswith("postgresql+psycopg"):
+        kwargs["connect_args"] = {k: v for k, v in _LIBPQ_DEFAULTS.items() if k not in url.query}
+    return kwargs
+
+
+def _check_file(url: URL, must_exist: bool) -> None:
+    if _is_in_memory(url) or "uri" in url.query:
+        return
+    path = os.path.abspath(url.database or "")
+    if not os.path.isdir(os.path.dirname(path)):
+        raise FileNotFoundError(
+            f"The SQLite file {path} cannot be made, because its folder does not exist. Create "
+            "the folder, or fix the URL: three slashes start a relative path, four an absolute one."
+        )
+    if must_exist and not os.path.exists(path) and "{SCHEMA_VERSION}" not in path:
+        raise FileNotFoundError(
+            f"The SQLite file {path} does not exist. Fix the URL, or use `create_study`."
+        )
+
+
+def _check_connection(url: URL, engine_kwargs: dict[str, Any]) -> None:
+    import sqlalchemy
+
+    try:
+        engine = sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool, **engine_kwargs)
+    except sqlalchemy.exc.NoSuchModuleError:
+        raise ValueError(
+            f"SQLAlchemy knows no database called {url.drivername!r}. The URL should start with "
+            "'sqlite:///' or 'postgresql://'."
+        ) from None
+    except ImportError as error:
+        package = "psycopg2-binary" if url.drivername.endswith("psycopg2") else error.name
+        raise ImportError(
+            f"The database driver for {url.get_backend_name()} is not installed ({error}). "
+            f"Install it on rank 0's host: `pip install {package}`."
+        ) from None
+    if url.get_backend_name() != "sqlite":
+        try:
+            engine.connect().close()
+        except sqlalchemy.exc.DBAPIError as error:
+            raise _cannot_open(url, error) from None
+
+
+def _create_tables(text: str, url: URL, settings: dict[str, Any]) -> RDBStorage:
+    """Processes that open an empty database together race to do this; the losers try again."""
+    attempts_left = _CREATION_ATTEMPTS
+    while True:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", ExperimentalWarning)
+                return RDBStorage(text, **settings)
+        except RuntimeError:
+            # Optuna's own advice on tables of another version.
+            raise
+        except Exception as error:
+            attempts_left -= 1
+            if not attempts_left:
+                raise _cannot_open(url, error) from None
+        # Closes the failed attempt's connection.
+        gc.collect()
+        time.sleep(random.SystemRandom().uniform(0.05, 0.3))
+
+
+def _cannot_open(url: URL, error: BaseException) -> StorageInternalError:
+    cause = error.__cause__ if isinstance(error, StorageInternalError) else error
+    reason = " ".join(str(getattr(cause, "orig", cause)).split())
+    for password in (url.password, url.query.get("password")):
+        if isinstance(password, str) and password:
+            reason = reason.replace(password, "***")
+    if url.get_backend_name() == "sqlite":
+        where, fix = url.database, "Check that it is a SQLite file that you may write."
+    else:
+        where = f"{url.database!r} on {url.host or 'this host'}"
+        fix = "Check that the server is running, and that rank 0's host can reach it."
+        if "password" in reason or "denied" in reason or "does not exist" in reason:
+            fix = "Check the user, the password and the database's name in the URL."
+    return StorageInternalError(f"Cannot open the database {where}: {reason.rstrip('.')}. {fix}")

@@ -1,0 +1,27 @@
+"""Attributes as a storage would give them back, with the errors that storing them would raise."""
+
+from __future__ import annotations
+
+import json
+import pickle
+from typing import Any
+
+
+def as_json(key: object, value: Any) -> Any:
+    try:
+        return json.loads(json.dumps(value))
+    except (TypeError, ValueError) as error:
+        raise type(error)(
+            f"The attribute {key!r} cannot be stored: {error}. Use JSON's types (numbers, text, "
+            "lists, dicts), converting with `float(x)` or `x.tolist()`."
+        ) from None
+
+
+def as_sent(key: object, value: Any) -> Any:
+    try:
+        return pickle.loads(pickle.dumps(value))
+    except Exception as error:
+        raise TypeError(
+            f"The attribute {key!r} cannot be sent to the other ranks: {error}. "
+            "Use plain data, such as numbers, text, lists and dicts."
+        ) from None

@@ -1,0 +1,53 @@
+"""Imports Chainer 7.8.1, its last release, on a current Python and NumPy.
+
+NumPy is left as it was found. The two modules of Chainer's that use names which NumPy has removed
+get their own view of it.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+import types
+from typing import Any
+
+import numpy as np
+
+_SCTYPES = {
+    "int": [np.int8, np.int16, np.int32, np.int64],
+    "float": [np.float16, np.float32, np.float64, np.longdouble],
+}
+
+
+class _OlderNumPy:
+    sctypes = _SCTYPES
+    float = float
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(np, name)
+
+
+def _import_chainer() -> None:
+    if importlib.util.find_spec("chainer") is None:
+        raise ImportError(
+            "Chainer is not installed. Its build needs an older setuptools, so see the README for "
+            "the command that installs the `chainer` extra."
+        )
+    # This check only prints warnings, and needs `numpy.distutils` and `pkg_resources`, both gone.
+    check = types.ModuleType("chainer._environment_check")
+    vars(check)["check"] = lambda: None
+    sys.modules.setdefault(check.__name__, check)
+
+    lacks_sctypes = "sctypes" not in vars(np)
+    vars(np).setdefault("sctypes", _SCTYPES)
+    try:
+        importlib.import_module("chainer")
+    finally:
+        if lacks_sctypes:
+            del vars(np)["sctypes"]
+    vars(sys.modules["chainer.functions.array.as_strided"])["np"] = _OlderNumPy()
+    vars(sys.modules["chainer.functions.array.resize_images"])["numpy"] = _OlderNumPy()
+
+
+_import_chainer()

@@ -1,0 +1,103 @@
+import os
+
+import pytest
+
+from harness import jobs, postgres
+from harness.processes import OPENMPI
+
+TRANSPORTS = ["mpich", "openmpi", "torch"]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome = "failed"
+        report.longrepr = f"A test may not skip in CI: {report.longrepr[-1]}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def pool():
+    pool = jobs.Pool()
+    yield pool
+    pool.close()
+
+
+class Launcher:
+    """Runs `script(me)` on every rank. `me` is a `harness.rank.Rank`."""
+
+    def __init__(self, kind, pool, folder):
+        if kind == "openmpi" and not (OPENMPI / "mpiexec").exists():
+            pytest.skip("No Open MPI: `make test` installs it.")
+        self.kind = kind
+        self.folder = folder
+        self._pool = pool
+        self.started = []
+
+    def __call__(self, script, ranks=3, limit=60):
+        """In a job that later scripts use too, unless this one ends it."""
+        return self._pool.run(self.kind, ranks, script, self.folder, limit)
+
+    def start(self, script, ranks=3, folder=None, **options):
+        """In a job of its own, which exits as the script does."""
+        job = jobs.Job(self.kind, ranks, **options)
+        self.started.append(job)
+        job.start(script, folder or self.folder, is_last=True)
+        return job
+
+    def to_the_end(self, script, ranks=3, limit=60, **options):
+        return self.start(script, ranks, **options).finish(limit)
+
+
+@pytest.fixture
+def launcher(pool, tmp_path):
+    made = []
+
+    def make(kind):
+        made.append(Launcher(kind, pool, tmp_path))
+        return made[-1]
+
+    yield make
+    for job in (job for each in made for job in each.started):
+        job.discard()
+
+
+@pytest.fixture(params=TRANSPORTS)
+def launch(request, launcher):
+    """The contract: a test that uses this runs on every transport."""
+    return launcher(request.param)
+
+
+@pytest.fixture(params=["mpich", "openmpi"])
+def either_mpi(request, launcher):
+    return launcher(request.param)
+
+
+@pytest.fixture(params=["mpich", "torch"])
+def mpich_or_torch(request, launcher):
+    return launcher(request.param)
+
+
+@pytest.fixture
+def mpich(launcher):
+    return launcher("mpich")
+
+
+@pytest.fixture
+def torchrun(launcher):
+    return launcher("torch")
+
+
+@pytest.fixture(scope="session")
+def server():
+    if postgres.programs() is None:
+        pytest.skip(postgres.HOW_TO_GET_ONE)
+    server = postgres.Postgres()
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def database(server):
+    return server.new_database()

@@ -1,0 +1,1 @@
+"""Real jobs and real servers for the tests and the benchmarks."""

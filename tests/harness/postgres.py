@@ -1,0 +1,130 @@
+"""A throwaway PostgreSQL server on loopback, and a proxy that misbehaves in front of it."""
+
+import contextlib
+import glob
+import itertools
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import psycopg2
+
+PASSWORD = "open-sesame-7"
+HOW_TO_GET_ONE = (
+    "No PostgreSQL server program: `apt install postgresql` or `brew install postgresql`."
+)
+
+
+def programs():
+    """The folder of `initdb`, which Debian keeps off the PATH."""
+    found = shutil.which("initdb") or max(glob.glob("/usr/lib/postgresql/*/bin/initdb"), default="")
+    return Path(found).resolve().parent if found else None
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class Postgres:
+    def __init__(self, prefix=()):
+        """`prefix` is a command that the server runs under."""
+        self.port = free_port()
+        self._prefix = list(prefix)
+        self._names = itertools.count()
+        self._home = Path(tempfile.mkdtemp())
+        (self._home / "password").write_text(PASSWORD)
+        # The server refuses to run as root.
+        self._as_user = ["runuser", "-u", "nobody", "--"] if os.geteuid() == 0 else []
+        if self._as_user:
+            shutil.chown(self._home, "nobody")
+        options = ["-U", "tester", "--pwfile=password", "--auth-host=md5", "--auth-local=trust"]
+        self._run("initdb", "-D", "data", "-E", "UTF8", "--locale=C", "--no-sync", *options)
+        self.start()
+
+    def _run(self, program, *arguments):
+        line = [*self._prefix, *self._as_user, programs() / program, *arguments]
+        subprocess.run(line, cwd=self._home, check=True, stdout=subprocess.DEVNULL, timeout=60)
+
+    def start(self):
+        options = f"-h 127.0.0.1 -p {self.port} -k {self._home}"
+        self._run("pg_ctl", "start", "-D", "data", "-w", "-l", "log", "-o", options)
+
+    def stop(self):
+        if (self._home / "data" / "postmaster.pid").exists():
+            self._run("pg_ctl", "stop", "-D", "data", "-w", "-m", "fast")
+
+    def close(self):
+        self.stop()
+        shutil.rmtree(self._home)
+
+    def query(self, sql, url=None):
+        database = url.rpartition("/")[2] if url else "postgres"
+        server = {"host": str(self._home), "port": self.port, "user": "tester"}
+        with contextlib.closing(psycopg2.connect(dbname=database, **server)) as connection:
+            connection.autocommit = True
+            cursor = connection.cursor()
+            cursor.execute(sql)
+            return cursor.fetchall() if cursor.description else None
+
+    def new_database(self):
+        name = f"optuna_{next(self._names)}"
+        self.query(f"CREATE DATABASE {name}")
+        return f"postgresql://tester:{PASSWORD}@127.0.0.1:{self.port}/{name}"
+
+
+class Proxy:
+    """Forwards to the server, adding `delay` to each request.
+
+    While `swallow` says yes to a request, the server gets it and the client gets no reply.
+    """
+
+    def __init__(self, port, delay=0.0, swallow=lambda request: False):
+        self._target = port
+        self._delay = delay
+        self._swallow = swallow
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def url(self, direct):
+        return direct.replace(f":{self._target}/", f":{self.port}/")
+
+    def close(self):
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                client, _ = self._listener.accept()
+                threading.Thread(target=self._serve, args=(client,), daemon=True).start()
+
+    def _serve(self, client):
+        doomed = threading.Event()
+        with client, socket.create_connection(("127.0.0.1", self._target)) as server:
+            for end in (client, server):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            replies = threading.Thread(
+                target=self._reply, args=(server, client, doomed), daemon=True
+            )
+            replies.start()
+            with contextlib.suppress(OSError):
+                while request := client.recv(1 << 16):
+                    time.sleep(self._delay)
+                    if self._swallow(request):
+                        doomed.set()
+                    server.sendall(request)
+                server.shutdown(socket.SHUT_RDWR)
+
+    def _reply(self, server, client, doomed):
+        with contextlib.suppress(OSError):
+            while (reply := server.recv(1 << 16)) and not doomed.is_set():
+                client.sendall(reply)
+            client.shutdown(socket.SHUT_RDWR)

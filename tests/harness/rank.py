@@ -1,0 +1,87 @@
+"""What each rank of a test job runs: the scripts that the test sends it, one after another."""
+
+import os
+import pickle
+import sys
+import time
+import traceback
+from multiprocessing.connection import Client
+from pathlib import Path
+
+import optuna_mn
+
+
+class Rank:
+    """A script's one argument."""
+
+    def __init__(self, kind, folder):
+        self.folder = Path(folder)
+        self.url = f"sqlite:///{folder}/study.db"
+        self.is_torch = kind.startswith("torch")
+        if self.is_torch:
+            from optuna_mn.torch import world
+
+            self.comm = world()
+        else:
+            from mpi4py import MPI
+
+            self.comm = MPI.COMM_WORLD
+        self.rank, self.size = self.comm.rank, self.comm.size
+
+    def study(self, **arguments):
+        defaults = {"study_name": "test", "storage": self.url, "comm": self.comm}
+        return optuna_mn.create_study(**defaults | arguments)
+
+    def note(self, value):
+        """Tell the test something, even if this rank is killed a moment later."""
+        with (self.folder / f"notes-{self.rank}").open("ab") as file:
+            file.write(pickle.dumps(value))
+
+    def sum(self, number, comm):
+        """The framework's own allreduce."""
+        if not self.is_torch:
+            return comm.allreduce(number)
+        import torch
+
+        tensor = torch.tensor([float(number)])
+        torch.distributed.all_reduce(tensor, group=None if comm is self.comm else comm)
+        return tensor.item()
+
+    def block(self):
+        """Wait for ever in C code that has released the GIL, where no signal handler runs."""
+        import ctypes
+
+        mutex = ctypes.create_string_buffer(128)
+        for _ in range(2):
+            ctypes.CDLL(None).pthread_mutex_lock(mutex)
+
+    def wait_for(self, name):
+        while not (self.folder / name).exists():
+            time.sleep(0.01)
+
+
+def serve(address, kind):
+    test = Client(address)
+    home = os.getcwd()
+    while (request := test.recv()) is not None:
+        script, folder, is_last = request
+        log = os.open(f"{folder}/output", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        os.close(log)
+        os.chdir(folder)
+        me = Rank(kind, folder)
+        try:
+            test.send((me.rank, pickle.loads(script)(me), None))
+        except BaseException as error:
+            seen = (type(error).__name__, str(error), "".join(traceback.format_exception(error)))
+            test.send((me.rank, None, seen))
+            if is_last:
+                raise
+        if is_last:
+            return
+        os.chdir(home)
+
+
+if __name__ == "__main__":
+    serve(*sys.argv[1:])

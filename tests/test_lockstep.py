@@ -1,0 +1,252 @@
+"""Every rank sees the trials that plain Optuna gives."""
+
+import time
+
+import optuna
+import pytest
+from optuna import pruners, samplers
+
+import optuna_mn
+
+CHOICES = [None, True, 0.25, "größe-大"]
+
+
+def mixed(trial, comm=None):
+    x = trial.suggest_float("x", 1e-5, 1.0, log=True)
+    huge = trial.suggest_int("huge", 0, 2**40)
+    choice = trial.suggest_categorical("choice", CHOICES)
+    if choice is None:
+        x += trial.suggest_float("extra", 0, 1, step=0.25)
+    trial.set_user_attr("types", [type(value).__name__ for value in (x, huge, choice)])
+    for step in range(9):
+        trial.report(x + huge / 2**40 / (step + 1), step)
+        if trial.should_prune():
+            raise optuna.TrialPruned
+    return x + huge / 2**43
+
+
+def on_a_grid(trial, comm=None):
+    return trial.suggest_int("a", 0, 2) + len(str(trial.suggest_categorical("b", CHOICES)))
+
+
+def two_objectives(trial, comm=None):
+    x, y = trial.suggest_float("x", 0, 1), trial.suggest_float("y", 0, 1)
+    trial.set_constraint("sum", x + y - 1.2)
+    return x, (1 - x) * y
+
+
+def tpe():
+    return samplers.TPESampler(seed=1, n_startup_trials=4)
+
+
+SEARCHES = {
+    "tpe-median": (mixed, lambda: (tpe(), pruners.MedianPruner(2))),
+    "random-halving": (
+        mixed,
+        lambda: (samplers.RandomSampler(2), pruners.SuccessiveHalvingPruner()),
+    ),
+    "tpe-hyperband": (mixed, lambda: (tpe(), pruners.HyperbandPruner(1, 9))),
+    "grid": (on_a_grid, lambda: (samplers.GridSampler({"a": [0, 1, 2], "b": CHOICES}, 3), None)),
+    "brute-force": (on_a_grid, lambda: (samplers.BruteForceSampler(seed=4), None)),
+    "qmc": (two_objectives, lambda: (samplers.QMCSampler(scramble=True, seed=5), None)),
+    "nsga2": (two_objectives, lambda: (samplers.NSGAIISampler(population_size=4, seed=6), None)),
+    "tpe-constrained": (two_objectives, lambda: (tpe(), None)),
+}
+
+
+def search(name, create, storage):
+    objective, make = SEARCHES[name]
+    sampler, pruner = make()
+    directions = ["minimize", "maximize"] if objective is two_objectives else ["minimize"]
+    study = create(
+        study_name=name, storage=storage, sampler=sampler, pruner=pruner, directions=directions
+    )
+    if objective is mixed:
+        study.enqueue_trial({"x": 0.5, "huge": 2**40 - 1}, user_attrs={"by": "hand"})
+    seen = []
+
+    def watched(trial, comm=None):
+        try:
+            return objective(trial)
+        finally:
+            seen.append((trial.number, trial.params, trial.distributions, trial.user_attrs))
+            seen.append(trial.constraints)
+
+    study.optimize(watched, n_trials=14)
+    stored = [
+        (t.number, t.state, t.values, t.params, t.intermediate_values, t.user_attrs, t.constraints)
+        for t in study.trials
+    ]
+    return repr(seen), stored, [t.number for t in study.best_trials]
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    url = f"sqlite:///{tmp_path_factory.mktemp('plain')}/study.db"
+    return {name: search(name, optuna.create_study, url) for name in SEARCHES}
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_trials_equal_plain_optunas(launch, ranks, plain):
+    job = launch(lambda me: {name: search(name, me.study, me.url) for name in SEARCHES}, ranks)
+
+    assert job.value == plain
+    for name in ("tpe-median", "random-halving", "tpe-hyperband"):
+        assert {trial[1].name for trial in plain[name][1]} == {"COMPLETE", "PRUNED"}
+    assert len(plain["grid"][1]) == 12
+
+
+@pytest.mark.parametrize("storage", ["memory", "sqlite in memory", "journal", "postgresql"])
+def test_trials_are_the_same_on_every_storage(mpich, storage, plain, request):
+    url = request.getfixturevalue("database") if storage == "postgresql" else None
+
+    def script(me):
+        journal = optuna.storages.journal.JournalFileBackend("journal.log")
+        chosen = {
+            "memory": None,
+            "sqlite in memory": "sqlite://",
+            "journal": optuna.storages.JournalStorage(journal),
+            "postgresql": url,
+        }[storage]
+        return {name: search(name, me.study, chosen) for name in SEARCHES}
+
+    assert mpich(script, 2).value == plain
+
+
+def test_rank_0s_arguments_count_and_one_warning_says_so(launch):
+    def script(me):
+        def objective(trial, comm):
+            x = trial.suggest_int("x", 10 * me.rank, 10 * me.rank + 5)
+            trial.set_user_attr(f"from-{me.rank}", me.rank)
+            trial.report(me.rank, step=me.rank)
+            return x + me.rank
+
+        study = me.study()
+        study.optimize(objective, 3)
+        return [
+            (t.value - t.params["x"], t.user_attrs, t.intermediate_values) for t in study.trials
+        ]
+
+    job = launch(script)
+
+    assert job.value == [(0, {"from-0": 0}, {0: 0.0})] * 3
+    assert job.output.count("optuna_mn.mean") == 1
+
+
+def test_equal_values_none_and_nan_give_no_warning(launch):
+    def script(me):
+        def objective(trial, comm):
+            trial.report(float("nan"), 0)
+            trial.report([2, 2.0, None][me.rank], 1)
+            return 1.0 if me.rank == 0 else None
+
+        me.study().optimize(objective, 2)
+
+    job = launch(script)
+
+    assert job.states == ["COMPLETE"] * 2
+    assert "optuna_mn.mean" not in job.output
+
+
+def test_an_error_in_the_answer_can_be_caught_on_every_rank(launch):
+    def script(me):
+        def objective(trial, comm):
+            with pytest.raises(ValueError, match="low"):
+                trial.suggest_float("x", 1, 0)
+            with pytest.raises(TypeError, match="'array' cannot be stored"):
+                trial.set_user_attr("array", {1, 2})
+            with pytest.raises(TypeError, match="'code' cannot be sent"):
+                trial.set_user_attr("code", lambda: 0)
+            return len(trial.user_attrs)
+
+        study = me.study()
+        study.optimize(objective, 1)
+        return study.best_value, study.trials[0].user_attrs
+
+    assert launch(script).value == (0, {})
+
+
+def test_properties_can_be_read_by_one_rank_alone(launch):
+    def script(me):
+        def objective(trial, comm):
+            trial.suggest_int("n", 4, 4)
+            if me.rank == 2:
+                me.note((trial.number, trial.params, trial.study is study, len(study.trials)))
+                me.note(trial.datetime_start == study.trials[-1].datetime_start)
+            return 0
+
+        study = me.study()
+        study.optimize(objective, 1)
+
+    assert launch(script).notes == [[], [], [(0, {"n": 4}, True, 1), True]]
+
+
+@pytest.mark.parametrize("who", [{0}, {2}, {0, 1, 2}], ids=str)
+def test_stop(launch, who):
+    def script(me):
+        def objective(trial, comm):
+            if trial.number == 2 and me.rank in who:
+                trial.study.stop()
+            return 0
+
+        study = me.study()
+        study.optimize(objective, 10)
+        stopped_at = len(study.trials)
+        study.optimize(objective, 2)
+        return stopped_at, len(study.trials)
+
+    assert launch(script).value == (3, 5)
+
+
+def test_timeout_is_decided_once(launch):
+    def script(me):
+        def objective(trial, comm):
+            time.sleep(0.1)
+            me.note(trial.number)
+            return 0
+
+        study = me.study()
+        study.optimize(objective, timeout=0.5 * (me.rank + 1))
+        return list(range(len(study.trials)))
+
+    job = launch(script)
+
+    assert job.notes == [job.value] * 3
+    assert len(job.value) <= 5
+
+
+def test_callbacks_logs_and_the_progress_bar_appear_once(launch):
+    def script(me):
+        def callback(live, trial):
+            me.note((trial.number, trial.state.name, live.best_value, study.best_value))
+
+        study = me.study(direction="maximize")
+        callbacks = [callback, optuna.study.MaxTrialsCallback(2)]
+        study.optimize(lambda t, comm: t.number, 5, callbacks=callbacks, show_progress_bar=True)
+        return len(study.trials)
+
+    job = launch(script)
+
+    assert job.value == 2
+    assert job.notes == [[(0, "COMPLETE", 0, 0), (1, "COMPLETE", 1, 1)], [], []]
+    assert job.output.count("Trial 1 finished with value: 1.0") == 1
+    assert job.output.count("A new study created") == 1
+    assert "2/5" in job.output
+
+
+def test_a_trial_can_be_shared_for_ask_and_tell(launch):
+    def script(me):
+        study = me.study()
+        real = study.ask() if study.rank == 0 else None
+        x = optuna_mn.MultiNodeTrial(real, me.comm).suggest_float("x", 0, 1)
+        if study.rank == 0:
+            study.tell(real, x)
+            me.note(study.best_value == x)
+        study.optimize(lambda trial, comm: 2, 0)
+        return x, study.best_value
+
+    job = launch(script)
+
+    assert job.value[0] == job.value[1]
+    assert job.notes[0] == [True]
+    assert "Warning" not in job.output
