@@ -115,7 +115,8 @@ class ChainerMNStudy(MultiNodeStudy):
                 "share between hosts. Beyond one host, use PostgreSQL or `optuna_mn.create_study`."
             )
         live = LiveStudy(study) if job.rank == 0 else None
-        vars(self).update(_delegate=study, _parts=Parts(comm, job, job, live, None, ChainerMNTrial))
+        parts = Parts(comm, job, job, live, None, ChainerMNTrial, lambda: study)
+        vars(self).update(_delegate=study, _parts=parts)
 
     def __getattr__(self, name: str) -> Any:
         # This also lends the delegate's storage to the methods inherited from `optuna.Study`.

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import optuna
 from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import FrozenTrial, Trial, TrialState
 
@@ -22,6 +23,7 @@ from optuna_mn._options import Limits, Work
 from optuna_mn._storage import internals
 from optuna_mn._storage.live import COUNTED, LiveStudy
 from optuna_mn._storage.snapshot import Changes, Publisher, Snapshot
+from optuna_mn._storage.worker import Outage
 from optuna_mn._transport import Loan, PeerLost, Transport, lend
 from optuna_mn._trial import MultiNodeTrial, TrialView
 from optuna_mn._verdict import Verdict
@@ -39,9 +41,11 @@ class Parts:
     group: Transport
     live: LiveStudy | None
     """On the first rank of each group."""
-    snapshot: Snapshot | None
+    snapshot: Snapshot | None = None
     """None for the drop-in, whose ranks each read the database."""
     trial_class: type[MultiNodeTrial] = MultiNodeTrial
+    reopen: Callable[[], optuna.Study] | None = None
+    """Opens the study from this rank's own arguments, as a last resort."""
 
 
 class Run:
@@ -56,6 +60,7 @@ class Run:
         self._limits = limits
         self._watchdog = Watchdog(parts.job, parts.group, limits.failure_timeout, self._record)
         self._undo = contextlib.ExitStack()
+        self._view: TrialView | None = None
         self._failure: Failure | None = None
         self._own_error: BaseException | None = None
         self._differing_call: str | None = None
@@ -88,14 +93,24 @@ class Run:
             self._play(loan, message, None)
 
     def _record(self, verdict: Verdict) -> None:
-        """Store the running trial's end, from the watchdog's thread."""
+        """Store the running trial's end, from the watchdog's thread.
+
+        A rank that follows is asked only while the job is being ended and its first rank is mute.
+        """
+        view, reopen = self._view, self._parts.reopen
+        if view is None or reopen is None:
+            return
+        try:
+            LiveStudy(reopen()).abandon_anothers(view.trial_id, view.datetime_start, verdict)
+        except Exception as error:
+            logger.error(f"Trial {view.number} stays RUNNING until its heartbeat lapses. {error}")
 
     def _last_changes(self) -> Changes | None:
         raise NotImplementedError("Only the job's rank 0 is asked.")
 
     def _play(self, loan: Loan, start: bytes, real: Trial | None) -> Outcome:
-        view: TrialView
         view, changes = pickle.loads(start)
+        self._view = view
         self._apply(changes)
         self._own_error = None
         comm, limits = loan.comm, self._limits
@@ -192,7 +207,8 @@ class Lead(Run):
             failure = Failure.of(error, self._job.rank)
             if self._failure is None:
                 self._failure, self._own_error = failure, error
-            self._live.abandon(Verdict(failure))
+            if not isinstance(error, Outage):
+                self._live.abandon(Verdict(failure))
             return None
 
     def _open(self) -> None:
@@ -297,9 +313,10 @@ class Lead(Run):
     def _last_changes(self) -> Changes | None:
         if self._last_publisher is None:
             return None
-        # This group's trials are stored and known. The rest is not worth an error.
-        with contextlib.suppress(Exception):
-            self._live.refresh(patience=RECORD_TIME if self._failure else 60.0)
+        if self._failure:
+            self._live.try_refresh(RECORD_TIME)
+        else:
+            self._live.refresh()
         return self._last_publisher.changes()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -47,19 +48,14 @@ class MultiNodeStudy(optuna.Study):
         job = transport_for(comm)
         job.gate.from_first("MultiNodeStudy", lambda: check_is_plain(study))
         live = LiveStudy(study) if job.rank == 0 and study is not None else None
-        self._assemble(
-            comm, job, job, live, getattr(study, "sampler", None), getattr(study, "pruner", None)
-        )
+        choices = {name: getattr(study, name, None) for name in ("sampler", "pruner")}
+        self._assemble(Parts(comm, job, job, live), **choices)
 
     def _assemble(
-        self,
-        comm: Any,
-        job: Transport,
-        group: Transport,
-        live: LiveStudy | None,
-        sampler: BaseSampler | None,
-        pruner: BasePruner | None,
+        self, parts: Parts, sampler: BaseSampler | None, pruner: BasePruner | None
     ) -> None:
+        job, live = parts.job, parts.live
+
         def first_changes() -> tuple[Identity, Changes]:
             assert live is not None
             return Identity.of(live.study), Publisher(live.study).changes()
@@ -67,7 +63,7 @@ class MultiNodeStudy(optuna.Study):
         identity, changes = job.gate.from_first("snapshot", first_changes)
         snapshot = Snapshot(identity, live, writes=job.rank == 0)
         snapshot.apply(changes)
-        self._parts = Parts(or_default(comm), job, group, live, snapshot)
+        self._parts = dataclasses.replace(parts, comm=or_default(parts.comm), snapshot=snapshot)
         if live is not None:
             sampler, pruner = live.study.sampler, live.study.pruner
         super().__init__(identity.name, snapshot, sampler, pruner)
@@ -273,32 +269,34 @@ def _open(
 ) -> MultiNodeStudy:
     job = transport_for(comm)
     group = _groups.split(job, ranks_per_trial)
-    opened: list[LiveStudy] = []
+    choices = {"sampler": arguments["sampler"], "pruner": arguments["pruner"]}
+    live = None
 
-    def open_here(how: Callable[..., optuna.Study], with_arguments: dict[str, Any]) -> str:
+    def connect(*, must_exist: bool) -> BaseStorage | None:
+        return opening.open_storage(storage, heartbeat_interval, max_retries, must_exist=must_exist)
+
+    def open_first() -> tuple[str, Path | None]:
+        nonlocal live
         check_number("heartbeat_interval", heartbeat_interval, above_zero=True)
         check_number("max_retries", max_retries, whole=True, optional=False)
         folder = None if checkpoint_dir is None else _checkpoint_root(checkpoint_dir)
-        must_exist = how is opening.load
-        found = opening.open_storage(
-            storage, heartbeat_interval, max_retries, must_exist=must_exist
-        )
-        opened.append(LiveStudy(how(found, with_arguments), folder, may_reseed=True))
-        return opened[0].study.study_name
+        first = make(connect(must_exist=make is opening.load), arguments)
+        _check_groups_can_share(first, job, group)
+        live = LiveStudy(first, folder, may_reseed=True)
+        return first.study_name, folder
 
-    def open_first() -> str:
-        name = open_here(make, arguments)
-        _check_groups_can_share(opened[0].study, job, group)
-        return name
+    def reopen() -> optuna.Study:
+        return opening.load(connect(must_exist=True), {"study_name": name} | choices)
 
-    name = job.gate.from_first("create_study", open_first)
-    if group is not job:
-        same = {"study_name": name, "sampler": arguments["sampler"], "pruner": arguments["pruner"]}
-        leads = group.rank == 0 and job.rank != 0
-        job.gate.from_all("load_study", lambda: open_here(opening.load, same) if leads else None)
+    def open_for_group() -> None:
+        nonlocal live
+        if group.rank == 0 and live is None:
+            live = LiveStudy(reopen(), root, may_reseed=True)
+
+    name, root = job.gate.from_first("create_study", open_first)
+    job.gate.from_all("load_study", open_for_group)
     study = MultiNodeStudy.__new__(MultiNodeStudy)
-    live = opened[0] if opened else None
-    study._assemble(comm, job, group, live, arguments["sampler"], arguments["pruner"])
+    study._assemble(Parts(comm, job, group, live, reopen=reopen), **choices)
     return study
 
 

@@ -1,7 +1,6 @@
 import os
 
 import pytest
-
 from harness import jobs, postgres
 from harness.processes import OPENMPI
 

@@ -3,11 +3,11 @@
 import sys
 
 import pytest
-
-import optuna_mn
 from harness import processes
 from harness.jobs import stored_trials
 from harness.postgres import PASSWORD, free_port
+
+import optuna_mn
 
 
 def zero(trial, comm):

@@ -8,10 +8,10 @@ import time
 import optuna
 import psutil
 import pytest
-
-import optuna_mn
 from harness import processes
 from harness.postgres import PASSWORD
+
+import optuna_mn
 
 
 def parabola(trial, comm=None):

@@ -82,6 +82,12 @@ class Buffer(Mirror):
     def refresh(self) -> None:
         self.call(self._refresh)
 
+    def try_refresh(self, patience: float) -> None:
+        """For a fresher view that is not worth an error, or stopping training in an outage."""
+        if not self.worker.in_trouble:
+            with contextlib.suppress(Exception), self.worker.at_most(patience):
+                self.worker.call(self._refresh)
+
     def create_new_trial(self, study_id: int, template_trial: FrozenTrial | None = None) -> int:
         if study_id != self._study_id:
             return int(self._elsewhere("create_new_trial", study_id, template_trial))
@@ -119,10 +125,9 @@ class Buffer(Mirror):
     ) -> None:
         if not self._may_queue(trial_id, param_name):
             return super().set_trial_param(trial_id, param_name, param_value_internal, distribution)
-        if param_name not in self._distributions and not self.worker.in_trouble:
-            # Another worker may have just introduced it. An outage must not stop training for that.
-            with contextlib.suppress(Outage), self.worker.at_most(0.0):
-                self.worker.call(self._refresh)
+        if param_name not in self._distributions:
+            # Another worker may have just introduced it.
+            self.try_refresh(patience=0.0)
         self._check_compatible(param_name, distribution)
         stored = distributions.json_to_distribution(
             distributions.distribution_to_json(distribution)
@@ -152,8 +157,8 @@ class Buffer(Mirror):
     def _set_trial_attr(
         self, kind: Literal["user", "system"], trial_id: int, key: str, value: Any
     ) -> None:
-        stored = as_json(key, value)
         if isinstance(key, str) and self._may_queue(trial_id, key):
+            stored = as_json(key, value)
             self._enqueue(Write(trial_id, kind, key, stored), **{f"{kind}_attrs": {key: stored}})
         else:
             self._write_trial(f"set_trial_{kind}_attr", trial_id, key, value)
@@ -225,7 +230,8 @@ class Buffer(Mirror):
         trial = copy.copy(self._trials[trial_id])
         self.check_trial_is_updatable(trial_id, trial.state)
         trial.state, trial.values, trial.datetime_complete = end.state, end.values, end.time
-        self._ending[trial_id] = trial
+        # If the database stays away, it is this first outcome that is worth saving.
+        self._ending.setdefault(trial_id, trial)
 
         def store() -> None:
             try:

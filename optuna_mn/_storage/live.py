@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import datetime
 import math
 import threading
 import time
@@ -13,7 +14,7 @@ from typing import Any, TypeVar
 
 import optuna
 from optuna.exceptions import UpdateFinishedTrialError
-from optuna.samplers import BaseSampler, QMCSampler
+from optuna.samplers import BaseSampler, BruteForceSampler, GridSampler, QMCSampler
 from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, Trial, TrialState
 
@@ -78,10 +79,13 @@ class LiveStudy:
                 undo.callback(internals.set_storage, self.study, self._original)
             yield
 
-    def refresh(self, patience: float = math.inf) -> None:
+    def refresh(self) -> None:
         if self._buffer is not None:
-            with self._buffer.worker.at_most(patience):
-                self._buffer.refresh()
+            self._buffer.refresh()
+
+    def try_refresh(self, patience: float) -> None:
+        if self._buffer is not None:
+            self._buffer.try_refresh(patience)
 
     def flush(self) -> None:
         if self._buffer is not None:
@@ -129,7 +133,7 @@ class LiveStudy:
         trial = Trial(self.study, trial_id)
         if in_turn:
             is_enqueued = "fixed_params" in self._storage.get_trial_system_attrs(trial_id)
-            if _uses_qmc(self.study.sampler) and not is_enqueued:
+            if self._samples_with(QMCSampler) and not is_enqueued:
                 # Its place in the sequence is a counter, which two groups would race for.
                 _ = trial.relative_params
             self.flush()
@@ -167,6 +171,14 @@ class LiveStudy:
         finally:
             self._ending.release()
 
+    def abandon_anothers(
+        self, trial_id: int, started: datetime.datetime | None, verdict: Verdict
+    ) -> None:
+        """Store the end of a trial that another rank started, if this is really its database."""
+        trial = self._storage.get_trial(trial_id)
+        if trial.state == TrialState.RUNNING and trial.datetime_start == started:
+            self._store_end(trial_id, verdict)
+
     def frozen(self, trial: Trial) -> FrozenTrial:
         return self._storage.get_trial(internals.trial_id(trial))
 
@@ -186,6 +198,9 @@ class LiveStudy:
         if tell is None:
             self._storage.set_trial_state_values(trial_id, state)
         else:
+            if self._samples_with(GridSampler, BruteForceSampler):
+                # They stop the study once every point is done, and a stale view would miss that.
+                self.try_refresh(patience=1.0)
             tell(state)
         if failure and failure.interrupted and (retry := internals.stale_callback(self._original)):
             lost = copy.deepcopy(self._storage.get_trial(trial_id))
@@ -206,7 +221,7 @@ class LiveStudy:
     def _on_database(self, function: Callable[[], T]) -> T:
         return self._buffer.call(function) if self._buffer else function()
 
-
-def _uses_qmc(sampler: BaseSampler) -> bool:
-    inner = (value for value in vars(sampler).values() if isinstance(value, BaseSampler))
-    return any(isinstance(candidate, QMCSampler) for candidate in (sampler, *inner))
+    def _samples_with(self, *kinds: type[BaseSampler]) -> bool:
+        """Whether the sampler is of one of these kinds, or wraps one that is."""
+        sampler = self.study.sampler
+        return any(isinstance(part, kinds) for part in (sampler, *vars(sampler).values()))

@@ -24,7 +24,7 @@ from optuna_mn._transport import PeerLost, Transport
 from optuna_mn._verdict import Verdict, timeout_error
 from optuna_mn._watchdog.ending import RECORD_TIME, Ending, Recorder
 from optuna_mn._watchdog.post import Post
-from optuna_mn._watchdog.roll_call import ANSWER_TIME, RollCall
+from optuna_mn._watchdog.roll_call import RollCall
 from optuna_mn._watchdog.signals import Signals
 
 __all__ = ["RECORD_TIME", "Post", "Watchdog"]
@@ -33,7 +33,8 @@ _TICK = 0.05
 # Groups wait on the post for every trial they start.
 _TICK_WITH_GROUPS = 0.005
 _TIME_TO_UNWIND = 3.0
-_TIME_FOR_FIRST_RANK = 2.0
+_TIME_FOR_FIRST_RANK = 1.5
+_HEAD_START = 0.5
 
 _said: set[str] = set()
 
@@ -139,7 +140,7 @@ class Watchdog:
             notices.append(
                 "This MPI lacks MPI_THREAD_MULTIPLE, so ranks hear of a failure only at their next "
                 "trial call or collective. One that takes longer than `failure_timeout` ends the "
-                "job, and may leave the trial RUNNING. Missing ranks are not located."
+                "job instead of being interrupted, and missing ranks are not located."
             )
         for notice in notices:
             if self._job.rank == 0 and notice not in _said:
@@ -207,7 +208,8 @@ class Watchdog:
             for rank in range(1, self._job.size) if self._job.rank == 0 else [0]:
                 self.post.send(rank, "signal", failure)
             # At once, since the launcher may kill the ranks before they have unwound.
-            self._record(Verdict(failure))
+            if self._group.rank == 0:
+                self._record(Verdict(failure))
         elif self._overdue(self._signal_since, now) >= 0:
             self._end(Verdict(failure), "")
 
@@ -242,7 +244,7 @@ class Watchdog:
             watch.interrupted = True
             trial.order_out()
         overdue = self._overdue(since, now)
-        if overdue >= -ANSWER_TIME and not watch.roll_called:
+        if overdue >= -self._roll_call.answer_time and not watch.roll_called:
             watch.roll_called = True
             self._roll_call.call()
         elif overdue >= 0:
@@ -256,7 +258,11 @@ class Watchdog:
     def _overdue(self, since: float, now: float) -> float:
         """For how long this rank should have ended the job, if trouble began at `since`."""
         allowed = self._failure_timeout + _TIME_TO_UNWIND
-        return now - since - allowed - (_TIME_FOR_FIRST_RANK if self._group.rank else 0)
+        if self._group.rank != 0:
+            allowed += _TIME_FOR_FIRST_RANK
+            # One report is enough, so the lowest rank that is able goes first.
+            allowed += _HEAD_START if self._roll_call.first_to_answer < self._job.rank else 0
+        return now - since - allowed
 
     def _end(self, verdict: Verdict, missing: str) -> NoReturn:
         failure = verdict.failure
@@ -272,4 +278,5 @@ class Watchdog:
             "could not be interrupted. They are blocked in C code, or in communication that is not "
             f"a collective on the objective's `comm`.\n{missing}"
         )
-        self._ending.lead(verdict, report.rstrip())
+        # A first rank that has let its turn pass is cut off, or is stuck while holding the GIL.
+        self._ending.lead(verdict, report.rstrip(), stand_in=True)

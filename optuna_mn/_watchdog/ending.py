@@ -27,7 +27,7 @@ Recorder = Callable[[Verdict], None]
 
 class Ending:
     def __init__(self, job: Transport, group: Transport, post: Post, record: Recorder) -> None:
-        self.requested: tuple[Verdict, int, int] | None = None
+        self.requested: tuple[Verdict, int] | None = None
         """Another rank is ending the job: call `follow`."""
         self._job = job
         self._group = group
@@ -35,37 +35,46 @@ class Ending:
         self._record = record
         self._recorded: set[int] = set()
         self._once = threading.Lock()
-        post.handlers.update(end=self._hear, recorded=self._recorded.add)
+        self._released = threading.Event()
+        post.handlers.update(end=self._hear, recorded=self._recorded.add, exit=self._released.set)
 
-    def lead(self, verdict: Verdict, report: str, exit_code: int = 1) -> NoReturn:
-        """Print `report`, have every group store its trial, and end all ranks."""
+    def lead(self, verdict: Verdict, report: str, *, stand_in: bool = False) -> NoReturn:
+        """Print `report`, have every group store its trial, and end all ranks.
+
+        With `stand_in`, this rank stores its group's trial, since the first rank cannot.
+        """
         deadline = self._begin()
         logger.critical(report)
         for rank in range(self._job.size):
-            self._post.send(rank, "end", verdict, self._job.rank, exit_code)
-        self._store(verdict, self._job.rank)
+            self._post.send(rank, "end", verdict, self._job.rank)
+        if stand_in or self._group.rank == 0:
+            self._store(verdict, self._job.rank)
         leaders = set(range(0, self._job.size, self._group.size))
         while self._job.mailbox and not leaders <= self._recorded and time.monotonic() < deadline:
             time.sleep(0.01)
+        for rank in range(self._job.size):
+            self._post.send(rank, "exit")
         # The launcher needs a moment to pass the report on, and the post to send its last messages.
         _flush()
         time.sleep(0.2)
-        self._job.abort(exit_code)
-        os._exit(exit_code)
+        self._job.abort(1)
+        os._exit(1)
 
     def follow(self) -> NoReturn:
         assert self.requested is not None
-        verdict, origin, exit_code = self.requested
+        verdict, origin = self.requested
         deadline = self._begin()
-        self._store(verdict, origin)
+        if self._group.rank == 0:
+            self._store(verdict, origin)
         _flush()
         # Exiting sooner would make the launcher kill groups that have yet to store their trials.
-        time.sleep(max(0.0, deadline + 0.4 - time.monotonic()))
-        os._exit(exit_code)
+        self._released.wait(deadline + 0.4 - time.monotonic())
+        time.sleep(0.3)
+        os._exit(1)
 
-    def _hear(self, verdict: Verdict, origin: int, exit_code: int) -> None:
+    def _hear(self, verdict: Verdict, origin: int) -> None:
         if origin != self._job.rank:
-            self.requested = self.requested or (verdict, origin, exit_code)
+            self.requested = self.requested or (verdict, origin)
 
     def _begin(self) -> float:
         # Never released: a second thread that gets here waits for the exit.
@@ -76,14 +85,12 @@ class Ending:
         return time.monotonic() + _EXIT_TIME
 
     def _store(self, verdict: Verdict, origin: int) -> None:
-        if self._group.rank != 0:
-            return
         if not 0 <= origin - self._group.first_rank < self._group.size:
             cause = verdict.failure or Failure(origin, self._job.hosts[origin], "TrialPruned", "")
             message = f"Another group had to end the job: {cause.message}"
             verdict = Verdict(dataclasses.replace(cause, message=message, interrupted=True))
         self._record(verdict)
-        self._post.send(origin, "recorded", self._job.rank)
+        self._post.send(origin, "recorded", self._group.first_rank)
 
 
 def _flush() -> None:

@@ -30,6 +30,7 @@ class RollCall:
     def __init__(
         self, post: Post, rank: int, ranks: range, trial: Callable[[], Lockstep | None]
     ) -> None:
+        self.answer_time = ANSWER_TIME
         self._post = post
         self._rank = rank
         self._ranks = ranks
@@ -54,6 +55,10 @@ class RollCall:
     def answers(self) -> dict[int, Whereabouts]:
         return {rank: self._answers.get(rank, Whereabouts()) for rank in self._ranks}
 
+    @property
+    def first_to_answer(self) -> int:
+        return min([self._rank, *self._answers])
+
     def missing(self) -> str:
         """The ranks that were not at a step, each with its place; empty if there were none."""
         return by_rank((rank, at.place) for rank, at in self.answers.items() if not at.waiting)
@@ -69,7 +74,7 @@ class RollCall:
                 if place not in self._reported:
                     self._called_at = now
                     self.call(place)
-        elif now - self._called_at >= ANSWER_TIME:
+        elif now - self._called_at >= self.answer_time:
             self._called_at = None
             callers = [rank for rank, at in self.answers.items() if at.is_calling]
             if min(callers) == self._rank and (missing := self.missing()):

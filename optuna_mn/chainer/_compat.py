@@ -1,6 +1,6 @@
 """Imports Chainer 7.8.1, its last release, on a current Python and NumPy.
 
-NumPy is left as it was found. The two modules of Chainer's that use names which NumPy has removed
+NumPy is left as it was found. The two places in Chainer that use names which NumPy has removed
 get their own view of it.
 """
 
@@ -47,7 +47,10 @@ def _import_chainer() -> None:
         if lacks_sctypes:
             del vars(np)["sctypes"]
     vars(sys.modules["chainer.functions.array.as_strided"])["np"] = _OlderNumPy()
-    vars(sys.modules["chainer.functions.array.resize_images"])["numpy"] = _OlderNumPy()
+    # Only this function, because the rest of its module asks whether `xp is numpy`.
+    resize = vars(sys.modules["chainer.functions.array.resize_images"])
+    old = resize["compute_indices_and_weights"]
+    resize[old.__name__] = types.FunctionType(old.__code__, resize | {"numpy": _OlderNumPy()})
 
 
 _import_chainer()

@@ -141,7 +141,7 @@ class Job:
         self._folder, self._is_last = folder, is_last
         (folder / "output").write_text("")
         for rank in self._ranks:
-            rank.send((_Pickler.dumps(script), str(folder), is_last))
+            rank.send((script.__module__, _Pickler.dumps(script), str(folder), is_last))
 
     def finish(self, limit=60):
         deadline = time.monotonic() + limit

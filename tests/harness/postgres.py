@@ -32,8 +32,9 @@ def free_port():
 
 
 class Postgres:
-    def __init__(self, prefix=()):
+    def __init__(self, prefix=(), address="127.0.0.1"):
         """`prefix` is a command that the server runs under."""
+        self._address = address
         self.port = free_port()
         self._prefix = list(prefix)
         self._names = itertools.count()
@@ -45,6 +46,8 @@ class Postgres:
             shutil.chown(self._home, "nobody")
         options = ["-U", "tester", "--pwfile=password", "--auth-host=md5", "--auth-local=trust"]
         self._run("initdb", "-D", "data", "-E", "UTF8", "--locale=C", "--no-sync", *options)
+        with (self._home / "data" / "pg_hba.conf").open("a") as rules:
+            rules.write("host all all samenet md5\n")
         self.start()
 
     def _run(self, program, *arguments):
@@ -52,7 +55,7 @@ class Postgres:
         subprocess.run(line, cwd=self._home, check=True, stdout=subprocess.DEVNULL, timeout=60)
 
     def start(self):
-        options = f"-h 127.0.0.1 -p {self.port} -k {self._home}"
+        options = f"-h {self._address} -p {self.port} -k {self._home}"
         self._run("pg_ctl", "start", "-D", "data", "-w", "-l", "log", "-o", options)
 
     def stop(self):
@@ -75,7 +78,7 @@ class Postgres:
     def new_database(self):
         name = f"optuna_{next(self._names)}"
         self.query(f"CREATE DATABASE {name}")
-        return f"postgresql://tester:{PASSWORD}@127.0.0.1:{self.port}/{name}"
+        return f"postgresql://tester:{PASSWORD}@{self._address}:{self.port}/{name}"
 
 
 class Proxy:

@@ -1,5 +1,6 @@
 """What each rank of a test job runs: the scripts that the test sends it, one after another."""
 
+import importlib
 import os
 import pickle
 import sys
@@ -55,6 +56,11 @@ class Rank:
         for _ in range(2):
             ctypes.CDLL(None).pthread_mutex_lock(mutex)
 
+    def hurry_the_watchdog(self):
+        """Shorten the grace before a job is ended, for tests that are not about its length."""
+        optuna_mn._watchdog._TIME_TO_UNWIND = 0.8
+        optuna_mn._watchdog.roll_call.ANSWER_TIME = 0.5
+
     def wait_for(self, name):
         while not (self.folder / name).exists():
             time.sleep(0.01)
@@ -64,12 +70,14 @@ def serve(address, kind):
     test = Client(address)
     home = os.getcwd()
     while (request := test.recv()) is not None:
-        script, folder, is_last = request
+        module, script, folder, is_last = request
         log = os.open(f"{folder}/output", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(log, 1)
         os.dup2(log, 2)
         os.close(log)
         os.chdir(folder)
+        # As a user's script would, in the order that it gives.
+        importlib.import_module(module)
         me = Rank(kind, folder)
         try:
             test.send((me.rank, pickle.loads(script)(me), None))

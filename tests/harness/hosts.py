@@ -1,0 +1,71 @@
+"""Two hosts on this machine: network namespaces with their own names, joined by one link."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+
+from harness.processes import BIN
+
+ADDRESSES = {"node1": "10.77.0.1", "node2": "10.77.0.2"}
+# Left alone, MPI would find that both share a kernel and use shared memory.
+OVER_TCP = {"UCX_TLS": "tcp,self", "FI_PROVIDER": "tcp", "GLOO_SOCKET_IFNAME": "link0"}
+
+
+def ip(*arguments):
+    return subprocess.run(["ip", *arguments], check=True, capture_output=True, text=True).stdout
+
+
+class Hosts:
+    def __init__(self, folder):
+        self._prefix = f"optuna-mn-{os.getpid()}-"
+        names = "".join(f"{address} {name}\n" for name, address in ADDRESSES.items())
+        (folder / "hosts").write_text(f"127.0.0.1 localhost\n{names}")
+        self._enter = folder / "enter"
+        self._enter.write_text(f"""#!/bin/sh
+host=$1; shift
+exec ip netns exec {self._prefix}$host unshare --uts --mount sh -c \\
+    'hostname "$0" && mount --bind {folder}/hosts /etc/hosts && exec "$@"' "$host" "$@"
+""")
+        self._shell = folder / "remote-shell"
+        self._shell.write_text(f"""#!/bin/sh
+[ "$1" = -x ] && shift
+host=$1; shift
+exec {self._enter} "$host" sh -c "$*"
+""")
+        for script in (self._enter, self._shell):
+            script.chmod(0o755)
+
+    def __enter__(self):
+        first, second = (self._prefix + name for name in ADDRESSES)
+        ip("netns", "add", first)
+        ip("netns", "add", second)
+        ip("-n", first, "link", "add", "link0", "type", "veth", "peer", "link0", "netns", second)
+        for name, address in ADDRESSES.items():
+            ip("-n", self._prefix + name, "address", "add", f"{address}/24", "dev", "link0")
+            for device in ("lo", "link0"):
+                ip("-n", self._prefix + name, "link", "set", device, "up")
+        return self
+
+    def __exit__(self, *exc_info):
+        for name in ADDRESSES:
+            for pid in ip("netns", "pids", self._prefix + name).split():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(int(pid), signal.SIGKILL)
+            ip("netns", "delete", self._prefix + name)
+
+    def on(self, host, *argv):
+        return [self._enter, host, *argv]
+
+    def mpiexec(self, ranks_per_host, *argv):
+        how = ["-launcher", "ssh", "-launcher-exec", self._shell, "-iface", "link0"]
+        where = ["-hosts", ",".join(ADDRESSES), "-ppn", ranks_per_host, "-n", 2 * ranks_per_host]
+        return self.on("node1", BIN / "mpiexec", *how, *where, *argv)
+
+    def packets(self):
+        [link] = json.loads(ip("-n", self._prefix + "node1", "-j", "-s", "link", "show", "link0"))
+        return link["stats64"]["rx"]["packets"]
+
+    def cut(self):
+        ip("-n", self._prefix + "node2", "link", "set", "link0", "down")

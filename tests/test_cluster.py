@@ -1,0 +1,193 @@
+"""Several hosts, Slurm, and the Docker files. Run by `make test-cluster`, as root."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+from harness import processes
+from harness.hosts import ADDRESSES, OVER_TCP, Hosts
+from harness.jobs import read_notes, states, stored_trials
+from harness.postgres import Postgres
+from harness.processes import BIN, ROOT, wait_until
+from harness.slurm import Slurm
+
+pytestmark = pytest.mark.cluster
+either_transport = pytest.mark.parametrize("kind", ["mpich", "torch-mpiexec"])
+
+
+def need(*programs):
+    for program in programs:
+        if not shutil.which(program):
+            pytest.skip(f"No {program}: .ci/run lists the packages to install.")
+
+
+@pytest.fixture
+def hosts(tmp_path_factory):
+    need("ip", "unshare")
+    if os.geteuid() != 0:
+        pytest.skip("Network namespaces need root.")
+    with Hosts(tmp_path_factory.mktemp("hosts")) as hosts:
+        yield hosts
+
+
+def start_across(hosts, launch, script, ranks_per_host=1):
+    def argv(*script):
+        return hosts.mpiexec(ranks_per_host, sys.executable, *script)
+
+    return launch.start(script, 2 * ranks_per_host, argv=argv, env=OVER_TCP)
+
+
+@either_transport
+def test_a_search_across_two_hosts_with_the_database_on_rank_0s(hosts, launcher, kind):
+    def script(me):
+        def objective(trial, comm):
+            x = trial.suggest_float("x", 0, 1)
+            if (trial.number, me.rank) == (3, 2):
+                raise ValueError
+            return x * me.sum(1, comm)
+
+        with socket.socket() as probe:
+            me.note(probe.connect_ex(("127.0.0.1", port)) == 0)
+        study = me.study(storage=url)
+        me.note((socket.gethostname(), study.local_rank))
+        study.optimize(objective, 20, catch=ValueError)
+        failure = study.trials[3].user_attrs["optuna_mn:failure"]
+        ratios = [trial.value and trial.value / trial.params["x"] for trial in study.trials]
+        return ratios, failure["rank"], failure["host"]
+
+    with contextlib.closing(Postgres(hosts.on("node1"))) as server:
+        url, port = server.new_database(), server.port
+        job = start_across(hosts, launcher(kind), script, 2).finish(120)
+
+    assert job.value == ([4] * 3 + [None] + [4] * 16, 2, "node2")
+    assert job.notes == [[rank < 2, (f"node{1 + rank // 2}", rank % 2)] for rank in range(4)]
+    # Each trial takes at least two steps across the link.
+    assert hosts.packets() > 2 * 2 * 20
+
+
+@either_transport
+def test_with_the_link_cut_the_trial_fails_and_both_sides_end(hosts, launcher, kind):
+    def script(me):
+        def objective(trial, comm):
+            me.note(os.getpid())
+            while True:
+                me.sum(1, comm)
+                trial.should_prune()
+
+        me.study().optimize(objective, 3, trial_timeout=3, failure_timeout=1, catch=Exception)
+
+    launch = launcher(kind)
+    running = start_across(hosts, launch, script)
+    wait_until(lambda: all(read_notes(launch.folder, rank) for rank in range(2)))
+    hosts.cut()
+    pids = {read_notes(launch.folder, rank)[0] for rank in range(2)}
+
+    wait_until(lambda: not pids & {p.pid for p in running.launched.survivors()}, 3 + 1 + 10 + 5)
+    [trial] = stored_trials(f"sqlite:///{launch.folder}/study.db")
+    assert trial.state.name == "FAIL"
+    assert trial.user_attrs["optuna_mn:failure"]["type"] == "TrialTimeoutError"
+
+
+@pytest.fixture
+def slurm(hosts, tmp_path_factory):
+    need("slurmctld", "slurmd", "munged", "sbatch")
+    with Slurm(hosts, tmp_path_factory.mktemp("slurm")) as slurm:
+        slurm.start()
+        yield slurm
+
+
+@pytest.mark.parametrize("stopped_by", ["requeue", "the time limit's signal"])
+@pytest.mark.parametrize("script", ["mpi", "torch"])
+def test_a_batch_job_is_requeued_in_mid_trial_and_resumes(slurm, tmp_path, script, stopped_by):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    job = slurm("sbatch", "--parsable", f"examples/slurm/{script}.sbatch", cwd=tmp_path)
+    wait_until(lambda: list(tmp_path.glob("checkpoints/*/trial-1/latest")), 90)
+    if stopped_by == "requeue":
+        slurm("scontrol", "requeue", job)
+    else:
+        slurm("scancel", "--signal=TERM", job)
+
+    def has_ended():
+        time.sleep(0.5)
+        return slurm.field(job, "JobState") in ("COMPLETED", "FAILED")
+
+    wait_until(has_ended, 180)
+    output = (tmp_path / f"slurm-{job}.out").read_text()
+    assert (slurm.field(job, "JobState"), slurm.field(job, "Restarts")) == ("COMPLETED", "1"), (
+        output
+    )
+    assert "Rank 0 resumes at epoch" in output
+    assert "Rank 1 resumes at epoch" in output
+    trials = stored_trials(f"sqlite:///{tmp_path}/resume.db")
+    assert sorted(states(trials)) == ["COMPLETE"] * 5 + ["FAIL"]
+
+
+def test_srun_without_mpi_gets_our_error_but_a_script_alone_is_fine(slurm, hosts, tmp_path):
+    quickstart = [sys.executable, ROOT / "examples/quickstart.py"]
+
+    def run(*launcher):
+        return processes.run(hosts.on("node1", *launcher, *quickstart), tmp_path, env=slurm.env)
+
+    code, output = run("srun", "-n", 2)
+    assert code != 0
+    assert output.count("Pass `--mpi=pmi2`") == 2, output
+    assert run("salloc", "-n", 2)[0] == 0
+
+
+def test_the_dockerfile_and_the_compose_file():
+    need("docker-compose")
+    subprocess.run([BIN / "hadolint", ROOT / "docker/Dockerfile"], check=True, timeout=60)
+    line = ["docker-compose", "-f", ROOT / "docker/compose.yaml", "config", "--format", "json"]
+
+    services = json.loads(subprocess.check_output(line, timeout=60))["services"]
+
+    assert set(services) == {"secrets", "db", "node1", "node2", "dashboard"}
+    assert [p["host_ip"] for s in services.values() for p in s.get("ports", ())] == ["127.0.0.1"]
+
+
+def test_the_containers_entry_script_on_the_two_hosts(hosts, tmp_path):
+    need("sshd", "ssh")
+    entry = ROOT / "docker/entry.sh"
+    env = OVER_TCP | {"SECRETS": str(tmp_path)}
+    assert processes.run([entry, "secrets"], tmp_path, env=env) == (0, "")
+    password = (tmp_path / "password").read_text().strip()
+    # Run by root, as here, sshd wants this folder. The mount is private to the host.
+    prepare = 'mount -t tmpfs -o mode=755 none /run && mkdir /run/sshd && exec "$0" node'
+
+    with contextlib.ExitStack() as stack:
+        server = stack.enter_context(
+            contextlib.closing(Postgres(hosts.on("node1"), ADDRESSES["node1"]))
+        )
+        server.query(f"CREATE USER optuna PASSWORD '{password}'")
+        server.query("CREATE DATABASE optuna OWNER optuna")
+        env["STORAGE"] = f"postgresql+psycopg2://optuna@node1:{server.port}/optuna"
+        node = stack.enter_context(
+            processes.Launched(hosts.on("node2", "sh", "-c", prepare, entry), tmp_path, env)
+        )
+
+        code, output = processes.run(
+            hosts.on("node1", entry, "search", "--trials", 3), tmp_path, env=env
+        )
+
+        assert code == 0, output + node.output
+        assert "3 complete and 0 pruned trials" in output
+        assert "Accepted publickey" in node.output
+        assert hosts.packets() > 1000
+        dashboard = stack.enter_context(
+            processes.Launched(hosts.on("node1", entry, "dashboard"), tmp_path, env)
+        )
+        wait_until(lambda: "Listening" in dashboard.output)
+        fetch = "import http.client as h; c = h.HTTPConnection('node1:8080'); c.request('GET', '/api/studies'); print(c.getresponse().read())"
+        wait_until(
+            lambda: (
+                "digits"
+                in processes.run(hosts.on("node2", sys.executable, "-c", fetch), tmp_path)[1]
+            ),
+            20,
+        )

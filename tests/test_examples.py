@@ -1,0 +1,151 @@
+"""Every example, and every complete sample in the docs, is run."""
+
+import re
+import runpy
+import signal
+
+import pytest
+from harness import docs, processes
+from harness.jobs import states, stored_trials
+from harness.postgres import PASSWORD
+from harness.processes import ROOT, wait_until
+
+EXAMPLES = ROOT / "examples"
+
+
+def command(path, *arguments):
+    """Launched as the file's own first lines say."""
+    head = path.read_text()[:400]
+    if found := re.search(r"torchrun --standalone --nproc-per-node (\d)", head):
+        return processes.command("torchrun", found[1], path, *arguments)
+    ranks = re.search(r"mpiexec -n (\d) python -m mpi4py", head)[1]
+    return processes.command("mpich", ranks, "-m", "mpi4py", path, *arguments)
+
+
+def best(output):
+    return float(re.search(r"^Best.*?(\d+\.\d+)", output, re.MULTILINE)[1])
+
+
+GOOD_ENOUGH = {
+    "quickstart.py": lambda loss: loss < 1,
+    "chainer_bleu.py": lambda bleu: bleu > 50,
+    "postgresql_groups.py": lambda loss: loss < 100,
+    "torch_segmentation.py": lambda dice: dice > 0.5,
+    "lightning_digits.py": lambda auc: auc > 0.95,
+}
+RESUMING = ["chainer_resume.py", "torch_resume.py"]
+
+
+def test_no_example_is_left_out():
+    tested = {*GOOD_ENOUGH, *RESUMING, "chainermn_digits.py"}
+
+    assert {path.name for path in EXAMPLES.glob("*.py")} == tested
+
+
+@pytest.mark.parametrize("name", GOOD_ENOUGH)
+def test_example(name, tmp_path, request):
+    env = {"STORAGE": request.getfixturevalue("database")} if "postgresql" in name else {}
+
+    code, output = processes.run(command(EXAMPLES / name), tmp_path, env=env)
+
+    assert code == 0, output
+    assert GOOD_ENOUGH[name](best(output))
+
+
+def test_the_demo_prunes_and_a_second_run_continues_the_study(tmp_path, database):
+    demo = command(EXAMPLES / "chainermn_digits.py", "--storage", database, "--trials")
+
+    first = processes.run([*demo, 14], tmp_path)
+    code, output = processes.run([*demo, 1], tmp_path)
+
+    assert (first[0], code) == (0, 0), first[1] + output
+    assert "14/14" in first[1]
+    assert best(output) >= 0.95
+    assert "optuna-dashboard postgresql+psycopg2://tester:***@" in output
+    assert PASSWORD not in first[1] + output
+    stored = states(stored_trials(database))
+    assert (len(stored), set(stored)) == (15, {"COMPLETE", "PRUNED"})
+
+
+@pytest.mark.parametrize("name", RESUMING)
+def test_a_stopped_example_resumes_from_its_checkpoint(name, tmp_path):
+    with processes.Launched(command(EXAMPLES / name), tmp_path) as first:
+        wait_until(lambda: list(tmp_path.glob("checkpoints/*/trial-2/latest")), 90)
+        first.process.send_signal(signal.SIGTERM)
+        assert first.wait(60) != 0
+
+    code, output = processes.run(command(EXAMPLES / name), tmp_path)
+
+    assert code == 0, output
+    [epoch] = set(re.findall(r"Rank [01] resumes at epoch (\d+\.?\d*)", output))
+    assert output.count("resumes at") == 2
+    assert 0 < float(epoch) <= 25
+    trials = stored_trials(f"sqlite:///{tmp_path}/resume.db")
+    assert sorted(states(trials)) == ["COMPLETE"] * 5 + ["FAIL"]
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+def test_dice_and_auc_equal_one_processs_with_batch_normalisation(torchrun, ranks):
+    def script(me):
+        import torch
+        from sklearn.metrics import roc_auc_score
+
+        example = runpy.run_path(EXAMPLES / "torch_segmentation.py")
+        torch.manual_seed(0)
+        model = example["network"](4)
+        model(example["train"][: 8 + me.rank][0] + me.rank)  # each rank's statistics now differ
+        dice = example["evaluate"](model, me.comm, "cpu")
+        images, masks = example["validation"][:]
+        whole_dice = example["dice"](model(images) > 0, masks).mean().item()
+
+        def objective(trial, comm):
+            module = example["Classifier"](16, 1e-3, comm)
+            auc = example["fit"](trial, module, epochs=1)
+            images, labels, _ = example["validation"][:]
+            scores = module.network.eval()(images).softmax(1).detach()
+            me.note((auc, roc_auc_score(labels, scores, multi_class="ovr")))
+            return auc
+
+        example = runpy.run_path(EXAMPLES / "lightning_digits.py")
+        me.study().optimize(objective, 1)
+        return dice, whole_dice
+
+    job = torchrun(script, ranks, limit=120)
+
+    assert 0 < job.value[0] == pytest.approx(job.value[1], abs=1e-12)
+    assert job.notes == [job.notes[0]] * ranks
+    [(auc, whole_auc)] = job.notes[0]
+    assert auc == pytest.approx(whole_auc, abs=1e-12)
+
+
+SAMPLES = {
+    f"{page.name}:{name}": text
+    for page in docs.PAGES
+    for name, text in docs.scripts(page).items()
+    # That one needs an outage, so it is run in test_outages.py.
+    if name != "add_trial.py"
+}
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_sample_in_the_docs(name, tmp_path):
+    path = tmp_path / name.partition(":")[2]
+    path.write_text(SAMPLES[name])
+
+    code, output = processes.run(command(path), tmp_path)
+
+    assert code == 0, output
+    assert "finished with value" in output
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for page in docs.PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), f"{page.name}: {target}"
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+                slugs = [
+                    re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles
+                ]
+                assert anchor in slugs, f"{page.name}: {target}#{anchor}"

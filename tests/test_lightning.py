@@ -1,0 +1,132 @@
+"""Lightning inside a trial."""
+
+import os
+import signal
+import weakref
+
+import lightning
+import optuna
+import pytest
+import torch
+
+import optuna_mn
+from optuna_mn.lightning import PruningCallback, trainer_kwargs
+
+SIZE = 24
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, score=0.0, at_step=lambda step: None):
+        super().__init__()
+        self.layer = torch.nn.Linear(1, 1)
+        self.score, self.at_step, self.seen = score, at_step, []
+
+    def training_step(self, batch):
+        self.seen += batch.tolist()
+        self.at_step(self.global_step)
+        return self.layer(batch[:, None].float()).sum()
+
+    def validation_step(self, batch):
+        self.log("score", self.score, sync_dist=True)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+
+
+def fit(trial, module, monitor="score", ckpt_path=None, **arguments):
+    quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
+    callbacks = [PruningCallback(trial, monitor)]
+    trainer = lightning.Trainer(
+        **trainer_kwargs(trial), **quiet, **{"max_epochs": 2} | arguments, callbacks=callbacks
+    )
+    loader = torch.utils.data.DataLoader(range(SIZE), 2)
+    trainer.fit(module, loader, loader, ckpt_path=ckpt_path)
+    return module.score
+
+
+def test_two_trials_at_once_each_on_the_whole_dataset(torchrun):
+    def script(me):
+        def objective(trial, comm):
+            me.note(sum(ref() is not None for ref in modules))
+            module = Module(score=float(trial.number % 2))
+            modules.append(weakref.ref(module))
+            (me.folder / f"group-{me.rank // 2}").touch()
+            me.wait_for(f"group-{1 - me.rank // 2}")
+            try:
+                return fit(trial, module, val_check_interval=0.5)
+            finally:
+                trial.set_user_attr("seen", sorted(set(optuna_mn.gather(module.seen, comm))))
+                trial.set_user_attr("folder", str(trial.checkpoint_dir))
+
+        modules, pruner = [], optuna.pruners.ThresholdPruner(upper=0.5, n_warmup_steps=1)
+        me.study(ranks_per_trial=2, pruner=pruner, checkpoint_dir="saved").optimize(objective, 4)
+
+    job = torchrun(script, 4, limit=120)
+
+    assert job.value is None
+    assert job.states == ["COMPLETE", "PRUNED"] * 2
+    assert [sorted(t.intermediate_values) for t in job.trials] == [[0, 1, 2, 3], [0, 1]] * 2
+    assert {alive for notes in job.notes for alive in notes} == {0}
+    for trial in job.trials:
+        assert trial.user_attrs["seen"] == list(range(SIZE))
+        saved = os.listdir(f"{trial.user_attrs['folder']}/checkpoints")
+        assert saved == ["epoch=0-step=6.ckpt" if trial.number % 2 else "epoch=1-step=12.ckpt"]
+
+
+@pytest.mark.parametrize("kind", ["torch", "torch-mpiexec"])
+def test_a_failure_in_the_very_first_trial_costs_only_that_trial(launcher, kind):
+    def script(me):
+        def objective(trial, comm):
+            def at_step(step):
+                if (trial.number, step, me.rank) == (0, 3, 1):
+                    raise MemoryError
+
+            me.note(trainer_kwargs(trial)["default_root_dir"])
+            return fit(trial, Module(at_step=at_step))
+
+        me.study().optimize(objective, 2, catch=MemoryError, failure_timeout=600)
+
+    job = launcher(kind).to_the_end(script, 2)
+
+    assert job.value is None
+    assert job.states == ["FAIL", "COMPLETE"]
+    assert (job.failure(0)["rank"], job.failure(0)["type"]) == (1, "MemoryError")
+    assert job.notes[0] == job.notes[1]
+    assert len(set(job.notes[0])) == 2
+
+
+def test_sigterm_is_not_exit_code_0_and_the_retry_reports_on(torchrun):
+    def script(me):
+        def objective(trial, comm):
+            def at_step(step):
+                if (trial.number, step, me.rank) == (0, 8, 1):
+                    os.kill(os.getpid(), signal.SIGTERM)
+
+            last = next(trial.checkpoint_dir.glob("checkpoints/*.ckpt"), None)
+            return fit(trial, Module(at_step=at_step), ckpt_path=last, max_epochs=3)
+
+        signal.signal(signal.SIGTERM, lambda *args: me.note("handled"))
+        me.study(checkpoint_dir="saved", load_if_exists=True).optimize(objective, total_trials=1)
+
+    stopped = torchrun.to_the_end(script, 2)
+    resumed = torchrun(script, 2)
+
+    assert stopped.exit_code != 0
+    assert stopped.error[:2] == ("SystemExit", "143")
+    assert stopped.notes[1][0] == "handled"
+    assert resumed.states == ["FAIL", "COMPLETE"]
+    assert [sorted(trial.intermediate_values) for trial in resumed.trials] == [[0], [1, 2]]
+
+
+def test_a_missing_monitor_is_named_beside_the_logged_keys(torchrun):
+    job = torchrun(lambda me: me.study().optimize(lambda t, c: fit(t, Module(), "scroe"), 1), 2)
+
+    assert "monitors 'scroe', but the module has logged ['score']" in job.error.message
+
+
+def test_trainer_kwargs_needs_the_default_group(torchrun):
+    def script(me):
+        study = me.study(comm=torch.distributed.new_group())
+        study.optimize(lambda trial, comm: trainer_kwargs(trial), 1)
+
+    assert "comm=optuna_mn.torch.world()" in torchrun(script, 2).error.message

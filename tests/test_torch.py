@@ -1,0 +1,215 @@
+"""What is particular to torch: the default group, DDP, and the output helpers."""
+
+import gc
+import weakref
+
+import optuna
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import optuna_mn
+from optuna_mn._transport.torch_join import first_host
+from optuna_mn.torch import EpochOutputs, distributed_all_gather, world
+
+
+def train(trial, fail=lambda step: None):
+    model = torch.nn.Sequential(
+        torch.nn.Linear(4, width := trial.suggest_int("width", 2, 64)), torch.nn.Linear(width, 1)
+    )
+    ddp = DistributedDataParallel(model)
+    optimizer = torch.optim.SGD(ddp.parameters(), trial.suggest_float("lr", 1e-4, 1e-2, log=True))
+    for step in range(6):
+        optimizer.zero_grad()
+        loss = ddp(torch.randn(8, 4)).square().mean()
+        fail(step)
+        loss.backward()
+        optimizer.step()
+    return model
+
+
+@pytest.mark.parametrize(
+    ("kind", "ranks"), [("torch", 2), ("torch-mpiexec", 2), ("torch-alone", 1)]
+)
+def test_a_search_over_width_gives_every_rank_the_same_model(launcher, kind, ranks):
+    def script(me):
+        import sys
+
+        def objective(trial, comm):
+            assert comm is dist.group.WORLD
+            groups.add(comm)
+            me.note(
+                (trial.params | {}, [p.tolist() for p in train(trial).parameters()], trial.params)
+            )
+            return trial.params["lr"]
+
+        groups = set()
+        me.study(sampler=optuna.samplers.TPESampler(seed=0)).optimize(objective, 3)
+        return len(groups), world() is me.comm, "mpi4py.MPI" in sys.modules
+
+    def plain_objective(trial):
+        trial.suggest_int("width", 2, 64)
+        return trial.suggest_float("lr", 1e-4, 1e-2, log=True)
+
+    plain = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=0))
+    plain.optimize(plain_objective, 3)
+    job = launcher(kind).to_the_end(script, ranks)
+
+    assert job.value == (1, True, kind == "torch-mpiexec")
+    assert job.notes == [job.notes[0]] * ranks
+    assert [note[2] for note in job.notes[0]] == [trial.params for trial in plain.trials]
+    assert [trial.values for trial in job.trials] == [trial.values for trial in plain.trials]
+
+
+@pytest.mark.parametrize("culprit", [0, 2])
+def test_a_failure_during_backward_costs_one_trial_and_frees_the_model(torchrun, culprit):
+    def script(me):
+        def objective(trial, comm):
+            def fail(step):
+                if (trial.number % 3, step, me.rank) == (0, 3, culprit):
+                    raise torch.OutOfMemoryError("no room")
+
+            me.note(sum(ref() is not None for ref in models))
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(f"{__name__}.DistributedDataParallel", watched)
+                train(trial, fail)
+            if trial.number == 2:
+                raise optuna.TrialPruned
+            return 0
+
+        def watched(model):
+            models.append(weakref.ref(model))
+            return torch.nn.parallel.DistributedDataParallel(model)
+
+        models = []
+        gc.disable()
+        try:
+            me.study().optimize(objective, 5, catch=torch.OutOfMemoryError, failure_timeout=600)
+        finally:
+            gc.enable()
+        return len(models)
+
+    job = torchrun(script)
+
+    assert job.value == 5
+    assert job.states == ["FAIL", "COMPLETE", "PRUNED", "FAIL", "COMPLETE"]
+    assert (job.failure(0)["rank"], job.failure(0)["type"]) == (culprit, "OutOfMemoryError")
+    assert job.notes == [[0] * 5] * 3
+
+
+def test_an_objective_may_destroy_the_default_group(torchrun):
+    def script(me):
+        def objective(trial, comm):
+            total = me.sum(1, comm)
+            dist.destroy_process_group()
+            return total
+
+        me.study().optimize(objective, 2)
+        return me.sum(1, me.comm)
+
+    job = torchrun(script)
+
+    assert job.value == 3
+    assert [trial.value for trial in job.trials] == [3, 3]
+
+
+@pytest.mark.parametrize("ranks_per_trial", [None, 1])
+def test_a_users_group_is_accepted_and_never_destroyed(torchrun, ranks_per_trial):
+    def script(me):
+        pair = dist.new_group([0, 2])
+        if me.rank == 1:
+            return None
+
+        def objective(trial, comm):
+            if trial.number == 0 and comm.rank() == comm.size() - 1:
+                raise ValueError
+            return optuna_mn.mean(1, comm) * me.sum(1, comm)
+
+        study = me.study(comm=pair, ranks_per_trial=ranks_per_trial)
+        study.optimize(objective, 3, catch=ValueError)
+        return study.rank, study.best_value, me.sum(1, pair)
+
+    size = ranks_per_trial or 2
+    assert torchrun.to_the_end(script).values == [(0, size, 2), None, (1, size, 2)]
+
+
+def test_a_rank_blocked_in_a_users_group_is_out_of_reach(torchrun):
+    def script(me):
+        def objective(trial, comm):
+            return 1 / 0 if me.rank else me.sum(1, comm)
+
+        me.study(comm=dist.new_group()).optimize(objective, 2, catch=Exception, failure_timeout=0)
+
+    job = torchrun.to_the_end(script, 2)
+
+    assert job.exit_code != 0
+    assert (job.failure(0)["rank"], job.failure(0)["type"]) == (1, "ZeroDivisionError")
+
+
+def test_world_refuses_a_second_backend(torchrun):
+    assert "joined with backend 'gloo'" in torchrun(lambda me: world("nccl")).error.message
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"),
+    [("a", "a"), ("a,b", "a"), ("gpu[07-09,12],cpu3", "gpu07"), ("r[1-2]n[3,5].x", "r1n3.x")],
+)
+def test_first_host_of_a_slurm_list(nodes, first):
+    assert first_host(nodes) == first
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+def test_epoch_outputs_drop_a_samplers_padding(torchrun, ranks):
+    def script(me):
+        outputs, weight = EpochOutputs(), torch.ones(2, dtype=torch.bfloat16, requires_grad=True)
+        sampler = torch.utils.data.DistributedSampler(range(21))
+        for index in torch.utils.data.DataLoader(range(21), 4, sampler=sampler):
+            outputs.add(index=index, score=index[:, None] * weight, loss=torch.tensor(0.5))
+            index.zero_()
+        whole = outputs.gather(me.comm, indices="index")
+        assert not whole["score"].requires_grad
+        if me.rank == ranks - 1:
+            outputs.add(only=torch.tensor(7))
+        again = {key: rows.tolist() for key, rows in outputs.gather(me.comm).items()}
+        return whole["score"].tolist(), whole["score"].dtype, set(whole["loss"].tolist()), again
+
+    expected = [[i, i] for i in range(21)], torch.bfloat16, {0.5}, {"only": [7]}
+    assert torchrun(script, ranks).value == expected
+
+
+def test_epoch_outputs_refuse_steps_that_do_not_fit_and_keep_the_rest():
+    outputs = EpochOutputs()
+    outputs.add(a=torch.ones(2, 3), b=torch.ones(2))
+
+    with pytest.raises(ValueError, match="same keys in every step"):
+        outputs.add(a=torch.ones(2, 3))
+    with pytest.raises(ValueError, match=r"shape \(4,\), but earlier ones had \(3,\)"):
+        outputs.add(b=torch.ones(2), a=torch.ones(2, 4))
+    assert {key: len(batches) for key, batches in outputs._batches.items()} == {"a": 1, "b": 1}
+
+
+def test_distributed_all_gather(torchrun):
+    def script(me):
+        def gathered(**arguments):
+            tensors = [torch.tensor(me.rank), torch.ones(me.rank, 1)]
+            parts = distributed_all_gather(tensors, **arguments)
+            return type(parts[0][0]).__name__, [[each.tolist() for each in part] for part in parts]
+
+        with pytest.raises(ValueError, match="world_size=2"):
+            gathered(world_size=2)
+        return [
+            gathered(world_size=3, no_barrier=True),
+            gathered(valid_batch_size=1, is_valid=False, out_numpy=True),
+            gathered(is_valid=torch.tensor(me.rank == 1), comm=me.comm),
+        ]
+
+    assert torchrun(script).value == [
+        ("Tensor", [[0, 1, 2], [[], [[1]], [[1], [1]]]]),
+        ("ndarray", [[0], [[]]]),
+        ("Tensor", [[1], [[[1]]]]),
+    ]
+
+
+def test_distributed_all_gather_on_one_process_without_a_group():
+    assert distributed_all_gather([torch.tensor(3)]) == [[torch.tensor(3)]]

@@ -1,0 +1,217 @@
+"""The buffer stores what plain Optuna stores, and keeps SQL off the calling thread."""
+
+import contextlib
+import random
+import threading
+import time
+
+import optuna
+import pytest
+import sqlalchemy
+from harness.jobs import stored_trials
+from harness.postgres import Proxy
+from harness.processes import wait_until
+from optuna.exceptions import StorageInternalError, UpdateFinishedTrialError
+from optuna.trial import TrialState
+
+from optuna_mn._storage import buffer as buffer_module
+from optuna_mn._storage.live import LiveStudy
+from optuna_mn._storage.sql import SqlBackend
+
+
+class Subclass(optuna.storages.RDBStorage):
+    """Goes through Optuna's interface instead of our SQL."""
+
+
+@pytest.fixture(params=["sqlite", "postgresql", "journal", "subclass"])
+def connect(request, tmp_path):
+    """Opens one more connection to the same storage."""
+    kind, opened = request.param, []
+    url = f"sqlite:///{tmp_path}/study.db"
+    if kind == "postgresql":
+        url = request.getfixturevalue("database").replace("postgresql:", "postgresql+psycopg2:")
+
+    def connect():
+        if kind == "journal":
+            backend = optuna.storages.journal.JournalFileBackend(str(tmp_path / "journal.log"))
+            return optuna.storages.JournalStorage(backend)
+        opened.append((Subclass if kind == "subclass" else optuna.storages.RDBStorage)(url))
+        return opened[-1]
+
+    yield connect
+    for storage in opened:
+        storage.engine.dispose()
+
+
+@contextlib.contextmanager
+def buffered(storage, **arguments):
+    study = optuna.create_study(storage=storage, study_name="ours", **arguments)
+    with LiveStudy(study).optimizing():
+        yield study
+
+
+def contents(study):
+    def rounded(trial):
+        times = (trial.datetime_start is None, trial.datetime_complete is None)
+        dicts = (trial.params, trial.distributions, trial.user_attrs, trial.system_attrs)
+        ordered = [sorted(each.items(), key=repr) for each in (*dicts, trial.intermediate_values)]
+        return repr((trial.number, trial.state, trial.values, times, ordered))
+
+    return [rounded(trial) for trial in study.trials], study.user_attrs
+
+
+def play(study, seed):
+    """Make random calls, good and bad, and list each one's result or error."""
+    rng = random.Random(seed)
+    keys = ["a", "b", "größe", "x" * 600, "nul\0", 7]
+    values = [1, (1, 2), {3: None}, float("inf"), "text", {1}, 2**70]
+    numbers = [0.5, -2, float("nan"), float("inf"), "x"]
+    trials, outcomes = [study.ask()], []
+    calls = [
+        lambda t: t.suggest_float(rng.choice("pq"), 0.1, 1, log=rng.random() < 0.2),
+        lambda t: t.suggest_int(rng.choice("qr"), 0, 2**40),
+        lambda t: t.suggest_categorical("c", rng.choice([[None, 1.5], [None, 1.5], [True]])),
+        lambda t: t.suggest_categorical("bytes", [b"0"]),
+        lambda t: t.report(rng.choice(numbers), rng.choice([0, 1, 2, -1, 2**40])),
+        lambda t: t.should_prune(),
+        lambda t: t.set_user_attr(rng.choice(keys), rng.choice(values)),
+        lambda t: t.set_constraint(rng.choice("uv"), rng.choice(numbers)),
+        lambda t: study.set_user_attr(rng.choice("ab"), rng.choice(values)),
+        lambda t: study.enqueue_trial({"p": 0.25}, {"by": (1,)}),
+        lambda t: study.add_trial(optuna.create_trial(value=1.0, intermediate_values={0: 1.0})),
+        lambda t: study.tell(t, rng.choice(numbers)).state,
+        lambda t: study.tell(t, state=rng.choice([TrialState.PRUNED, TrialState.FAIL])).values,
+        lambda t: trials.append(study.ask()),
+        lambda t: trials.append(study.ask()),
+    ]
+    for _ in range(120):
+        try:
+            outcomes.append(repr(rng.choice(calls)(rng.choice(trials[-2:]))))
+        except Exception as error:
+            outcomes.append(type(error))
+    return outcomes
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seed", range(4))
+def test_random_calls_store_and_raise_as_in_plain_optuna(connect, seed):
+    sampler = optuna.samplers.RandomSampler
+    plain = optuna.create_study(storage=connect(), sampler=sampler(seed))
+    expected = play(plain, seed)
+
+    with buffered(connect(), sampler=sampler(seed)) as study:
+        outcomes = play(study, seed)
+        in_memory = contents(study)
+        study._storage.flush()
+
+    assert outcomes == expected
+    assert UpdateFinishedTrialError in expected
+    assert in_memory == contents(plain)
+    assert contents(optuna.load_study(study_name="ours", storage=connect())) == contents(plain)
+
+
+def test_writes_arrive_and_others_progress_is_seen_without_being_asked(connect):
+    with buffered(connect()) as study:
+        other = optuna.load_study(study_name="ours", storage=connect())
+        trial = study.ask()
+        trial.report(1.5, 0)
+        other.ask().report(2.5, 0)
+
+        def reports(of):
+            return [each.intermediate_values for each in of.trials]
+
+        assert wait_until(lambda: reports(other) == reports(study) == [{0: 1.5}, {0: 2.5}], 5)
+
+
+def test_trial_calls_wait_for_no_sql_once_the_parameters_are_known(mpich, database):
+    def script(me):
+        threads, waits = [], []
+
+        def objective(trial, comm):
+            before = len(threads), len(waits)
+            for index in range(10):
+                trial.suggest_float(f"x{index}", 0, 1)
+            for step in range(20):
+                trial.report(step, step)
+                trial.should_prune()
+            me.note((threads[before[0] :].count("MainThread"), len(waits) - before[1]))
+            return 0
+
+        def count(*args):
+            threads.append(threading.current_thread().name)
+
+        study = me.study(storage=database, sampler=optuna.samplers.TPESampler(n_startup_trials=2))
+        if me.rank == 0:
+            sqlalchemy.event.listen(
+                study.delegate._storage._backend.engine, "before_cursor_execute", count
+            )
+        call = buffer_module.Worker.call
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(buffer_module.Worker, "call", lambda *a: waits.append(0) or call(*a))
+            study.optimize(objective, 7)
+        return len(threads) > 0
+
+    job = mpich(script, 2)
+
+    assert job.values == [True, False]
+    assert job.notes == [[(0, 10)] + [(0, 0)] * 6, [(0, 0)] * 7]
+
+
+def test_our_sql_is_used_where_it_fits(connect, request):
+    with buffered(connect()) as study:
+        is_ours = isinstance(study._storage.backend, SqlBackend)
+
+    assert is_ours == (request.node.callspec.params["connect"] in ("sqlite", "postgresql"))
+
+
+def test_the_queue_is_bounded(connect, monkeypatch):
+    monkeypatch.setattr(buffer_module, "MAX_QUEUED", 5)
+    with buffered(connect()) as study:
+        trial, lengths = study.ask(), []
+        for step in range(30):
+            trial.report(0, step)
+            lengths.append(len(study._storage._queue))
+        study.tell(trial, 0)
+
+    assert max(lengths) <= 5
+    assert len(study.trials[0].intermediate_values) == 30
+
+
+def test_a_write_repeated_after_a_lost_reply_is_stored_once(server, database):
+    to_lose = []
+
+    def losing_the_reply(call):
+        to_lose.append(True)
+        result = call()
+        study._storage.flush()
+        assert not to_lose
+        return result
+
+    def is_lost(request):
+        return b"COMMIT" in request and bool(to_lose) and to_lose.pop()
+
+    with contextlib.closing(Proxy(server.port, swallow=is_lost)) as proxy:
+        url = proxy.url(database).replace("postgresql:", "postgresql+psycopg2:")
+        with buffered(optuna.storages.RDBStorage(url)) as study:
+            losing_the_reply(lambda: study.enqueue_trial({"x": 3}))
+            for _ in range(2):
+                trial = losing_the_reply(study.ask)
+                losing_the_reply(lambda t=trial: t.report(t.suggest_int("x", 3, 3), 0))
+                losing_the_reply(lambda t=trial: study.tell(t, 1.0))
+
+    stored = [(t.state, t.values, t.params, t.intermediate_values) for t in stored_trials(database)]
+    assert stored == [(TrialState.COMPLETE, [1.0], {"x": 3}, {0: 3.0})] * 2
+
+
+def test_an_error_that_retrying_cannot_fix_is_raised_at_the_next_call(server, database):
+    with buffered(database.replace("postgresql:", "postgresql+psycopg2:")) as study:
+        trial = study.ask()
+        server.query("ALTER TABLE trial_intermediate_values ADD CHECK (step < 1)", database)
+        trial.report(0, 1)
+        time.sleep(1)
+
+        with pytest.raises(StorageInternalError, match="violates check constraint"):
+            trial.report(0, 2)
+        with pytest.raises(StorageInternalError, match="violates check constraint"):
+            study.tell(trial, 1.0)
+        assert study.tell(trial, state=TrialState.FAIL).state == TrialState.FAIL
