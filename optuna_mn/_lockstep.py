@@ -66,7 +66,8 @@ class Lockstep(Gate):
         self.trouble_is_echo = False
         self.interrupt_due = False
         self.stack_at_timeout: str | None = None
-        self._loan = loan
+        self.found_deadlock = False
+        self.loan = loan
         self._catch = catch
         self._verdict: Verdict | None = None
         self._only_pruned = False
@@ -111,6 +112,7 @@ class Lockstep(Gate):
                 stack = _stack.positions()
                 self._confer(self._note(call + detail, _stack.place(stack), stack))
                 raise self._way_out()
+            self.waiting = False
             return action()
         finally:
             self.waiting = False
@@ -138,7 +140,7 @@ class Lockstep(Gate):
         with self._freeing:
             if self._may_free and not self._freed:
                 self._freed = True
-                self._loan.free_peers()
+                self.loan.free_peers()
 
     def _way_out(self) -> BaseException:
         self.interrupt_due = False
@@ -154,7 +156,6 @@ class Lockstep(Gate):
             lanes = (*lanes[:2], fingerprint, -fingerprint, *lanes[4:])
         self.steps += 1
         met = self.transport.reduce_max(lanes)
-        self.waiting = False
         if met[0] != -met[1]:
             return False
         if met[2] != ABSENT and met[2] != -met[3]:
@@ -164,16 +165,15 @@ class Lockstep(Gate):
 
     def _check_out(self, call: str, value: object = None, spoiled: bool = False) -> bool:
         """A step that ends the trial; it also carries what the next trial needs to know."""
-        self.waiting = True
-        lanes = (*lanes_for(call)[:4], self.stop_requested, spoiled or self._loan.spoiled)
+        lanes = (*lanes_for(call)[:4], self.stop_requested, spoiled or self.loan.spoiled)
         return self._meet(call, lanes, value)
 
     def _leave(self, outcome: Outcome, definition: str) -> None:
         error = outcome.error
         in_step = False
+        self.waiting = True
+        cut_short = self._ordered_out or self._verdict is not None
         if self._verdict is None:
-            self.waiting = True
-            cut_short = self._ordered_out
             pruned = isinstance(error, optuna.TrialPruned)
             if not cut_short and error is None:
                 in_step = self._check_out(_RETURNED, outcome.value)
@@ -199,10 +199,10 @@ class Lockstep(Gate):
         self.trouble = None
         self.stop_requested, spoiled = map(bool, self._flags)
         if spoiled:
-            self._loan.recover()
+            self.loan.recover()
 
         failure = outcome.verdict and outcome.verdict.failure
-        if error is not None and (not failure or failure.caught or isinstance(error, Unwind)):
+        if error is not None and (not failure or failure.caught or cut_short):
             # The frames hold the trial's model.
             traceback.clear_frames(error.__traceback__)
             outcome.error = None
@@ -228,12 +228,16 @@ class Lockstep(Gate):
             if isinstance(error, SystemExit) and not error.code:
                 error.code, error.args = 1, (1,)
             verdict = Verdict(Failure.of(error, note.rank, catch=self._catch))
-        echo = origin_of(error) is not None or self._loan.is_echo(error)
+        echo = origin_of(error) is not None
+        if self.loan.is_echo(error):
+            echo, note = True, dataclasses.replace(note, call="a collective on `comm`")
         return dataclasses.replace(note, verdict=verdict, echo=echo, late=self.heard_alarm)
 
     def _confer(self, mine: Note) -> None:
         if self.stack_at_timeout is not None:
             mine = dataclasses.replace(mine, stack=self.stack_at_timeout, timed_out=True)
+        if self.found_deadlock:
+            mine = dataclasses.replace(mine, found_deadlock=True)
         if self._signal:
             mine = dataclasses.replace(mine, verdict=Verdict(self._signal), echo=False)
         notes = [pickle.loads(note) for note in self.transport.allgather(pickle.dumps(mine))]

@@ -192,8 +192,8 @@ class MultiNodeTrial(BaseTrial):
         Collective: every rank of the trial must call it, and all get the same answer.
         """
         answer = self._ask_first("should_prune", lambda: bool(self._real.should_prune()))
-        if answer and isinstance(self._transport.gate, Lockstep):
-            self._transport.gate.may_prune = True
+        if isinstance(self._transport.gate, Lockstep):
+            self._transport.gate.may_prune = answer
         return answer
 
     def set_user_attr(self, key: str, value: Any) -> None:

@@ -34,6 +34,8 @@ class Note:
     late: bool = False
     """This rank had already heard of trouble elsewhere."""
     timed_out: bool = False
+    found_deadlock: bool = False
+    """This rank broke the objective's communicator, to free ranks that were waiting for it."""
 
 
 def judge(notes: list[Note], number: int, trial_timeout: float | None, catch: Catch) -> Verdict:
@@ -51,7 +53,7 @@ def judge(notes: list[Note], number: int, trial_timeout: float | None, catch: Ca
     for note in notes:
         if note.verdict and not note.verdict.failure:
             return note.verdict
-    if failures:
+    if failures and not any(note.found_deadlock for note in notes):
         return Verdict(failures[0][-1])
     calls = ((note.rank, note.call, note.place) for note in notes)
     mismatch = different_calls(f"the ranks of trial {number}", calls)

@@ -171,7 +171,7 @@ import optuna_mn.chainer
 import chainer, chainer.functions as F
 added = {name for name in vars(np).keys() - before if not hasattr(vars(np)[name], "__file__")}
 x = chainer.Variable(np.arange(4, dtype="f").reshape(1, 1, 2, 2))
-F.sum(F.as_strided(F.resize_images(x, (3, 3)), (2,), (1,))).backward()
+F.sum(F.as_strided(F.flatten(F.resize_images(x, (3, 3))), (2,), (1,))).backward()
 print(added, x.grad.sum())
 """
     assert processes.run([sys.executable, "-c", script], tmp_path) == (0, "set() 2.0\n")

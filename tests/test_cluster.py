@@ -107,11 +107,11 @@ def slurm(hosts, tmp_path_factory):
 def test_a_batch_job_is_requeued_in_mid_trial_and_resumes(slurm, tmp_path, script, stopped_by):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     job = slurm("sbatch", "--parsable", f"examples/slurm/{script}.sbatch", cwd=tmp_path)
-    wait_until(lambda: list(tmp_path.glob("checkpoints/*/trial-1/latest")), 90)
+    wait_until(lambda: list(tmp_path.glob("checkpoints/*/trial-1/latest")), 40)
     if stopped_by == "requeue":
         slurm("scontrol", "requeue", job)
     else:
-        slurm("scancel", "--signal=TERM", job)
+        slurm("scancel", "--batch", "--signal=USR1", job)
 
     def has_ended():
         time.sleep(0.5)
@@ -183,7 +183,10 @@ def test_the_containers_entry_script_on_the_two_hosts(hosts, tmp_path):
             processes.Launched(hosts.on("node1", entry, "dashboard"), tmp_path, env)
         )
         wait_until(lambda: "Listening" in dashboard.output)
-        fetch = "import http.client as h; c = h.HTTPConnection('node1:8080'); c.request('GET', '/api/studies'); print(c.getresponse().read())"
+        fetch = (
+            "import http.client; c = http.client.HTTPConnection('node1:8080'); "
+            "c.request('GET', '/api/studies'); print(c.getresponse().read())"
+        )
         wait_until(
             lambda: (
                 "digits"

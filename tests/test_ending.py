@@ -147,6 +147,20 @@ def test_a_signal_to_the_launcher(launch, signum):
         assert job.error.type == ("SystemExit" if signum == signal.SIGTERM else "KeyboardInterrupt")
 
 
+def test_an_objective_that_answers_sigterm_with_exit_0_still_ends_non_zero(mpich):
+    def script(me):
+        def objective(trial, comm):
+            try:
+                os.kill(os.getpid(), signal.SIGTERM)
+                time.sleep(600)
+            finally:
+                sys.exit(0)
+
+        me.study().optimize(objective, 1)
+
+    assert mpich(script).error[:2] == ("SystemExit", "143")
+
+
 def test_a_signal_between_trials_starts_no_other(launch):
     def script(me):
         callbacks = [lambda study, trial: os.kill(os.getpid(), signal.SIGTERM)]

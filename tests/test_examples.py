@@ -90,7 +90,7 @@ def test_dice_and_auc_equal_one_processs_with_batch_normalisation(torchrun, rank
         import torch
         from sklearn.metrics import roc_auc_score
 
-        example = runpy.run_path(EXAMPLES / "torch_segmentation.py")
+        example = runpy.run_path(f"{EXAMPLES}/torch_segmentation.py")
         torch.manual_seed(0)
         model = example["network"](4)
         model(example["train"][: 8 + me.rank][0] + me.rank)  # each rank's statistics now differ
@@ -106,7 +106,7 @@ def test_dice_and_auc_equal_one_processs_with_batch_normalisation(torchrun, rank
             me.note((auc, roc_auc_score(labels, scores, multi_class="ovr")))
             return auc
 
-        example = runpy.run_path(EXAMPLES / "lightning_digits.py")
+        example = runpy.run_path(f"{EXAMPLES}/lightning_digits.py")
         me.study().optimize(objective, 1)
         return dice, whole_dice
 

@@ -450,7 +450,7 @@ def test_random_scripts_with_random_faults(launch):
             return 0
 
         study = me.study(pruner=optuna.pruners.NopPruner())
-        # A rank that skips a torch collective is out of the step's sight, so this ends its trial.
+        # A rank that skips a torch collective takes seconds to find, which this cuts short.
         timeout = 1.0 if me.is_torch else None
         study.optimize(
             objective, 40 if me.is_torch else 120, catch=Exception, trial_timeout=timeout

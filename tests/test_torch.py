@@ -1,6 +1,7 @@
 """What is particular to torch: the default group, DDP, and the output helpers."""
 
 import gc
+import time
 import weakref
 
 import optuna
@@ -96,6 +97,42 @@ def test_a_failure_during_backward_costs_one_trial_and_frees_the_model(torchrun,
     assert job.states == ["FAIL", "COMPLETE", "PRUNED", "FAIL", "COMPLETE"]
     assert (job.failure(0)["rank"], job.failure(0)["type"]) == (culprit, "OutOfMemoryError")
     assert job.notes == [[0] * 5] * 3
+
+
+@pytest.mark.parametrize(("culprit", "early"), [(0, "report"), (2, "return")])
+def test_a_rank_that_takes_fewer_ddp_steps_gets_lockstep_error(torchrun, culprit, early):
+    def script(me):
+        def objective(trial, comm):
+            ddp = DistributedDataParallel(torch.nn.Linear(1, 1))
+            for _ in range(3 if (trial.number, me.rank) == (0, culprit) else 4):
+                ddp(torch.ones(1)).backward()
+            if early == "report":
+                trial.report(0, 0)
+            return 0
+
+        me.study().optimize(objective, 2, catch=optuna_mn.LockstepError)
+
+    job = torchrun(script)
+
+    assert job.states == ["FAIL", "COMPLETE"]
+    assert f"rank {culprit}:     {early}" in job.failure(0)["message"]
+    assert "a collective on `comm`   test_torch.py:" in job.failure(0)["message"]
+
+
+def test_ranks_that_wait_for_a_slow_one_in_their_own_collective_are_healthy(torchrun):
+    def script(me):
+        def objective(trial, comm):
+            pair, tensor = dist.new_group([1, 2]), torch.ones(1)
+            if me.rank:
+                (dist.send if me.rank == 1 else dist.recv)(tensor, 3 - me.rank)
+                time.sleep(6 * (me.rank == 1))
+                dist.all_reduce(tensor, group=pair)
+            trial.report(0, 0)
+            return me.sum(1, comm)
+
+        me.study().optimize(objective, 1)
+
+    assert torchrun(script).states == ["COMPLETE"]
 
 
 def test_an_objective_may_destroy_the_default_group(torchrun):

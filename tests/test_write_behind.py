@@ -15,6 +15,7 @@ from optuna.exceptions import StorageInternalError, UpdateFinishedTrialError
 from optuna.trial import TrialState
 
 from optuna_mn._storage import buffer as buffer_module
+from optuna_mn._storage import worker
 from optuna_mn._storage.live import LiveStudy
 from optuna_mn._storage.sql import SqlBackend
 
@@ -175,6 +176,35 @@ def test_the_queue_is_bounded(connect, monkeypatch):
 
     assert max(lengths) <= 5
     assert len(study.trials[0].intermediate_values) == 30
+
+
+def test_a_worker_that_was_only_kept_from_running_is_no_outage(connect, monkeypatch):
+    """As when an epoch holds the GIL for longer than the limit, with the worker in mid-read."""
+    monkeypatch.setattr(worker, "OUTAGE_LIMIT", 0.5)
+    held_up, released = threading.Event(), threading.Event()
+    with buffered(connect()) as study:
+        trial, backend = study.ask(), study._storage.backend
+        read = backend.read
+        backend.read = lambda *args: held_up.set() or (released.wait() and read(*args))
+        assert held_up.wait(10)
+        time.sleep(0.6)
+        trial.report(0, 0)
+        released.set()
+
+        assert study.tell(trial, 1.0).intermediate_values == {0: 0}
+
+
+def test_a_connection_that_hangs_is_an_outage(connect, monkeypatch, tmp_path):
+    monkeypatch.setattr(worker, "OUTAGE_LIMIT", 0.5)
+    monkeypatch.chdir(tmp_path)
+    released = threading.Event()
+    with buffered(connect()) as study:
+        trial = study.ask()
+        study._storage.backend.store = lambda *args: released.wait()
+
+        with pytest.raises(worker.Outage, match=r"no reply.*Trial 0 is saved in"):
+            study.tell(trial, 1.0)
+        released.set()
 
 
 def test_a_write_repeated_after_a_lost_reply_is_stored_once(server, database):

@@ -5,14 +5,12 @@
 #SBATCH --time=01:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append
-#SBATCH --signal=TERM@120
+#SBATCH --signal=B:USR1@120
+
+# Slurm requeues a pre-empted job by itself. Two minutes before the time limit, ask for the same.
+# Either way the ranks get SIGTERM, and the running trial is queued to be run again.
+trap 'scontrol requeue "$SLURM_JOB_ID"; wait' USR1
 
 # One task for each GPU. `optuna_mn.torch.world()` finds the others, so torchrun is not needed.
-srun --kill-on-bad-exit python examples/torch_resume.py
-status=$?
-
-# Slurm requeues a pre-empted job by itself. One stopped by the signal above has to ask.
-if ((status > 128 && ${SLURM_RESTART_COUNT:-0} < 20)); then
-    scontrol requeue "$SLURM_JOB_ID"
-fi
-exit "$status"
+srun --kill-on-bad-exit python examples/torch_resume.py &
+wait $!

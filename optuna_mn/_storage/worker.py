@@ -48,7 +48,8 @@ class Worker:
         self._changed = threading.Condition()
         self._due = math.inf
         self._closing = False
-        self._busy_since: float | None = None
+        self._failing_since = 0.0
+        self._outage: str | None = None
         self._last_error: BaseException | None = None
         self._deadlines = threading.local()
         self._thread = threading.Thread(target=self._run, name="optuna_mn-storage", daemon=True)
@@ -81,21 +82,30 @@ class Worker:
         with self._changed:
             self._calls.append((function, future))
             self._changed.notify()
+        began = time.monotonic()
         try:
             while not concurrent.futures.wait([future], _PAUSE).done:
+                now = time.monotonic()
+                if now - began > OUTAGE_LIMIT:
+                    self._outage = self._outage or self._describe(now - began)
                 self.check()
+                if now > getattr(self._deadlines, "at", math.inf):
+                    raise Outage(self._describe(now - began))
         finally:
             future.cancel()
         return future.result()
 
     def check(self) -> None:
         """Raise `Outage` if the database has been away for too long."""
-        since, now = self._busy_since, time.monotonic()
-        if since is None:
-            return
-        if now > min(since + OUTAGE_LIMIT, getattr(self._deadlines, "at", math.inf)):
-            reason = _reason(self._last_error) if self._last_error else "no reply"
-            raise Outage(f"The database has not answered for {now - since:.0f} s ({reason}).")
+        # Only failed attempts and waiting callers count. Time alone proves nothing, since an epoch
+        # that holds the GIL stops the worker too.
+        if outage := self._outage:
+            raise Outage(outage)
+
+    def _describe(self, seconds: float) -> str:
+        error = self._last_error
+        reason = _reason(error) if error else "no reply"
+        return f"The database has not answered for {seconds:.0f} s ({reason})."
 
     def close(self) -> None:
         with self._changed:
@@ -106,7 +116,6 @@ class Worker:
 
     def _run(self) -> None:
         while self._wait_for_work():
-            self._busy_since = self._busy_since or time.monotonic()
             function, future = self._calls[0] if self._calls else (self._run_routine, None)
             try:
                 result, error = function(), None
@@ -139,23 +148,24 @@ class Worker:
         self.wake_within(self._routine())
 
     def _pause(self, error: Exception) -> None:
-        assert self._busy_since is not None
-        first_try = self._last_error is None
-        if first_try:
-            logger.warning(f"The database is not answering ({_reason(error)}). Trying again.")
+        first_try, now = self._last_error is None, time.monotonic()
         self._last_error = error
+        if first_try:
+            self._failing_since = now
+            logger.warning(f"The database is not answering ({_reason(error)}). Trying again.")
+        elif now - self._failing_since > OUTAGE_LIMIT:
+            self._outage = self._describe(now - self._failing_since)
         self._disconnect()
         with self._changed:
             self._changed.wait_for(lambda: self._closing, 0.0 if first_try else _PAUSE)
 
     def _note_recovery(self) -> None:
-        assert self._busy_since is not None
         now = time.monotonic()
         if self._last_error is not None:
             self.recovered_at = now
             self.wake_within(0.0)
-            logger.warning(f"The database answered again after {now - self._busy_since:.0f} s.")
-        self._busy_since = self._last_error = None
+            logger.warning(f"The database answered again after {now - self._failing_since:.0f} s.")
+        self._outage = self._last_error = None
 
 
 def _reason(error: BaseException) -> str:

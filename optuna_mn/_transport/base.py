@@ -6,6 +6,7 @@ import abc
 import itertools
 import socket
 from collections.abc import Sequence
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -132,6 +133,14 @@ class Loan:
     @property
     def spoiled(self) -> bool:
         """Whether the objective left the communicator unfit for the next trial."""
+        return False
+
+    def operations_begun(self) -> int | None:
+        """Local, from any thread. None where collectives check in, or cannot be made to fail."""
+        return None
+
+    def is_in_collective(self, innermost: FrameType) -> bool:
+        """Whether a thread at this frame may be waiting for a collective."""
         return False
 
     def free_peers(self) -> None:

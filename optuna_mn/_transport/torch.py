@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import datetime
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,11 +19,20 @@ CONNECT_TIMEOUT = datetime.timedelta(minutes=30)
 _FOR_EVER = datetime.timedelta(days=3650)
 _CHUNK = 1 << 30
 
+_open: weakref.WeakSet[TorchTransport] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    """End gloo's threads while Python is still whole."""
+    for transport in _open:
+        del transport._gloo
+
 
 class _StoreMailbox(Mailbox):
     def __init__(self, store: dist.Store, transport: Transport) -> None:
         # A connection of its own: the main thread's waits on the store hold the shared one.
-        self._store = dist.PrefixStore("mail", store.clone())
+        self._store = dist.PrefixStore("mail", store.clone())  # type: ignore[attr-defined]
         self._transport = transport
         self._read = 0
 
@@ -49,8 +59,7 @@ class _StoreMailbox(Mailbox):
 class TorchTransport(Transport):
     """Collectives run on a binomial tree of point-to-point messages.
 
-    Gloo's own collectives hand their tensors to worker threads. That triples the cost of a small
-    step, and a worker that drops its last tensor while Python exits aborts the process.
+    Gloo's own collectives hand each operation to a worker thread, and need parts of equal size.
     """
 
     def __init__(self, store: dist.Store, rank: int, size: int, first_rank: int = 0) -> None:
@@ -59,7 +68,7 @@ class TorchTransport(Transport):
         self._gloo: Any = dist.ProcessGroupGloo(
             dist.PrefixStore("control", store), rank, size, CONNECT_TIMEOUT
         )
-        atexit.register(delattr, self, "_gloo")
+        _open.add(self)
         lowest_bit = rank & -rank or size
         self._parent = rank - lowest_bit if rank else None
         reach = [1 << bit for bit in range(size.bit_length())]

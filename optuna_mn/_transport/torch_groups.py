@@ -9,6 +9,7 @@ import itertools
 import sys
 import threading
 import weakref
+from types import FrameType
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from optuna_mn._transport.base import Loan, Transport
 from optuna_mn._transport.torch import TorchTransport
 
 _UNUSED_TAG = 0x6F6D6E
+_COLLECTIVE_MODULES = ("torch.distributed", "torch.autograd", "torch.nn.parallel")
 
 _transports: weakref.WeakKeyDictionary[dist.ProcessGroup, TorchTransport]
 _transports = weakref.WeakKeyDictionary()
@@ -101,6 +103,16 @@ class _DefaultGroupLoan(Loan):
     @property
     def spoiled(self) -> bool:
         return dist.group.WORLD is None or dist.group.WORLD not in _transports
+
+    def operations_begun(self) -> int | None:
+        with self._lock:
+            count = getattr(dist.group.WORLD, "_get_sequence_number_for_group", None)
+            return count() if count and self._owner.backend == "gloo" else None
+
+    def is_in_collective(self, innermost: FrameType) -> bool:
+        module = innermost.f_globals.get("__name__", "")
+        is_point_to_point = innermost.f_code.co_name in ("send", "recv")
+        return module.startswith(_COLLECTIVE_MODULES) and not is_point_to_point
 
     def free_peers(self) -> None:
         # Destroying the group frees nobody while a DDP model refers to it. A receive that times

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import sys
 import threading
+import time
 from collections.abc import Callable
 
 from optuna_mn import _stack
@@ -14,6 +16,8 @@ from optuna_mn._watchdog.post import Post
 
 LONG_WAIT = 60.0
 ANSWER_TIME = 1.5
+_FIRST_DEADLOCK_CHECK = 1.0
+_IDLE_SHARE_OF_A_CORE = 0.1
 
 _SILENT = "no answer: it holds the GIL, is unreachable, or has no watchdog messages"
 
@@ -24,6 +28,31 @@ class Whereabouts:
     place: str = _SILENT
     stack: str = f"  {_SILENT}"
     is_calling: bool = False
+    operations: int | None = None
+    in_collective: bool = False
+    cpu_time: float = 0.0
+    time: float = 0.0
+
+    def is_stuck(self, earlier: Whereabouts, operations_joined: int) -> bool:
+        """Idle since `earlier`, in a collective that a rank with fewer operations has not begun."""
+        is_idle = self.cpu_time - earlier.cpu_time < _IDLE_SHARE_OF_A_CORE * (
+            self.time - earlier.time
+        )
+        has_not_moved = (self.stack, self.operations) == (earlier.stack, earlier.operations)
+        is_ahead = (self.operations or 0) > operations_joined
+        return self.in_collective and is_ahead and has_not_moved and is_idle
+
+
+@dataclasses.dataclass
+class _Wait:
+    """This rank's wait at one step."""
+
+    step: tuple[int, int]
+    since: float
+    next_check: float
+    called_at: float | None = None
+    is_long: bool = False
+    earlier: dict[int, Whereabouts] | None = None
 
 
 class RollCall:
@@ -38,9 +67,7 @@ class RollCall:
         self._main = threading.get_ident()
         self._answers: dict[int, Whereabouts] = {}
         self._reported: set[str] = set()
-        self._step: tuple[int, int] | None = None
-        self._waiting_since = 0.0
-        self._called_at: float | None = None
+        self._wait: _Wait | None = None
         post.handlers.update(roll_call=self._answer, present=self._answers.__setitem__)
 
     def main_stack(self) -> list[_stack.Position]:
@@ -64,39 +91,65 @@ class RollCall:
         return by_rank((rank, at.place) for rank, at in self.answers.items() if not at.waiting)
 
     def watch(self, trial: Lockstep, now: float) -> None:
-        """Log who is missing once this rank has waited long at a step, once for each place."""
-        step = (trial.number, trial.steps) if trial.waiting else None
-        if step is None or step != self._step:
-            self._step, self._waiting_since, self._called_at = step, now, None
-        elif self._called_at is None:
-            if now - self._waiting_since >= LONG_WAIT:
-                place = self._place(trial)
-                if place not in self._reported:
-                    self._called_at = now
-                    self.call(place)
-        elif now - self._called_at >= self.answer_time:
-            self._called_at = None
-            callers = [rank for rank, at in self.answers.items() if at.is_calling]
-            if min(callers) == self._rank and (missing := self.missing()):
-                waiting = name_ranks(rank for rank, at in self.answers.items() if at.waiting)
-                logger.warning(
-                    f"Trial {trial.number}: {waiting} waited {LONG_WAIT:g} s at "
-                    f"{self._place(trial)} for:\n{missing}\n"
-                    "That is fine if the work is slow. If it is stuck, `trial_timeout` ends it."
-                )
+        """While this rank waits at a step: break a deadlock, and log who is missing."""
+        wait, step = self._wait, (trial.number, trial.steps)
+        if not trial.waiting:
+            self._wait = None
+        elif wait is None or wait.step != step:
+            can_break = trial.loan.operations_begun() is not None
+            self._wait = _Wait(step, now, now + _FIRST_DEADLOCK_CHECK if can_break else math.inf)
+        elif wait.called_at is None:
+            place = self._place(trial) if now - wait.since >= LONG_WAIT else None
+            wait.is_long = place is not None and place not in self._reported
+            if wait.is_long or now >= wait.next_check:
+                wait.called_at = now
+                self.call(place if wait.is_long else None)
+        elif now - wait.called_at >= self.answer_time:
+            wait.called_at = None
+            if wait.is_long:
+                self._log_missing(trial)
+            if now >= wait.next_check:
+                self._check_for_deadlock(trial, wait, now)
+
+    def _log_missing(self, trial: Lockstep) -> None:
+        callers = [rank for rank, at in self.answers.items() if at.is_calling]
+        if min(callers, default=self._rank) == self._rank and (missing := self.missing()):
+            waiting = name_ranks(rank for rank, at in self.answers.items() if at.waiting)
+            logger.warning(
+                f"Trial {trial.number}: {waiting} waited {LONG_WAIT:g} s at "
+                f"{self._place(trial)} for:\n{missing}\n"
+                "That is fine if the work is slow. If it is stuck, `trial_timeout` ends it."
+            )
+
+    def _check_for_deadlock(self, trial: Lockstep, wait: _Wait, now: float) -> None:
+        """Torch's collectives do not check in, so a rank that skips one is only seen this way."""
+        answers, earlier = self.answers, wait.earlier
+        missing = [rank for rank, at in answers.items() if not at.waiting]
+        joined = answers[self._rank].operations or 0
+        if earlier and missing and all(answers[r].is_stuck(earlier[r], joined) for r in missing):
+            trial.found_deadlock = True
+            trial.free_peers()
+        wait.earlier = answers
+        wait.next_check = now + min((now - wait.since) / 2, LONG_WAIT)
 
     def _place(self, trial: Lockstep) -> str:
         return _stack.place(self.main_stack()) if trial.in_objective else "the objective's end"
 
     def _answer(self, caller: int, place: str | None) -> None:
+        trial, wait, stack = self._trial(), self._wait, self.main_stack()
         if place is not None:
             self._reported.add(place)
-        trial = self._trial()
-        stack = self.main_stack()
+        if wait and caller < self._rank:
+            # One rank looking for a deadlock is enough.
+            wait.next_check = math.inf
         mine = Whereabouts(
             waiting=bool(trial and trial.waiting),
             place=_stack.place(stack),
             stack=(trial and trial.stack_at_timeout) or _stack.describe(stack),
-            is_calling=self._called_at is not None,
+            is_calling=bool(wait and wait.is_long and wait.called_at),
+            operations=trial.loan.operations_begun() if trial else None,
+            in_collective=bool(trial and trial.loan.is_in_collective(stack[-1][0])),
+            cpu_time=time.process_time(),
+            time=time.monotonic(),
         )
         self._post.send(caller, "present", self._rank, mine)

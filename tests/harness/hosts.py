@@ -6,7 +6,7 @@ import os
 import signal
 import subprocess
 
-from harness.processes import BIN
+from harness.processes import BIN, wait_until
 
 ADDRESSES = {"node1": "10.77.0.1", "node2": "10.77.0.2"}
 # Left alone, MPI would find that both share a kernel and use shared memory.
@@ -46,6 +46,9 @@ exec {self._enter} "$host" sh -c "$*"
             ip("-n", self._prefix + name, "address", "add", f"{address}/24", "dev", "link0")
             for device in ("lo", "link0"):
                 ip("-n", self._prefix + name, "link", "set", device, "up")
+        # The carrier follows up to a second later, and MPI skips a link that lacks it.
+        for namespace in (first, second):
+            wait_until(lambda n=namespace: "state UP" in ip("-n", n, "link", "show", "link0"), 10)
         return self
 
     def __exit__(self, *exc_info):

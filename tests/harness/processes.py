@@ -90,6 +90,8 @@ class Launched:
         for process in self.survivors():
             with contextlib.suppress(psutil.Error):
                 process.kill()
+        # A daemon may have overwritten its environment.
+        self.process.kill()
         self.process.wait()
 
 

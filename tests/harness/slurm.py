@@ -31,11 +31,15 @@ class Slurm(contextlib.ExitStack):
     def __init__(self, hosts, home):
         super().__init__()
         self._hosts, self._home = hosts, home
-        self.env = {"SLURM_CONF": str(home / "slurm.conf")}
+        # With its default transports, the MPICH wheel fails to start under Slurm's PMI-2.
+        self.env = {"SLURM_CONF": str(home / "slurm.conf"), "UCX_TLS": "tcp,self"}
 
     def start(self):
         home = self._home
         (home / "slurm.conf").write_text(CONFIG.format(home=home))
+        # Nothing here uses cgroups, and this version's plugin starts without them.
+        (home / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+        (home / "spool").mkdir()
         (home / "munge.key").write_bytes(os.urandom(128))
         (home / "munge.key").chmod(0o600)
         files = [f"--{kind}-file={home}/munge.{kind}" for kind in ("key", "pid", "seed")]
@@ -43,7 +47,7 @@ class Slurm(contextlib.ExitStack):
         wait_until((home / "munge.socket").exists)
         self._serve("slurmctld", "-D")
         self._serve("slurmd", "-D")
-        wait_until(lambda: self("sinfo", "-h", "-o", "%t") == "idle", what="Slurm's node")
+        wait_until(lambda: self("sinfo", "-h", "-o", "%t") == "idle", 20, "Slurm's node")
 
     def _serve(self, *argv):
         self.enter_context(Launched(self._hosts.on("node1", *argv), self._home, self.env))

@@ -1,0 +1,141 @@
+"""All benchmarks, or those named: run.py [idle] [growth] [groups] [guard] [gather].
+
+Contenders take turns within one run, and the figures are medians over the rounds.
+"""
+
+import argparse
+import contextlib
+import re
+import statistics
+import sys
+import tempfile
+import uuid
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+sys.path.insert(0, str(HERE.parent / "tests"))
+
+from harness import postgres, processes  # noqa: E402
+
+OLD = Path(sys.prefix) / "old" / "bin"
+LABELS = {"ours": "optuna-mn", "plain": "plain Optuna", "old": "old integration"}
+
+
+class Bench:
+    def __init__(self, server, folder, rounds):
+        self.server, self.folder, self.rounds = server, folder, rounds
+
+    def output(self, line):
+        code, output = processes.run(line, self.folder, limit=900)
+        assert code == 0, output
+        return output
+
+    def result(self, line):
+        return float(re.search(r"^result (\S+)", self.output(line), re.MULTILINE)[1])
+
+    def url(self, storage):
+        if storage == "PostgreSQL":
+            return self.server.new_database().replace("postgresql:", "postgresql+psycopg2:")
+        name = uuid.uuid4()
+        return {"SQLite": f"sqlite:///{name}.db", "Journal": f"{name}.log"}.get(storage, "memory")
+
+    def idle_time(self, contender, url, ranks=2, trials=25, epochs=20, prior=0):
+        script = (HERE / "reference_trial.py", contender, url, trials, epochs, prior)
+        if contender == "old":
+            return self.result([OLD / "mpiexec", "-n", ranks, OLD / "python", *script])
+        launcher = {"plain": "alone", "ours": "mpich"}.get(contender, "torchrun")
+        return self.result(processes.command(launcher, ranks, *script))
+
+    def idle(self):
+        storages = ("PostgreSQL", "SQLite", "Journal")
+        cases = [("memory", "plain"), *((s, c) for s in storages for c in LABELS)]
+        cases += [("PostgreSQL", "ours-torch"), ("PostgreSQL", "TorchDistributedTrial")]
+        rounds = [[self.idle_time(c, self.url(s)) for s, c in cases] for _ in range(self.rounds)]
+        ms = dict(zip(cases, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+        floor = ms["memory", "plain"]
+        print(f"Idle ms per trial. The floor, plain Optuna in memory, is {floor:.1f}.\n")
+        print(
+            "| Storage | optuna-mn | Plain Optuna | Old integration | Old ÷ ours | Ours ÷ floor |"
+        )
+        print("|---|--:|--:|--:|--:|--:|")
+        for storage in storages:
+            ours, plain, old = (ms[storage, contender] for contender in LABELS)
+            ratios = f"{old / ours:.1f} | {ours / floor:.2f}"
+            print(f"| {storage} | {ours:.1f} | {plain:.0f} | {old:.0f} | {ratios} |")
+        ours, theirs = ms[cases[-2]], ms[cases[-1]]
+        print(f"\ntorchrun: {ours:.1f}; TorchDistributedTrial {theirs:.0f}, {theirs / ours:.1f} x")
+        plot(ms, storages, floor)
+
+    def growth(self):
+        print("| On PostgreSQL | optuna-mn | Old integration | Floor | Old ÷ ours | Ours ÷ floor |")
+        print("|---|--:|--:|--:|--:|--:|")
+        cases = {
+            "4 ranks": {"ranks": 4},
+            "8 ranks": {"ranks": 8, "trials": 10},
+            "250 trials already in the study": {"prior": 250},
+            "200 epochs": {"epochs": 200, "trials": 8},
+            "2 ms added to each round trip": {},
+        }
+        with contextlib.closing(postgres.Proxy(self.server.port, delay=0.002)) as proxy:
+            for label, case in cases.items():
+                route = str if case else proxy.url
+                ours, old = (
+                    self.idle_time(contender, route(self.url("PostgreSQL")), **case)
+                    for contender in ("ours", "old")
+                )
+                floor = self.idle_time("plain", "memory", **case)
+                ratios = f"{old / ours:.1f} | {ours / floor:.2f}"
+                print(f"| {label} | {ours:.1f} | {old:.0f} | {floor:.1f} | {ratios} |", flush=True)
+
+    def groups(self):
+        def rate(groups):
+            script = (HERE / "groups.py", self.url("PostgreSQL"), 20 * groups)
+            return self.result(processes.command("mpich", 2 * groups, *script))
+
+        one, eight = rate(1), rate(8)
+        print(f"Trials/s: 1 group {one:.3f}, 8 groups {eight:.3f}, {eight / one / 8:.1%} of 8 x")
+
+    def guard(self):
+        print(self.output(processes.command("mpich", 2, HERE / "guard.py")))
+
+    def gather(self):
+        print(self.output(processes.command("mpich", 2, HERE / "gather.py")))
+
+
+def plot(ms, storages, floor):
+    from matplotlib.figure import Figure
+
+    figure = Figure((7, 3.4), layout="constrained")
+    axes = figure.subplots()
+    colours = ("#1f77b4", "#b5b5b5", "#6e6e6e")
+    for index, (contender, colour) in enumerate(zip(LABELS, colours, strict=True)):
+        rows = [row + 0.27 * (index - 1) for row in range(len(storages))]
+        widths = [ms[storage, contender] for storage in storages]
+        bars = axes.barh(rows, widths, 0.25, color=colour, label=LABELS[contender])
+        axes.bar_label(bars, fmt="%.0f", padding=3)
+    axes.axvline(floor, color="black", linestyle=":", label="in-memory floor")
+    axes.set_yticks(range(len(storages)), storages)
+    axes.invert_yaxis()
+    axes.set_xlabel("Idle milliseconds per trial (less is better)")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="lower right")
+    figure.savefig(HERE.parent / "docs" / "idle.png", dpi=110)
+
+
+def main():
+    everything = ["guard", "gather", "idle", "growth", "groups"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=everything)
+    parser.add_argument("--rounds", type=int, default=3, help="for `idle`")
+    args = parser.parse_args()
+    if not set(args.names) <= set(everything):
+        parser.error(f"choose from {everything}")
+    if postgres.programs() is None:
+        parser.error(postgres.HOW_TO_GET_ONE)
+    with contextlib.closing(postgres.Postgres()) as server, tempfile.TemporaryDirectory() as folder:
+        for name in args.names:
+            getattr(Bench(server, folder, args.rounds), name)()
+            print(flush=True)
+
+
+main()
