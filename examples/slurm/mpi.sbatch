@@ -11,6 +11,10 @@
 # Either way the ranks get SIGTERM, and the running trial is queued to be run again.
 trap 'scontrol requeue "$SLURM_JOB_ID"; wait' USR1
 
+# MPICH 5 names its shared memory after the job and step, and fails on what a killed attempt left.
+# These empty steps give each attempt a step number of its own.
+for ((i = 0; i < ${SLURM_RESTART_COUNT:-0}; i++)); do srun true; done
+
 # Without --mpi, each task would see a world of one. `srun --mpi=list` shows what your site has.
 srun --mpi=pmi2 --kill-on-bad-exit python -m mpi4py examples/chainer_resume.py &
 wait $!

@@ -180,6 +180,9 @@ class Job:
         self.launched.kill()
         for rank in self._ranks:
             rank.close()
+        with contextlib.suppress(FileNotFoundError):
+            for segment in Path(self._home.name, "segments").read_text().split():
+                Path(segment).unlink(missing_ok=True)
         self._home.cleanup()
 
 

@@ -1,8 +1,10 @@
 """What each rank of a test job runs: the scripts that the test sends it, one after another."""
 
+import contextlib
 import importlib
 import os
 import pickle
+import re
 import sys
 import time
 import traceback
@@ -66,6 +68,13 @@ class Rank:
             time.sleep(0.01)
 
 
+def note_shared_memory(path):
+    """MPICH leaves its segments behind when a job is aborted, so the test removes them."""
+    with contextlib.suppress(FileNotFoundError), path.open("a") as file:
+        segments = re.findall(r"/dev/shm/mpich_\w+\n", Path("/proc/self/maps").read_text())
+        file.writelines(set(segments))
+
+
 def serve(address, kind):
     test = Client(address)
     home = os.getcwd()
@@ -79,6 +88,7 @@ def serve(address, kind):
         # As a user's script would, in the order that it gives.
         importlib.import_module(module)
         me = Rank(kind, folder)
+        note_shared_memory(Path(address).with_name("segments"))
         try:
             test.send((me.rank, pickle.loads(script)(me), None))
         except BaseException as error:

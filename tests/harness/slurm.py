@@ -31,8 +31,7 @@ class Slurm(contextlib.ExitStack):
     def __init__(self, hosts, home):
         super().__init__()
         self._hosts, self._home = hosts, home
-        # With its default transports, the MPICH wheel fails to start under Slurm's PMI-2.
-        self.env = {"SLURM_CONF": str(home / "slurm.conf"), "UCX_TLS": "tcp,self"}
+        self.env = {"SLURM_CONF": str(home / "slurm.conf")}
 
     def start(self):
         home = self._home
@@ -46,7 +45,8 @@ class Slurm(contextlib.ExitStack):
         self._serve("munged", "--foreground", "--force", f"--socket={home}/munge.socket", *files)
         wait_until((home / "munge.socket").exists)
         self._serve("slurmctld", "-D")
-        self._serve("slurmd", "-D")
+        # Its own shared memory, since MPICH names segments after job ids, which start at 1 again.
+        self._serve("sh", "-c", "mount -t tmpfs none /dev/shm && exec slurmd -D")
         wait_until(lambda: self("sinfo", "-h", "-o", "%t") == "idle", 20, "Slurm's node")
 
     def _serve(self, *argv):
