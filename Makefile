@@ -63,6 +63,6 @@ $(VENV)/old/.ready: $(VENV)/.created
 	$(BIN)/python -m venv --without-pip $(@D)
 	$(BIN)/python -m pip --python $(@D)/bin/python install --quiet \
 		--build-constraint build-constraints.txt \
-		"optuna==4.8.*" "optuna-integration==4.8.*" "numpy<2" "setuptools<81" \
+		"optuna==4.8.*" "optuna-integration==4.8.*" \
 		chainer mpi4py mpich psycopg2-binary
 	touch $@

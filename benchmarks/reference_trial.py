@@ -4,9 +4,11 @@ reference_trial.py CONTENDER STORAGE TRIALS EPOCHS PRIOR_TRIALS
 """
 
 import random
+import runpy
 import sys
 import time
 import uuid
+from pathlib import Path
 
 import optuna
 
@@ -62,6 +64,8 @@ def prepare():
         return 0, lambda: study.optimize(objective, trials)
 
     if contender == "old":
+        # Only the bridge that lets Chainer import: this environment has no optuna-mn.
+        runpy.run_path(f"{Path(__file__).parents[1]}/optuna_mn/chainer/_compat.py")
         import chainermn
         from optuna_integration import ChainerMNStudy
 

@@ -26,7 +26,7 @@ except (ImportError, RuntimeError) as error:
 
 # Counts and offsets are C ints before MPI 4.
 _MAX_COUNT = (1 << 31) - 1
-_SPIN_SECONDS = 0.001
+_SPIN_SECONDS = 0.002
 _LONGEST_NAP = 0.005
 _EXIT_PATIENCE = 5.0
 
@@ -41,7 +41,7 @@ def wait(request: MPI.Request, patience: float = math.inf) -> bool:
         if waited < _SPIN_SECONDS:
             os.sched_yield()
         elif waited < patience:
-            time.sleep(min(waited / 32, _LONGEST_NAP))
+            time.sleep(min(waited / 64, _LONGEST_NAP))
         else:
             return False
     return True
