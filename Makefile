@@ -26,7 +26,8 @@ bench: $(VENV)/.dev $(VENV)/old/.ready $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 soak: $(VENV)/.dev
-	$(BIN)/mpiexec -n 3 python -m mpi4py benchmarks/soak.py $(ARGS)
+	$(BIN)/mpiexec -n 3 python -m mpi4py benchmarks/soak.py
+	$(BIN)/python benchmarks/exits.py
 
 $(VENV)/.created:
 	$(PYTHON) -m venv $(VENV)

@@ -126,7 +126,7 @@ def main():
     everything = ["guard", "gather", "idle", "growth", "groups"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=everything)
-    parser.add_argument("--rounds", type=int, default=3, help="for `idle`")
+    parser.add_argument("--rounds", type=int, default=2, help="for `idle`")
     args = parser.parse_args()
     if not set(args.names) <= set(everything):
         parser.error(f"choose from {everything}")

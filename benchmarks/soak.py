@@ -59,5 +59,7 @@ def soak(label, studies, calls, trials):
 
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
+# Spares the collection after each failure a walk over the imported modules.
+gc.freeze()
 soak("5,000 trials", studies=50, calls=1, trials=100)
 soak("3,000 calls", studies=30, calls=100, trials=1)

@@ -64,6 +64,8 @@ class Lockstep(Gate):
         self.trouble: Verdict | None = None
         """Set once this rank knows that the trial is over, while others may not."""
         self.trouble_is_echo = False
+        self.has_unwound = False
+        """All ranks have left the objective."""
         self.interrupt_due = False
         self.stack_at_timeout: str | None = None
         self.found_deadlock = False
@@ -120,8 +122,10 @@ class Lockstep(Gate):
 
     def order_out(self, signal: Failure | None = None) -> None:
         """Make this rank leave the objective at its next step, or at an interrupt."""
-        self._signal = self._signal or signal
-        self._ordered_out = self.interrupt_due = True
+        # Two threads may pass one signal on, and a second interrupt would break the clean-up.
+        if signal is None or self._signal is None:
+            self._signal = self._signal or signal
+            self._ordered_out = self.interrupt_due = True
 
     def time_out(self, stack: str) -> None:
         self.stack_at_timeout = stack
@@ -196,7 +200,7 @@ class Lockstep(Gate):
             # Ranks that unwind still run their `finally` blocks, with the watchdog's clock going.
             self._check_out("unwound", spoiled=self._freed or not self._only_pruned)
         self._stop_freeing()
-        self.trouble = None
+        self.has_unwound = True
         self.stop_requested, spoiled = map(bool, self._flags)
         if spoiled:
             self.loan.recover()

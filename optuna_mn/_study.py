@@ -171,7 +171,7 @@ class MultiNodeStudy(optuna.Study):
         state: TrialState | None = None,
         skip_if_finished: bool = False,
     ) -> FrozenTrial:
-        """For rank 0 alone. The other ranks see the result after the next `optimize` begins."""
+        """For rank 0 alone. Other ranks see the result once their snapshots are refreshed."""
         told = self._for_first_rank("tell").study.tell(trial, values, state, skip_if_finished)
         if self._parts.snapshot is not None:
             self._parts.snapshot.show(told)

@@ -13,10 +13,15 @@ from harness.processes import command, wait_until
 
 import optuna_mn
 
-either_rank = pytest.mark.parametrize("culprit", [0, 2])
+# A torchrun job takes several times longer to start, and the code under test is the same.
+either_rank_in_a_new_job = pytest.mark.parametrize(
+    ("launch", "culprit"),
+    [("mpich", 0), ("mpich", 2), ("openmpi", 0), ("openmpi", 2), ("torch", 2)],
+    indirect=["launch"],
+)
 
 
-@either_rank
+@either_rank_in_a_new_job
 @pytest.mark.parametrize("cause", ["ValueError", "TrialPruned", "TrialTimeoutError", "SystemExit"])
 def test_a_rank_out_of_reach_ends_the_job(launch, culprit, cause):
     def script(me):
@@ -93,7 +98,7 @@ def test_what_the_guard_does_not_cover_ends_the_job(either_mpi, blocked_in):
     assert "ValueError: the cause" in job.output
 
 
-@either_rank
+@pytest.mark.parametrize("culprit", [0, 2])
 @pytest.mark.parametrize(
     ("signum", "seen"), [(signal.SIGINT, ("KeyboardInterrupt", "")), (15, ("SystemExit", "143"))]
 )
@@ -172,7 +177,7 @@ def test_a_signal_between_trials_starts_no_other(launch):
     assert job.states == ["COMPLETE"]
 
 
-@either_rank
+@either_rank_in_a_new_job
 def test_sys_exit_on_one_rank_ends_the_job_non_zero(launch, culprit):
     def script(me):
         me.study().optimize(
@@ -187,7 +192,7 @@ def test_sys_exit_on_one_rank_ends_the_job_non_zero(launch, culprit):
     assert (job.failure(0)["rank"], job.failure(0)["interrupted"]) == (culprit, False)
 
 
-@either_rank
+@either_rank_in_a_new_job
 def test_a_killed_ranks_trial_fails_once_its_heartbeat_lapses(launch, culprit):
     def script(me):
         def objective(trial, comm):

@@ -38,10 +38,16 @@ def five_trials(me, signum=None, **arguments):
     return states(study.trials)
 
 
-@pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGKILL])
-@pytest.mark.parametrize("groups", [1, 2])
-def test_a_stopped_job_resumes_and_then_has_nothing_to_do(mpich_or_torch, signum, groups):
-    launch, ranks = mpich_or_torch, 2 * groups
+@pytest.mark.parametrize(
+    ("launch", "signum", "ranks"),
+    [
+        *(("mpich", signum, n) for signum in (signal.SIGTERM, signal.SIGKILL) for n in (2, 4)),
+        ("torch", signal.SIGTERM, 4),
+        ("torch", signal.SIGKILL, 2),
+    ],
+    indirect=["launch"],
+)
+def test_a_stopped_job_resumes_and_then_has_nothing_to_do(launch, signum, ranks):
     assert launch.to_the_end(lambda me: five_trials(me, signum, ranks_per_trial=2), ranks).exit_code
 
     job = launch(lambda me: five_trials(me, ranks_per_trial=2), ranks)

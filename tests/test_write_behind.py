@@ -233,6 +233,24 @@ def test_a_write_repeated_after_a_lost_reply_is_stored_once(server, database):
     assert stored == [(TrialState.COMPLETE, [1.0], {"x": 3}, {0: 3.0})] * 2
 
 
+def test_the_heartbeat_outlives_a_dropped_connection(server, database):
+    def last_beat():
+        return server.query("SELECT heartbeat FROM trial_heartbeats", database)[0][0]
+
+    url = database.replace("postgresql:", "postgresql+psycopg2:")
+    with buffered(optuna.storages.RDBStorage(url, heartbeat_interval=1)) as study:
+        study.ask()
+        dropped = server.query(
+            "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity "
+            "WHERE datname = current_database() AND pid <> pg_backend_pid()",
+            database,
+        )
+        before = last_beat()
+
+        assert dropped
+        assert wait_until(lambda: last_beat() > before, 10)
+
+
 def test_an_error_that_retrying_cannot_fix_is_raised_at_the_next_call(server, database):
     with buffered(database.replace("postgresql:", "postgresql+psycopg2:")) as study:
         trial = study.ask()

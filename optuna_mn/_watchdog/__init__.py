@@ -62,6 +62,7 @@ class _Watch:
     signalled: bool = False
     interrupted: bool = False
     roll_called: bool = False
+    is_recovering: bool = False
 
 
 class Watchdog:
@@ -223,6 +224,9 @@ class Watchdog:
 
         if not (ordered_out or alarm or trial.trouble):
             self._roll_call.watch(trial, now)
+        elif trial.has_unwound and not watch.is_recovering:
+            # Rebuilding the communicator can hang too, but it gets an allowance of its own.
+            watch.is_recovering, watch.trouble_since, watch.roll_called = True, now, False
         elif watch.trouble_since is None:
             # Most trouble is over by the next tick, with no need for messages.
             watch.trouble_since = now

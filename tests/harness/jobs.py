@@ -6,6 +6,7 @@ Starting a job costs seconds, so scripts that leave it alive share one.
 import collections
 import contextlib
 import dataclasses
+import functools
 import io
 import marshal
 import pickle
@@ -66,7 +67,7 @@ class Result:
     def notes(self):
         return [read_notes(self.folder, rank) for rank in range(self.size)]
 
-    @property
+    @functools.cached_property
     def trials(self):
         return stored_trials(f"sqlite:///{self.folder}/study.db")
 
@@ -83,7 +84,8 @@ def states(trials):
 
 
 def stored_trials(url, name=None):
-    storage = optuna.storages.RDBStorage(url.replace("postgresql:", "postgresql+psycopg2:"))
+    url = url.replace("postgresql:", "postgresql+psycopg2:")
+    storage = optuna.storages.RDBStorage(url, None, True, skip_table_creation=True)
     try:
         return optuna.load_study(study_name=name, storage=storage).trials
     finally:

@@ -1,6 +1,7 @@
 """What each rank of a test job runs: the scripts that the test sends it, one after another."""
 
 import contextlib
+import gc
 import importlib
 import os
 import pickle
@@ -88,6 +89,8 @@ def serve(address, kind):
         # As a user's script would, in the order that it gives.
         importlib.import_module(module)
         me = Rank(kind, folder)
+        # Spares the collection after each failed trial a walk over everything imported so far.
+        gc.freeze()
         note_shared_memory(Path(address).with_name("segments"))
         try:
             test.send((me.rank, pickle.loads(script)(me), None))
