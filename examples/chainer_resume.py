@@ -23,7 +23,7 @@ def objective(trial, comm):
     optimizer = chainermn.create_multi_node_optimizer(sgd, comm).setup(L.Classifier(network))
     batches = chainer.iterators.SerialIterator(chainermn.scatter_dataset(train, comm), 32)
     updater = chainer.training.StandardUpdater(batches, optimizer)
-    trainer = chainer.training.Trainer(updater, (20, "epoch"), out=str(trial.checkpoint_dir))
+    trainer = chainer.training.Trainer(updater, (25, "epoch"), out=str(trial.checkpoint_dir))
 
     # A snapshot holds the model, the optimizer and the iterator's position. The shards are of
     # equal length, so rank 0's position fits every rank.

@@ -4,6 +4,7 @@ torchrun --standalone --nproc-per-node 2 examples/lightning_digits.py
 """
 
 import lightning
+import optuna
 import torch
 from sklearn.datasets import load_digits
 from sklearn.metrics import roc_auc_score
@@ -66,6 +67,7 @@ if __name__ == "__main__":
     study = optuna_mn.create_study(
         study_name="lightning",
         storage="sqlite:///lightning.db",
+        sampler=optuna.samplers.TPESampler(seed=0),
         direction="maximize",
         load_if_exists=True,
         comm=world(),

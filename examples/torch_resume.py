@@ -31,7 +31,7 @@ def objective(trial, comm):
         print(f"Rank {comm.rank()} resumes at epoch {first_epoch}", flush=True)
 
     ddp, sampler = nn.parallel.DistributedDataParallel(model), DistributedSampler(train)
-    for epoch in range(first_epoch, 12):
+    for epoch in range(first_epoch, 25):
         sampler.set_epoch(epoch)
         for images, labels in DataLoader(train, 32, sampler=sampler):
             optimizer.zero_grad()

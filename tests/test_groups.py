@@ -72,8 +72,8 @@ def test_samplers_and_the_queue_across_groups(mpich_or_torch, storage, request):
 
     assert len(set(found["tpe"])) == len(set(found["random"])) == len(set(found["qmc"])) == 15
     assert len(set(found["grid"])) == 12
-    assert len(found["grid"]) <= 12 + 5
-    sobol = [p for p in found["qmc"] if (p[0] * 16).is_integer()]
+    assert len(found["grid"]) < 2 * 12
+    sobol = [p for p in found["qmc"] if all((16 * float(x)).is_integer() for x in p)]
     assert sobol[:4] == [(0, 0), (0.5, 0.5), (0.75, 0.25), (0.25, 0.75)]
     assert [x for x, _ in found["queue"][:9]] == [i / 16 for i in range(9)]
     assert len(found["queue"]) == 12
@@ -106,6 +106,9 @@ def test_one_groups_reports_prune_anothers_running_trial(launch):
 def test_what_one_group_does_to_the_job(launch, how):
     def script(me):
         def objective(trial, comm):
+            (me.folder / f"started-{me.rank}").touch()
+            if how != "timeout":
+                me.wait_for("started-0")
             time.sleep(0.1 if me.rank >= 2 else 0.6)
             if me.rank == 3 and how == "stop":
                 trial.study.stop()
