@@ -123,6 +123,8 @@ class Watchdog:
 
     def give_up(self, error: BaseException) -> NoReturn:
         """End the job, because `error` has put this rank out of step for good."""
+        # It may be a mere effect of another rank ending the job, which has made the one report.
+        self.post.catch_up(_HEAD_START)
         if self._ending.requested:
             self._ending.follow()
         failure = Failure.of(error, self._job.rank, interrupted=isinstance(error, PeerLost))

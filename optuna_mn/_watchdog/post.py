@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import pickle
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,7 @@ class Post:
         self._outbox: collections.deque[tuple[int, bytes]] = collections.deque()
         self._wake = threading.Event()
         self._closing = False
+        self._rounds = 0
         self._thread = threading.Thread(target=self._pump, name="optuna_mn-post", daemon=True)
 
     def start(self) -> None:
@@ -41,6 +43,14 @@ class Post:
         elif self._mailbox is not None:
             self._outbox.append((rank, pickle.dumps((topic, args))))
             self._wake.set()
+
+    def catch_up(self, patience: float) -> None:
+        """Wait until the messages that have already arrived are delivered."""
+        # The round that is under way may have looked too early.
+        goal, deadline = self._rounds + 2, time.monotonic() + patience
+        while self._rounds < goal and self._thread.is_alive() and time.monotonic() < deadline:
+            self._wake.set()
+            time.sleep(0.002)
 
     def close(self) -> None:
         """Collective."""
@@ -59,6 +69,7 @@ class Post:
                 for message in self._mailbox.collect():
                     topic, args = pickle.loads(message)
                     self.handlers[topic](*args)
+                self._rounds += 1
                 self._wake.wait(self._interval)
                 self._wake.clear()
         except Exception as error:
