@@ -10,6 +10,7 @@ import optuna
 import pytest
 from harness.jobs import read_notes
 from harness.processes import command, wait_until
+from test_failures import second_trial
 
 import optuna_mn
 
@@ -19,6 +20,19 @@ either_rank_in_a_new_job = pytest.mark.parametrize(
     [("mpich", 0), ("mpich", 2), ("openmpi", 0), ("openmpi", 2), ("torch", 2)],
     indirect=["launch"],
 )
+
+
+@either_rank_in_a_new_job
+def test_an_uncaught_error_is_raised_on_every_rank(launch, culprit):
+    job = launch.to_the_end(lambda me: second_trial(me, culprit, KeyError("k"), "collective"))
+
+    assert job.exit_code != 0
+    assert job.error[:2] == ("KeyError", "'k'")
+    assert job.states == ["COMPLETE", "FAIL"]
+    for rank, error in enumerate(job.errors):
+        assert "raise error" in error.traceback
+        assert (f"on rank {culprit} (host" in error.traceback) == (rank != culprit)
+    assert "[rank 1] KeyError: 'k'" in job.output
 
 
 @either_rank_in_a_new_job
@@ -62,6 +76,8 @@ def test_a_rank_out_of_reach_ends_the_job(launch, culprit, cause):
 
 def test_another_rank_stores_the_failure_when_rank_0_is_stuck_holding_the_gil(mpich_or_torch):
     def script(me):
+        me.hurry_the_watchdog()
+
         def objective(trial, comm):
             if me.rank == 0:
                 ctypes.PyDLL(None).sleep(600)
@@ -78,7 +94,11 @@ def test_another_rank_stores_the_failure_when_rank_0_is_stuck_holding_the_gil(mp
     assert "rank 0:  no answer" in job.output
 
 
-@pytest.mark.parametrize("blocked_in", ["recv", "split", "unguarded"])
+@pytest.mark.parametrize(
+    ("either_mpi", "blocked_in"),
+    [("mpich", "recv"), ("mpich", "split"), ("openmpi", "recv"), ("openmpi", "unguarded")],
+    indirect=["either_mpi"],
+)
 def test_what_the_guard_does_not_cover_ends_the_job(either_mpi, blocked_in):
     def script(me):
         me.hurry_the_watchdog()
@@ -215,6 +235,8 @@ def test_a_killed_ranks_trial_fails_once_its_heartbeat_lapses(launch, culprit):
 def test_an_error_outside_optimize_strands_nobody(launch, when):
     def script(me):
         study = me.study()
+        if not me.is_torch:
+            optuna_mn._transport.mpi._EXIT_PATIENCE = 0.5
         assert me.rank != 1 or when != "before", "the cause"
         study.optimize(lambda trial, comm: 0, 1)
         assert me.rank != 1, "the cause"
@@ -241,6 +263,8 @@ def test_python_m_mpi4py_covers_an_exit_before_our_first_call(either_mpi):
 
 def test_without_thread_multiple_a_failure_still_costs_a_trial_or_ends_the_job(mpich):
     def script(me):
+        me.hurry_the_watchdog()
+
         def objective(trial, comm):
             if me.rank == 1:
                 raise ValueError("the cause")

@@ -73,19 +73,6 @@ def test_one_failing_rank_costs_one_trial(launch, culprit, others):
 
 
 @either_rank
-def test_an_uncaught_error_is_raised_on_every_rank(launch, culprit):
-    job = launch.to_the_end(lambda me: second_trial(me, culprit, KeyError("k"), "collective"))
-
-    assert job.exit_code != 0
-    assert job.error[:2] == ("KeyError", "'k'")
-    assert job.states == ["COMPLETE", "FAIL"]
-    for rank, error in enumerate(job.errors):
-        assert "raise error" in error.traceback
-        assert (f"on rank {culprit} (host" in error.traceback) == (rank != culprit)
-    assert "[rank 1] KeyError: 'k'" in job.output
-
-
-@either_rank
 @pytest.mark.parametrize("others", ["trial call", "collective", "the end", "sleeping"])
 def test_one_rank_pruning_prunes_the_trial(launch, culprit, others):
     job = launch(lambda me: second_trial(me, culprit, optuna.TrialPruned(), others))

@@ -151,8 +151,7 @@ def test_an_objective_may_destroy_the_default_group(torchrun):
     assert [trial.value for trial in job.trials] == [3, 3]
 
 
-@pytest.mark.parametrize("ranks_per_trial", [None, 1])
-def test_a_users_group_is_accepted_and_never_destroyed(torchrun, ranks_per_trial):
+def test_a_users_group_is_accepted_and_never_destroyed(torchrun):
     def script(me):
         pair = dist.new_group([0, 2])
         if me.rank == 1:
@@ -163,16 +162,20 @@ def test_a_users_group_is_accepted_and_never_destroyed(torchrun, ranks_per_trial
                 raise ValueError
             return optuna_mn.mean(1, comm) * me.sum(1, comm)
 
-        study = me.study(comm=pair, ranks_per_trial=ranks_per_trial)
-        study.optimize(objective, 3, catch=ValueError)
-        return study.rank, study.best_value, me.sum(1, pair)
+        sizes = []
+        for size in (None, 1):
+            study = me.study(study_name=str(size), comm=pair, ranks_per_trial=size)
+            study.optimize(objective, 3, catch=ValueError)
+            sizes.append(study.best_value)
+        return study.rank, sizes, me.sum(1, pair)
 
-    size = ranks_per_trial or 2
-    assert torchrun.to_the_end(script).values == [(0, size, 2), None, (1, size, 2)]
+    assert torchrun.to_the_end(script).values == [(0, [2, 1], 2), None, (1, [2, 1], 2)]
 
 
 def test_a_rank_blocked_in_a_users_group_is_out_of_reach(torchrun):
     def script(me):
+        me.hurry_the_watchdog()
+
         def objective(trial, comm):
             return 1 / 0 if me.rank else me.sum(1, comm)
 

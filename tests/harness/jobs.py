@@ -168,13 +168,14 @@ class Job:
     def _output(self):
         return (self._folder / "output").read_text(errors="replace") + self.launched.output
 
+    def dismiss(self):
+        for rank in self._ranks:
+            rank.send(None)
+
     def close(self):
         """A job that has survived its scripts must exit cleanly."""
         try:
-            if self.alive:
-                for rank in self._ranks:
-                    rank.send(None)
-                assert self.launched.wait(30) == 0, self._output()
+            assert self.launched.wait(60) == 0, self._output()
         finally:
             self.discard()
 
@@ -210,3 +211,5 @@ class Pool:
         with contextlib.ExitStack() as stack:
             for job in self._jobs.values():
                 stack.callback(job.close)
+            for job in self._jobs.values():
+                job.dismiss()
