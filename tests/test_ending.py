@@ -15,10 +15,9 @@ from test_failures import second_trial
 import optuna_mn
 
 # A torchrun job takes several times longer to start, and the code under test is the same.
+NEW_JOBS = [("mpich", 0), ("mpich", 2), ("openmpi", 0), ("openmpi", 2), ("torch", 2)]
 either_rank_in_a_new_job = pytest.mark.parametrize(
-    ("launch", "culprit"),
-    [("mpich", 0), ("mpich", 2), ("openmpi", 0), ("openmpi", 2), ("torch", 2)],
-    indirect=["launch"],
+    ("launch", "culprit"), NEW_JOBS, indirect=["launch"]
 )
 
 
@@ -35,8 +34,20 @@ def test_an_uncaught_error_is_raised_on_every_rank(launch, culprit):
     assert "[rank 1] KeyError: 'k'" in job.output
 
 
-@either_rank_in_a_new_job
-@pytest.mark.parametrize("cause", ["ValueError", "TrialPruned", "TrialTimeoutError", "SystemExit"])
+@pytest.mark.parametrize(
+    ("launch", "culprit", "cause"),
+    [
+        *((*job, cause) for cause in ("ValueError", "TrialTimeoutError") for job in NEW_JOBS),
+        # Rows whose usual course has tests of its own, in every kind of job.
+        ("mpich", 0, "TrialPruned"),
+        ("openmpi", 2, "TrialPruned"),
+        ("torch-mpiexec", 0, "TrialPruned"),
+        ("mpich", 2, "SystemExit"),
+        ("openmpi", 0, "SystemExit"),
+        ("torch", 2, "SystemExit"),
+    ],
+    indirect=["launch"],
+)
 def test_a_rank_out_of_reach_ends_the_job(launch, culprit, cause):
     def script(me):
         if (cause, culprit) != ("ValueError", 2):
@@ -231,7 +242,11 @@ def test_a_killed_ranks_trial_fails_once_its_heartbeat_lapses(launch, culprit):
     assert job.failure(0)["interrupted"]
 
 
-@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize(
+    ("launch", "when"),
+    [("mpich", "before"), ("mpich", "after"), ("openmpi", "after"), ("torch", "before")],
+    indirect=["launch"],
+)
 def test_an_error_outside_optimize_strands_nobody(launch, when):
     def script(me):
         study = me.study()

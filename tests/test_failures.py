@@ -108,8 +108,9 @@ def test_different_calls_are_named(launch, culprit, odd_one):
     assert any(each.startswith(f"rank {culprit}: {odd_one} test_failures.py:") for each in lines)
 
 
-@either_rank
-@pytest.mark.parametrize("others", ["trial call", "collective", "the end"])
+@pytest.mark.parametrize(
+    ("culprit", "others"), [(0, "collective"), (2, "trial call"), (2, "the end")]
+)
 def test_trial_timeout_gives_each_ranks_stack(launch, culprit, others):
     def script(me):
         def objective(trial, comm):

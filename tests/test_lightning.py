@@ -6,7 +6,6 @@ import weakref
 
 import lightning
 import optuna
-import pytest
 import torch
 
 import optuna_mn
@@ -73,8 +72,7 @@ def test_two_trials_at_once_each_on_the_whole_dataset(torchrun):
         assert saved == ["epoch=0-step=6.ckpt" if trial.number % 2 else "epoch=1-step=12.ckpt"]
 
 
-@pytest.mark.parametrize("kind", ["torch", "torch-mpiexec"])
-def test_a_failure_in_the_very_first_trial_costs_only_that_trial(launcher, kind):
+def test_a_failure_in_the_very_first_trial_costs_only_that_trial(launcher):
     def script(me):
         def objective(trial, comm):
             def at_step(step):
@@ -86,7 +84,8 @@ def test_a_failure_in_the_very_first_trial_costs_only_that_trial(launcher, kind)
 
         me.study().optimize(objective, 2, catch=MemoryError, failure_timeout=600)
 
-    job = launcher(kind).to_the_end(script, 2)
+    # Lightning would take mpiexec for a cluster of its own to manage.
+    job = launcher("torch-mpiexec").to_the_end(script, 2)
 
     assert job.value is None
     assert job.states == ["FAIL", "COMPLETE"]

@@ -108,9 +108,12 @@ def test_trials_are_the_same_on_every_storage(mpich, storage, plain, request):
             "journal": optuna.storages.JournalStorage(journal),
             "postgresql": url,
         }[storage]
-        return {name: search(name, me.study, chosen) for name in SEARCHES}
+        return {name: search(name, me.study, chosen) for name in names}
 
-    assert mpich(script, 2).value == plain
+    # It is not buffered, so it is as slow as plain Optuna.
+    names = ["tpe-median"] if storage == "sqlite in memory" else SEARCHES
+
+    assert mpich(script, 2).value == {name: plain[name] for name in names}
 
 
 def test_rank_0s_arguments_count_and_one_warning_says_so(launch):

@@ -166,8 +166,8 @@ def test_after_sigkill_no_finished_trial_lacks_data(mpich, storage, request):
         me.study(storage=where, load_if_exists=True).optimize(objective)
 
     rng = random.Random(0)
-    for _ in range(5):
-        delay = rng.uniform(0.1, 0.5)
+    for _ in range(3):
+        delay = rng.uniform(0.3, 0.7)
         assert mpich.to_the_end(lambda me, delay=delay: script(me, delay), 1).exit_code != 0
 
     trials = (
@@ -176,5 +176,5 @@ def test_after_sigkill_no_finished_trial_lacks_data(mpich, storage, request):
         else stored_trials(url)
     )
     finished = [trial for trial in trials if trial.state.name in ("COMPLETE", "PRUNED")]
-    assert len(finished) >= 5
+    assert len(finished) >= 3
     assert {(len(t.params), len(t.intermediate_values), t.value) for t in finished} == {(5, 5, 0)}

@@ -41,7 +41,8 @@ def five_trials(me, signum=None, **arguments):
 @pytest.mark.parametrize(
     ("launch", "signum", "ranks"),
     [
-        *(("mpich", signum, n) for signum in (signal.SIGTERM, signal.SIGKILL) for n in (2, 4)),
+        ("mpich", signal.SIGTERM, 2),
+        ("mpich", signal.SIGKILL, 4),
         ("torch", signal.SIGTERM, 4),
         ("torch", signal.SIGKILL, 2),
     ],

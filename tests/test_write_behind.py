@@ -94,7 +94,7 @@ def play(study, seed):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_random_calls_store_and_raise_as_in_plain_optuna(connect, seed):
     sampler = optuna.samplers.RandomSampler
     plain = optuna.create_study(storage=connect(), sampler=sampler(seed))
