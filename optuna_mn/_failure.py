@@ -10,6 +10,7 @@ import socket
 import traceback
 from typing import Any
 
+from optuna_mn._stack import from_callee
 from optuna_mn.exceptions import RemoteError
 
 FAILURE_ATTR = "optuna_mn:failure"
@@ -56,12 +57,13 @@ class Failure:
             message = str(error)
         except Exception:
             message = "<str() failed>"
+        lines = traceback.format_exception(type(error), error, from_callee(error.__traceback__))
         return cls(
             rank=rank,
             host=socket.gethostname(),
             type=type(error).__name__,
             message=_tidy(message, _MAX_MESSAGE),
-            traceback=_tidy("".join(traceback.format_exception(error)), _MAX_TRACEBACK),
+            traceback=_tidy("".join(lines), _MAX_TRACEBACK),
             interrupted=interrupted or isinstance(error, KeyboardInterrupt),
             caught=caught,
             pickled=_pickle(error),

@@ -7,7 +7,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable
-from types import FrameType
+from types import FrameType, TracebackType
 
 Position = tuple[FrameType, int]
 
@@ -39,6 +39,14 @@ def describe(stack: list[Position]) -> str:
     """The innermost frames of `stack` that are not ours, as in a traceback."""
     outside = [pair for pair in stack if not pair[0].f_code.co_filename.startswith(_OURS)]
     return "".join(traceback.StackSummary.extract(iter(outside[-_DEPTH:])).format()).rstrip()
+
+
+def from_callee(whole: TracebackType | None) -> TracebackType | None:
+    """A traceback without the frames through which we called the code that raised."""
+    rest = whole
+    while rest is not None and rest.tb_frame.f_code.co_filename.startswith(_OURS):
+        rest = rest.tb_next
+    return rest or whole
 
 
 def _is_library(file: str) -> bool:

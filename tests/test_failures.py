@@ -60,7 +60,8 @@ def test_one_failing_rank_costs_one_trial(launch, culprit, others):
     assert job.value == [("COMPLETE", 3), ("FAIL", None), ("COMPLETE", 3)]
     assert job.notes == [[], [], []]
     failure = job.failure(1)
-    assert "raise error" in failure.pop("traceback")
+    _, first_frame, its_line, *_ = failure.pop("traceback").splitlines()
+    assert (first_frame.endswith("in objective"), its_line.strip()) == (True, "raise error")
     assert failure == {
         "rank": culprit,
         "host": os.uname().nodename,
