@@ -212,3 +212,22 @@ def test_local_rank_counts_within_each_host(mpich):
             return optuna_mn.create_study(comm=comm).local_rank
 
     assert mpich(script).values == [0, 0, 1]
+
+
+def test_an_artifact_is_uploaded_to_the_study_from_inside_a_trial(mpich):
+    def script(me):
+        def objective(trial, comm):
+            artifact = None
+            if me.rank == 0:
+                artifact = optuna.artifacts.upload_artifact(
+                    artifact_store=store, file_path=__file__, study_or_trial=trial.study
+                )
+            trial.set_user_attr("artifact", artifact)
+            return 0
+
+        store, study = optuna.artifacts.FileSystemArtifactStore(me.folder), me.study()
+        study.optimize(objective, 1)
+        [meta] = optuna.artifacts.get_all_artifact_meta(study)
+        return meta.filename, meta.artifact_id == study.best_trial.user_attrs["artifact"]
+
+    assert mpich(script).value == ("test_study.py", True)
