@@ -4,6 +4,7 @@ import re
 import runpy
 import signal
 
+import optuna
 import pytest
 from harness import docs, processes
 from harness.jobs import states, stored_trials
@@ -23,7 +24,8 @@ def command(path, *arguments):
 
 
 def best(output):
-    return float(re.search(r"^Best.*?(\d+\.\d+)", output, re.MULTILINE)[1])
+    """The figure that the script printed, not an early one from its progress bar."""
+    return float(re.search(r"^Best(?! trial:).*?(\d+\.\d+)", output, re.MULTILINE)[1])
 
 
 GOOD_ENOUGH = {
@@ -55,16 +57,22 @@ def test_example(name, tmp_path, request):
 def test_the_demo_prunes_and_a_second_run_continues_the_study(tmp_path, database):
     demo = command(EXAMPLES / "chainermn_digits.py", "--storage", database, "--trials")
 
-    first = processes.run([*demo, 14], tmp_path)
-    code, output = processes.run([*demo, 1], tmp_path)
+    first = processes.run([*demo, 6], tmp_path)
+    # The demo's sampler has no seed, so a good and a hopeless trial are not left to chance.
+    storage = optuna.storages.RDBStorage(database.replace("postgresql:", "postgresql+psycopg2:"))
+    study = optuna.load_study(study_name="digits", storage=storage)
+    study.enqueue_trial({"layers": 1, "width_0": 128, "lr": 0.1})
+    study.enqueue_trial({"layers": 3, "lr": 1e-3} | {f"width_{i}": 16 for i in range(3)})
+    storage.engine.dispose()
+    code, output = processes.run([*demo, 2], tmp_path)
 
     assert (first[0], code) == (0, 0), first[1] + output
-    assert "14/14" in first[1]
+    assert "6/6" in first[1]
     assert best(output) >= 0.95
     assert "optuna-dashboard postgresql+psycopg2://tester:***@" in output
     assert PASSWORD not in first[1] + output
     stored = states(stored_trials(database))
-    assert (len(stored), set(stored)) == (15, {"COMPLETE", "PRUNED"})
+    assert (len(stored), set(stored)) == (8, {"COMPLETE", "PRUNED"})
 
 
 @pytest.mark.parametrize("name", RESUMING)
