@@ -35,7 +35,7 @@ class Bench:
 
     def url(self, storage):
         if storage == "PostgreSQL":
-            return self.server.new_database().replace("postgresql:", "postgresql+psycopg2:")
+            return postgres.with_driver(self.server.new_database())
         name = uuid.uuid4()
         return {"SQLite": f"sqlite:///{name}.db", "Journal": f"{name}.log"}.get(storage, "memory")
 

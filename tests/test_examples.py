@@ -8,7 +8,7 @@ import optuna
 import pytest
 from harness import docs, processes
 from harness.jobs import states, stored_trials
-from harness.postgres import PASSWORD
+from harness.postgres import PASSWORD, with_driver
 from harness.processes import ROOT, wait_until
 
 EXAMPLES = ROOT / "examples"
@@ -59,7 +59,7 @@ def test_the_demo_prunes_and_a_second_run_continues_the_study(tmp_path, database
 
     first = processes.run([*demo, 6], tmp_path)
     # The demo's sampler has no seed, so a good and a hopeless trial are not left to chance.
-    storage = optuna.storages.RDBStorage(database.replace("postgresql:", "postgresql+psycopg2:"))
+    storage = optuna.storages.RDBStorage(with_driver(database))
     study = optuna.load_study(study_name="digits", storage=storage)
     study.enqueue_trial({"layers": 1, "width_0": 128, "lr": 0.1})
     study.enqueue_trial({"layers": 3, "lr": 1e-3} | {f"width_{i}": 16 for i in range(3)})

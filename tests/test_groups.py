@@ -10,7 +10,7 @@ import optuna
 import pytest
 from harness import processes
 from harness.jobs import states, stored_trials
-from harness.postgres import free_port
+from harness.postgres import free_port, with_driver
 from optuna import samplers
 
 
@@ -261,7 +261,7 @@ def test_a_plain_worker_and_the_dashboard_share_a_running_study(mpich, database)
 
     running = mpich.start(script, 2)
     processes.wait_until((mpich.folder / "running").exists)
-    url, port = database.replace("postgresql:", "postgresql+psycopg2:"), free_port()
+    url, port = with_driver(database), free_port()
     optuna.load_study(study_name="test", storage=url).optimize(point, 2)
     line = [processes.BIN / "optuna-dashboard", url, "--host", "127.0.0.1", "--port", port]
     with processes.Launched(line, mpich.folder) as dashboard:

@@ -13,6 +13,7 @@ import optuna
 import pytest
 from harness import docs, processes
 from harness.jobs import read_notes, states, stored_trials
+from harness.postgres import with_driver
 from harness.processes import wait_until
 
 from optuna_mn._storage import worker
@@ -96,7 +97,7 @@ def test_a_connection_dropped_while_idle(mpich, server, database, given_as):
                         "WHERE datname = current_database() AND pid <> pg_backend_pid()"
                     )
 
-        storage = database.replace("postgresql:", "postgresql+psycopg2:")
+        storage = with_driver(database)
         if given_as == "object" and me.rank == 0:
             storage = optuna.storages.RDBStorage(storage)
         study = me.study(storage=storage)
@@ -127,7 +128,7 @@ def test_past_the_limit_the_trial_is_saved_and_can_be_added(mpich, server, datab
     assert "The database has not answered" in job.error.message
     [path] = re.findall(r"saved in (\S+\.json)", job.error.message)
     (mpich.folder / "add_trial.py").write_text(docs.script("storage.md", "add_trial.py"))
-    url = database.replace("postgresql:", "postgresql+psycopg2:")
+    url = with_driver(database)
     line = processes.command("alone", 1, "add_trial.py", url, path)
     assert processes.run(line, mpich.folder)[0] == 0
     stale, added = stored_trials(database)

@@ -9,7 +9,7 @@ import optuna
 import psutil
 import pytest
 from harness import processes
-from harness.postgres import PASSWORD
+from harness.postgres import PASSWORD, with_driver
 
 import optuna_mn
 
@@ -147,7 +147,7 @@ def test_ranks_branch_alike_while_another_worker_writes(mpich, database):
     def script(me):
         study = me.study(storage=database)
         study.add_trial(optuna.create_trial(value=0.0))
-        url = database.replace("postgresql:", "postgresql+psycopg2:")
+        url = with_driver(database)
         other = optuna.load_study(study_name="test", storage=url)
 
         def objective(trial, comm):

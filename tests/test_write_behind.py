@@ -9,7 +9,7 @@ import optuna
 import pytest
 import sqlalchemy
 from harness.jobs import stored_trials
-from harness.postgres import Proxy
+from harness.postgres import Proxy, with_driver
 from harness.processes import wait_until
 from optuna.exceptions import StorageInternalError, UpdateFinishedTrialError
 from optuna.trial import TrialState
@@ -30,7 +30,7 @@ def connect(request, tmp_path):
     kind, opened = request.param, []
     url = f"sqlite:///{tmp_path}/study.db"
     if kind == "postgresql":
-        url = request.getfixturevalue("database").replace("postgresql:", "postgresql+psycopg2:")
+        url = with_driver(request.getfixturevalue("database"))
 
     def connect():
         if kind == "journal":
@@ -221,7 +221,7 @@ def test_a_write_repeated_after_a_lost_reply_is_stored_once(server, database):
         return b"COMMIT" in request and bool(to_lose) and to_lose.pop()
 
     with contextlib.closing(Proxy(server.port, swallow=is_lost)) as proxy:
-        url = proxy.url(database).replace("postgresql:", "postgresql+psycopg2:")
+        url = with_driver(proxy.url(database))
         with buffered(optuna.storages.RDBStorage(url)) as study:
             losing_the_reply(lambda: study.enqueue_trial({"x": 3}))
             for _ in range(2):
@@ -237,7 +237,7 @@ def test_the_heartbeat_outlives_a_dropped_connection(server, database):
     def last_beat():
         return server.query("SELECT heartbeat FROM trial_heartbeats", database)[0][0]
 
-    url = database.replace("postgresql:", "postgresql+psycopg2:")
+    url = with_driver(database)
     with buffered(optuna.storages.RDBStorage(url, heartbeat_interval=1)) as study:
         study.ask()
         dropped = server.query(
@@ -252,7 +252,7 @@ def test_the_heartbeat_outlives_a_dropped_connection(server, database):
 
 
 def test_an_error_that_retrying_cannot_fix_is_raised_at_the_next_call(server, database):
-    with buffered(database.replace("postgresql:", "postgresql+psycopg2:")) as study:
+    with buffered(with_driver(database)) as study:
         trial = study.ask()
         server.query("ALTER TABLE trial_intermediate_values ADD CHECK (step < 1)", database)
         trial.report(0, 1)

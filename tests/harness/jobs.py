@@ -20,6 +20,7 @@ from pathlib import Path
 import cloudpickle
 import optuna
 
+from harness.postgres import with_driver
 from harness.processes import Launched, command
 
 LAUNCHERS = {"torch": "torchrun", "torch-mpiexec": "mpich", "torch-alone": "alone"}
@@ -84,7 +85,7 @@ def states(trials):
 
 
 def stored_trials(url, name=None):
-    url = url.replace("postgresql:", "postgresql+psycopg2:")
+    url = with_driver(url)
     storage = optuna.storages.RDBStorage(url, None, True, skip_table_creation=True)
     try:
         return optuna.load_study(study_name=name, storage=storage).trials

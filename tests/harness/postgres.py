@@ -31,6 +31,11 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def with_driver(url):
+    """Plain Optuna needs the driver spelled out. Other kinds of URL stay as they are."""
+    return url.replace("postgresql:", "postgresql+psycopg2:")
+
+
 class Postgres:
     def __init__(self, prefix=(), address="127.0.0.1"):
         """`prefix` is a command that the server runs under."""
