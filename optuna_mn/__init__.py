@@ -5,19 +5,27 @@ from optuna_mn._creation import create_study, load_study
 from optuna_mn._evaluation import AverageMeter, gather, mean, shard
 from optuna_mn._study import MultiNodeStudy
 from optuna_mn._trial import MultiNodeTrial
-from optuna_mn.exceptions import LockstepError, RemoteError, TrialTimeoutError
+from optuna_mn.exceptions import (
+    DatabaseOutageError,
+    LockstepError,
+    RemoteError,
+    TrialTimeoutError,
+    WorkerLostError,
+)
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AverageMeter",
     "ChainerMNStudy",
     "ChainerMNTrial",
+    "DatabaseOutageError",
     "LockstepError",
     "MultiNodeStudy",
     "MultiNodeTrial",
     "RemoteError",
     "TrialTimeoutError",
+    "WorkerLostError",
     "__version__",
     "create_study",
     "gather",

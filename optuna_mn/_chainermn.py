@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
 import optuna
 from optuna.distributions import BaseDistribution
 from optuna.trial import BaseTrial, FrozenTrial, Trial, TrialState
 
+from optuna_mn._comm import transport_for
+from optuna_mn._job.context import StudyContext
 from optuna_mn._log import by_rank, logger
-from optuna_mn._optimize import Parts
-from optuna_mn._storage import internals, opening
-from optuna_mn._storage.live import LiveStudy
+from optuna_mn._search import answers
+from optuna_mn._search.store import TrialStore
+from optuna_mn._storage import opening
 from optuna_mn._storage.values import as_sent
 from optuna_mn._study import MultiNodeStudy, check_is_plain
-from optuna_mn._transport import transport_for
-from optuna_mn._trial import Additions, MultiNodeTrial, TrialView
+from optuna_mn._trial import MultiNodeTrial
+from optuna_mn._trial_spec import Answer, TrialCall
 
 T = TypeVar("T")
 
@@ -33,36 +33,29 @@ class ChainerMNTrial(MultiNodeTrial):
     def __init__(self, trial: BaseTrial | None, comm: Any) -> None:
         super().__init__(trial, comm)
 
-    @classmethod
-    def _view_of(cls, trial: BaseTrial | None, checkpoint_dir: Path | None = None) -> TrialView:
-        view = super()._view_of(trial, checkpoint_dir)
-        view.system_attrs = _system_attrs(trial)
-        return view
-
-    def _side_effects(self) -> Additions:
+    def _answer(self, call: TrialCall) -> Answer:
+        answer = super()._answer(call)
         # Samplers and pruners write system attributes during any call.
-        known, attrs = self._view.system_attrs, _system_attrs(self._real)
-        return {
-            "system_attrs": {k: v for k, v in attrs.items() if not _same(known.get(k, self), v)}
-        }
+        known, attrs = self._context.spec.facts["system_attrs"], answers.system_attrs_of(self._real)
+        changed = {k: v for k, v in attrs.items() if not _same(known.get(k, self), v)}
+        return Answer(answer.result, answer.facts | {"system_attrs": changed})
+
+    @property
+    def _real(self) -> Any:
+        return self._context.delegate
 
     @property
     def delegate(self) -> BaseTrial | None:
         """The real trial on rank 0."""
-        trial: BaseTrial | None = self._real
-        return trial
+        return self._context.delegate
 
     @property
     def comm(self) -> Any:
-        return self._comm
+        return self._context.comm
 
     @property
     def system_attrs(self) -> dict[str, Any]:
-        return copy.deepcopy(self._view.system_attrs)
-
-    @property
-    def _trial_id(self) -> int:
-        return self._view.trial_id
+        return self._copy_of("system_attrs")
 
     def suggest_int(self, name: str, low: int, high: int, step: int = 1, log: bool = False) -> int:
         """Collective: an integer between `low` and `high`, the same on every rank."""
@@ -77,17 +70,18 @@ class ChainerMNTrial(MultiNodeTrial):
             else:
                 self._real.system_attrs[key] = as_sent(key, value)
 
-        self._ask_first("set_system_attr", store)
+        self._on_first_rank("set_system_attr", store)
 
     def _call_with_mpi(self, func: Callable[[], T]) -> T:
         """Collective: run `func` on rank 0, and give every rank its result or its error."""
+        return self._on_first_rank("_call_with_mpi", func)
 
-        def everything() -> Additions:
-            # `func` may have used the real trial.
-            view = vars(MultiNodeTrial._view_of(self._real))
-            return {k: view[k] for k in ("params", "distributions", "user_attrs", "constraints")}
-
-        return self._ask_first("_call_with_mpi", func, everything)
+    def _on_first_rank(self, label: str, func: Callable[[], T]) -> T:
+        # All facts are sent, since `func` may have used the real trial.
+        result: T = self._context.ask_first(
+            label, lambda: Answer(func(), answers.facts_of(self._real))
+        )
+        return result
 
 
 class ChainerMNStudy(MultiNodeStudy):
@@ -103,7 +97,7 @@ class ChainerMNStudy(MultiNodeStudy):
 
     def __init__(self, study: optuna.Study, comm: Any) -> None:
         job = transport_for(comm)
-        names = job.gate.from_all("ChainerMNStudy", lambda: _name_of_shared(study))
+        names = job.check_in.from_all("ChainerMNStudy", lambda: _name_of_shared(study))
         if len(set(names)) > 1:
             raise ValueError(
                 "The ranks hold studies with different names. Pass the same `study_name` on all.\n"
@@ -114,9 +108,9 @@ class ChainerMNStudy(MultiNodeStudy):
                 "Every rank of a ChainerMNStudy opens the database, and SQLite is not safe to "
                 "share between hosts. Beyond one host, use PostgreSQL or `optuna_mn.create_study`."
             )
-        live = LiveStudy(study) if job.rank == 0 else None
-        parts = Parts(comm, job, job, live, None, ChainerMNTrial, lambda: study)
-        vars(self).update(_delegate=study, _parts=parts)
+        store = TrialStore(study) if job.rank == 0 else None
+        context = StudyContext(comm, job, job, store, None, lambda: study, ChainerMNTrial)
+        vars(self).update(_delegate=study, _context=context, _deployment=None, _on_stop=None)
 
     def __getattr__(self, name: str) -> Any:
         # This also lends the delegate's storage to the methods inherited from `optuna.Study`.
@@ -125,7 +119,7 @@ class ChainerMNStudy(MultiNodeStudy):
         return getattr(self._delegate, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "_run":
+        if name == "_on_stop":
             vars(self)[name] = value
         else:
             setattr(self._delegate, name, value)
@@ -159,12 +153,6 @@ def _name_of_shared(study: optuna.Study) -> str:
             "`storage` URL, or use `optuna_mn.create_study`, which needs none."
         )
     return study.study_name
-
-
-def _system_attrs(trial: Any) -> dict[str, Any]:
-    if isinstance(trial, Trial):
-        return trial.storage.get_trial_system_attrs(internals.trial_id(trial))
-    return dict(getattr(trial, "system_attrs", {}))
 
 
 def _same(a: object, b: object) -> bool:

@@ -13,14 +13,18 @@ from optuna.samplers import BaseSampler
 from optuna.storages import BaseStorage
 from optuna.study import StudyDirection
 
-from optuna_mn import _groups
+from optuna_mn._comm import Transport, or_default, transport_for
+from optuna_mn._job import groups
+from optuna_mn._job.context import StudyContext
+from optuna_mn._job.snapshot import share_snapshot
 from optuna_mn._log import logger
-from optuna_mn._optimize import Parts
 from optuna_mn._options import check_number
+from optuna_mn._search import checkpoints
+from optuna_mn._search.keeping import Keep
+from optuna_mn._search.store import TrialStore
 from optuna_mn._storage import opening
-from optuna_mn._storage.live import LiveStudy
-from optuna_mn._study import MultiNodeStudy
-from optuna_mn._transport import Transport, transport_for
+from optuna_mn._storage.retries import DEFAULT_MAX_RETRIES
+from optuna_mn._study import MultiNodeStudy, Opened
 
 Direction = Literal["minimize", "maximize"] | StudyDirection
 
@@ -35,10 +39,12 @@ def create_study(
     load_if_exists: bool = False,
     directions: Sequence[Direction] | None = None,
     comm: Any = None,
-    ranks_per_trial: int | None = None,
+    ranks_per_trial: int | Callable[[Any], int] | None = None,
+    grow_to: int | None = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
+    keep_checkpoints: int | None = None,
     heartbeat_interval: float | None = 30,
-    max_retries: int = 3,
+    max_retries: int = DEFAULT_MAX_RETRIES,
 ) -> MultiNodeStudy:
     """Create a study for all ranks of `comm`.
 
@@ -49,10 +55,18 @@ def create_study(
         comm: An mpi4py intracommunicator (by default ``COMM_WORLD``), a ChainerMN communicator, a
             torch process group, or ``optuna_mn.torch.world()``.
         ranks_per_trial: Split the job into groups of this many ranks, each with its own trials.
+            On a `Cluster`, the number of slots that each trial takes, or a function of the trial
+            that gives it and may suggest.
+        grow_to: On a `Cluster`, let the last trials resume on up to this many ranks. The objective
+            must save to ``trial.checkpoint_dir`` before each ``should_prune()``, resume from there,
+            and train alike on any number of ranks.
         checkpoint_dir: The folder under which each trial gets its ``trial.checkpoint_dir``.
+        keep_checkpoints: Delete the folders of finished trials other than this many best ones, or
+            with several objectives the Pareto front. By default nothing is deleted.
         heartbeat_interval: Seconds between a running trial's heartbeats, or None for none. After
             five intervals without one, the trial counts as lost. For a storage given as a URL.
-        max_retries: How often a lost trial is run again. For a storage given as a URL.
+        max_retries: How often a lost trial is run again. For a storage given as a URL, and on a
+            `Cluster` for any storage that has no callback of its own for stale trials.
     """
     arguments = {
         "study_name": study_name,
@@ -62,8 +76,8 @@ def create_study(
         "directions": directions,
         "load_if_exists": load_if_exists,
     }
-    settings = (comm, ranks_per_trial, checkpoint_dir, heartbeat_interval, max_retries)
-    return _open(opening.create, storage, arguments, *settings)
+    settings = (comm, ranks_per_trial, grow_to, checkpoint_dir, heartbeat_interval, max_retries)
+    return _open(opening.create, storage, arguments, *settings, keep_checkpoints)
 
 
 def load_study(
@@ -73,18 +87,20 @@ def load_study(
     sampler: BaseSampler | None = None,
     pruner: BasePruner | None = None,
     comm: Any = None,
-    ranks_per_trial: int | None = None,
+    ranks_per_trial: int | Callable[[Any], int] | None = None,
+    grow_to: int | None = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
+    keep_checkpoints: int | None = None,
     heartbeat_interval: float | None = 30,
-    max_retries: int = 3,
+    max_retries: int = DEFAULT_MAX_RETRIES,
 ) -> MultiNodeStudy:
     """Load an existing study for all ranks of `comm`.
 
     Collective. The arguments are those of ``optuna.load_study`` and `create_study`.
     """
     arguments = {"study_name": study_name, "sampler": sampler, "pruner": pruner}
-    settings = (comm, ranks_per_trial, checkpoint_dir, heartbeat_interval, max_retries)
-    return _open(opening.load, storage, arguments, *settings)
+    settings = (comm, ranks_per_trial, grow_to, checkpoint_dir, heartbeat_interval, max_retries)
+    return _open(opening.load, storage, arguments, *settings, keep_checkpoints)
 
 
 def _open(
@@ -92,54 +108,48 @@ def _open(
     storage: str | BaseStorage | None,
     arguments: dict[str, Any],
     comm: Any,
-    ranks_per_trial: int | None,
+    ranks_per_trial: Any,
+    grow_to: int | None,
     checkpoint_dir: str | os.PathLike[str] | None,
     heartbeat_interval: float | None,
     max_retries: int,
+    keep_checkpoints: int | None,
 ) -> MultiNodeStudy:
     job = transport_for(comm)
-    group = _groups.split(job, ranks_per_trial)
+    group = groups.split(job, ranks_per_trial, grow_to)
     choices = {"sampler": arguments["sampler"], "pruner": arguments["pruner"]}
-    live = None
+    store = None
 
     def connect(*, must_exist: bool) -> BaseStorage | None:
         return opening.open_storage(storage, heartbeat_interval, max_retries, must_exist=must_exist)
 
-    def open_first() -> tuple[str, Path | None]:
-        nonlocal live
+    def open_first() -> tuple[str, Path | None, Keep | None]:
+        nonlocal store
         check_number("heartbeat_interval", heartbeat_interval, above_zero=True)
         check_number("max_retries", max_retries, whole=True, optional=False)
-        folder = None if checkpoint_dir is None else _checkpoint_root(checkpoint_dir)
+        keep = Keep.checked(keep_checkpoints, has_checkpoints=checkpoint_dir is not None)
+        folder = None if checkpoint_dir is None else checkpoints.made(checkpoint_dir)
         first = make(connect(must_exist=make is opening.load), arguments)
         _check_groups_can_share(first, job, group)
-        live = LiveStudy(first, folder, may_reseed=True)
-        return first.study_name, folder
+        store = TrialStore(first, folder, may_reseed=True, keep=keep)
+        return first.study_name, folder, keep
 
     def reopen() -> optuna.Study:
         return opening.load(connect(must_exist=True), {"study_name": name} | choices)
 
     def open_for_group() -> None:
-        nonlocal live
-        if group.rank == 0 and live is None:
-            live = LiveStudy(reopen(), root, may_reseed=True)
+        nonlocal store
+        if group.rank == 0 and store is None:
+            quietly = Keep(keep.count, warns=False) if keep else None
+            store = TrialStore(reopen(), root, may_reseed=True, keep=quietly)
 
-    name, root = job.gate.from_first("create_study", open_first)
-    job.gate.from_all("load_study", open_for_group)
-    study = MultiNodeStudy.__new__(MultiNodeStudy)
-    study._assemble(Parts(comm, job, group, live, reopen=reopen), **choices)
-    return study
-
-
-def _checkpoint_root(checkpoint_dir: str | os.PathLike[str]) -> Path:
-    folder = Path(checkpoint_dir).expanduser().absolute()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise type(error)(
-            f"`checkpoint_dir` must be a folder that you may write, but {folder} cannot be made: "
-            f"{error.strerror}."
-        ) from None
-    return folder
+    name, root, keep = job.check_in.from_first("create_study", open_first)
+    job.check_in.from_all("load_study", open_for_group)
+    _, snapshot = share_snapshot(job, store)
+    context = StudyContext(
+        or_default(comm), job, group, store, snapshot, reopen, checkpoint_dir=root
+    )
+    return MultiNodeStudy(Opened(name, context, **choices))  # type: ignore[arg-type]
 
 
 def _check_groups_can_share(study: optuna.Study, job: Transport, group: Transport) -> None:

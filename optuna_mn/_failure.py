@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import pickle
-import re
+import signal
 import socket
 import traceback
 from typing import Any
 
+from optuna_mn._passwords import scrub
 from optuna_mn._stack import from_callee
 from optuna_mn.exceptions import RemoteError
 
@@ -20,7 +21,6 @@ Catch = tuple[type[BaseException], ...]
 _MAX_MESSAGE = 4_000
 _MAX_TRACEBACK = 16_000
 _MAX_PICKLE = 1 << 20
-_URL_PASSWORD = re.compile(r"(://[^\s/:@]*:)[^\s@]+@")
 _ORIGIN = "_optuna_mn_origin"
 
 
@@ -40,12 +40,14 @@ class Failure:
     caught: bool = False
     """Whether ``catch`` applies, as judged by the rank that raised."""
     pickled: bytes | None = None
+    signum: int | None = None
+    """The signal, if this stands for Ctrl-C or SIGTERM."""
 
     @classmethod
     def of(
         cls,
         error: BaseException,
-        rank: int,
+        rank: int | None,
         *,
         catch: Catch = (),
         interrupted: bool = False,
@@ -69,14 +71,25 @@ class Failure:
             pickled=_pickle(error),
         )
 
+    @classmethod
+    def of_signal(cls, signum: int, rank: int | None, stack: str = "") -> Failure:
+        """Ctrl-C or SIGTERM, as the exception that it usually amounts to."""
+        error = KeyboardInterrupt() if signum == signal.SIGINT else SystemExit(128 + signum)
+        message = f"Stopped by {signal.Signals(signum).name}."
+        failure = cls.of(error, rank, interrupted=True)
+        text = f"{stack}\n{message}"
+        return dataclasses.replace(failure, message=message, traceback=text, signum=signum)
+
     @property
     def where(self) -> str:
-        return f"rank {self.rank} (host {self.host})"
+        who = "the driver" if self.rank is None else f"rank {self.rank}"
+        return f"{who} (host {self.host})"
 
     def record(self) -> dict[str, Any]:
         """The value of the failed trial's user attribute."""
         fields = ("rank", "host", "type", "message", "traceback", "interrupted")
-        return {field: getattr(self, field) for field in fields}
+        record = {field: getattr(self, field) for field in fields}
+        return record | {"message": scrub(self.message), "traceback": scrub(self.traceback)}
 
     def rebuild(self) -> BaseException:
         """A copy of the exception, with the first rank's traceback as its cause."""
@@ -97,9 +110,11 @@ def origin_of(error: BaseException) -> Failure | None:
 
 
 def _tidy(text: str, limit: int) -> str:
+    # This comes first, since a URL that has been cut can no longer be recognised.
+    text = scrub(text)
     if len(text) > limit:
         text = f"{text[: limit // 2]}\n[...]\n{text[-limit // 2 :]}"
-    return _URL_PASSWORD.sub(r"\1***@", text)
+    return text
 
 
 def _pickle(error: BaseException) -> bytes | None:

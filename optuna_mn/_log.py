@@ -2,13 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Iterator
 
 import optuna
 
+from optuna_mn._passwords import scrub
+
+
+def _hide_passwords(record: logging.LogRecord) -> bool:
+    record.msg, record.args = scrub(record.getMessage()), None
+    return True
+
+
 # A child of Optuna's logger, so that it follows `set_verbosity` and stays off the progress bar.
 logger = optuna.logging.get_logger("optuna.mn")
+logger.addFilter(_hide_passwords)
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Keep Optuna from logging that it has created a study which the user never sees."""
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(max(verbosity, logging.WARNING))
+    try:
+        yield
+    finally:
+        optuna.logging.set_verbosity(verbosity)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -22,13 +22,33 @@ Callback = Callable[[optuna.Study, FrozenTrial], None]
 class Limits:
     """The arguments of which rank 0's count for the whole job."""
 
-    n_trials: int | None
-    timeout: float | None
-    total_trials: int | None
-    trial_timeout: float | None
-    failure_timeout: float
-    gc_after_trial: bool
-    show_progress_bar: bool
+    n_trials: int | None = None
+    timeout: float | None = None
+    total_trials: int | None = None
+    trial_timeout: float | None = None
+    failure_timeout: float = 30.0
+    gc_after_trial: bool = False
+    show_progress_bar: bool = False
+    stall_timeout: float | None = None
+
+    @property
+    def shortest_timeout(self) -> tuple[str, float] | None:
+        """The name and the seconds of the shorter of a trial's two limits."""
+        limits = [("trial_timeout", self.trial_timeout), ("stall_timeout", self.stall_timeout)]
+        given = [(name, seconds) for name, seconds in limits if seconds is not None]
+        return min(given, key=lambda limit: limit[1], default=None)
+
+    def passed_limit(self, began: float, quiet_since: float | None, now: float) -> str | None:
+        """Which limit a trial has passed, worded to follow its number.
+
+        `quiet_since` is when its last trial call was answered, or None during one.
+        """
+        whole, stall = self.trial_timeout, self.stall_timeout
+        if whole is not None and now - began >= whole:
+            return f"outlasted trial_timeout={whole:g} s"
+        if stall is not None and quiet_since is not None and now - quiet_since >= stall:
+            return f"made no trial call for stall_timeout={stall:g} s"
+        return None
 
     def check(self) -> Limits:
         for name in ("n_trials", "total_trials"):
@@ -36,7 +56,8 @@ class Limits:
         if not isinstance(self.timeout, numbers.Real):
             # As in Optuna, a time that has run out is no error.
             check_number("timeout", self.timeout)
-        check_number("trial_timeout", self.trial_timeout, above_zero=True)
+        for name in ("trial_timeout", "stall_timeout"):
+            check_number(name, getattr(self, name), above_zero=True)
         check_number("failure_timeout", self.failure_timeout, optional=False)
         return self
 

@@ -6,14 +6,38 @@ import os
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import FrameType, TracebackType
+from typing import ParamSpec, TypeVar
 
+P = ParamSpec("P")
+T = TypeVar("T")
 Position = tuple[FrameType, int]
 
 _OURS = os.path.dirname(__file__) + os.sep
 _STDLIB = sysconfig.get_path("stdlib")
 _DEPTH = 12
+# An exception from a signal handler would leave these half-way through an exchange or a write.
+_UNINTERRUPTIBLE_PARTS = ("_comm", "_storage", "_search", "_lockstep", "_job", "_cluster")
+
+
+def call_out(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Call the user's code, such as an objective or a sampler, so that it can be interrupted."""
+    return function(*args, **kwargs)
+
+
+def busy_part(frame: FrameType | None) -> str | None:
+    """The part of this package that the thread at `frame` is working for, such as "_storage".
+
+    It is None in code that `call_out` has called, where an exception may be raised at any moment.
+    """
+    while frame is not None and frame.f_code is not call_out.__code__:
+        file = frame.f_code.co_filename
+        part = file[len(_OURS) :].partition(os.sep)[0]
+        if file.startswith(_OURS) and part in _UNINTERRUPTIBLE_PARTS:
+            return part
+        frame = frame.f_back
+    return None
 
 
 def positions(frame: FrameType | None = None) -> list[Position]:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import optuna
@@ -14,18 +17,43 @@ from optuna.samplers import BaseSampler
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, Trial, TrialState
 
-from optuna_mn._optimize import Parts, Run, prepare
-from optuna_mn._options import Callback, Limits, Objective, Work
-from optuna_mn._storage.live import LiveStudy
-from optuna_mn._storage.snapshot import Changes, Identity, Publisher, Snapshot
-from optuna_mn._transport import or_default, transport_for
+from optuna_mn._comm import or_default, transport_for
+from optuna_mn._job import results
+from optuna_mn._job.context import StudyContext
+from optuna_mn._job.run import JobRun
+from optuna_mn._job.snapshot import share_snapshot
+from optuna_mn._options import Callback, Limits, Objective, Work, check_number
+from optuna_mn._search import checkpoints, lookup
+from optuna_mn._search.rerun import Rerun
+from optuna_mn._search.store import TrialStore
+from optuna_mn._storage import internals
+
+
+@dataclasses.dataclass(frozen=True)
+class Opened:
+    """A study that is open on this rank, with the sampler and pruner that this rank was given."""
+
+    name: str
+    context: StudyContext
+    sampler: BaseSampler | None
+    pruner: BasePruner | None
+
+
+def _wrap(study: optuna.Study | None, comm: Any) -> Opened:
+    job = transport_for(comm)
+    job.check_in.from_first("MultiNodeStudy", lambda: check_is_plain(study))
+    store = TrialStore(study) if job.rank == 0 and study is not None else None
+    name, snapshot = share_snapshot(job, store)
+    context = StudyContext(or_default(comm), job, job, store, snapshot)
+    sampler, pruner = getattr(study, "sampler", None), getattr(study, "pruner", None)
+    return Opened(name, context, sampler, pruner)
 
 
 class MultiNodeStudy(optuna.Study):
     """An Optuna study whose trials are run by several ranks together.
 
-    Making one and `optimize` are collective. Nothing else is: every rank reads the same snapshot,
-    and a write acts once, on rank 0, whether all ranks call it or rank 0 alone.
+    Making one, `optimize` and `rerun` are collective. Nothing else is: every rank reads the same
+    snapshot, and a write acts once, on rank 0, whether all ranks call it or rank 0 alone.
 
     Args:
         study: The study to run. Only rank 0's is used; the other ranks may pass None.
@@ -33,32 +61,16 @@ class MultiNodeStudy(optuna.Study):
             torch process group, or ``optuna_mn.torch.world()``.
     """
 
-    _parts: Parts
-    _run: Run | None = None
-
     def __init__(self, study: optuna.Study | None, comm: Any = None) -> None:
-        job = transport_for(comm)
-        job.gate.from_first("MultiNodeStudy", lambda: check_is_plain(study))
-        live = LiveStudy(study) if job.rank == 0 and study is not None else None
-        choices = {name: getattr(study, name, None) for name in ("sampler", "pruner")}
-        self._assemble(Parts(comm, job, job, live), **choices)
-
-    def _assemble(
-        self, parts: Parts, sampler: BaseSampler | None, pruner: BasePruner | None
-    ) -> None:
-        job, live = parts.job, parts.live
-
-        def first_changes() -> tuple[Identity, Changes]:
-            assert live is not None
-            return Identity.of(live.study), Publisher(live.study).changes()
-
-        identity, changes = job.gate.from_first("snapshot", first_changes)
-        snapshot = Snapshot(identity, live, writes=job.rank == 0)
-        snapshot.apply(changes)
-        self._parts = dataclasses.replace(parts, comm=or_default(parts.comm), snapshot=snapshot)
-        if live is not None:
-            sampler, pruner = live.study.sampler, live.study.pruner
-        super().__init__(identity.name, snapshot, sampler, pruner)
+        # `create_study` and `load_study` pass what they have opened in the study's place.
+        given: object = study
+        opened = given if isinstance(given, Opened) else _wrap(study, comm)
+        self._context = opened.context
+        self._on_stop: Callable[[], None] | None = None
+        """It is set while ``optimize`` runs."""
+        assert opened.context.snapshot is not None
+        source = self.delegate or opened
+        super().__init__(opened.name, opened.context.snapshot, source.sampler, source.pruner)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle or a copy is a plain in-memory study: no communicator, and no database URL."""
@@ -68,22 +80,22 @@ class MultiNodeStudy(optuna.Study):
     @property
     def rank(self) -> int:
         """This process's rank in the job."""
-        return self._parts.job.rank
+        return self._context.job.rank
 
     @property
     def local_rank(self) -> int:
         """This process's rank among the job's processes on its host, for choosing a GPU."""
-        return self._parts.job.local_rank
+        return self._context.job.local_rank
 
     @property
     def comm(self) -> Any:
         """The communicator of the whole job."""
-        return self._parts.comm
+        return self._context.comm
 
     @property
     def delegate(self) -> optuna.Study | None:
         """The real study, which reads live: on rank 0 and each group's first rank, else None."""
-        return self._parts.live.study if self._parts.live else None
+        return self._context.store.study if self._context.store else None
 
     @property
     def sampler(self) -> BaseSampler:
@@ -118,6 +130,7 @@ class MultiNodeStudy(optuna.Study):
         total_trials: int | None = None,
         trial_timeout: float | None = None,
         failure_timeout: float = 30.0,
+        stall_timeout: float | None = None,
     ) -> None:
         """Run ``func(trial, comm)`` on every rank, trial after trial.
 
@@ -130,9 +143,10 @@ class MultiNodeStudy(optuna.Study):
             trial_timeout: Fail a trial after this many seconds, with `TrialTimeoutError`.
             failure_timeout: How many seconds the other ranks get to reach a trial call after one
                 has failed. Then they are interrupted, and if that fails the job is ended.
+            stall_timeout: Fail a trial that goes this many seconds without a trial call, with
+                `TrialTimeoutError`. The time that a call waits for its answer does not count.
         """
-        if self._run is not None or self._parts.group.gate.in_trial:
-            raise RuntimeError("`optimize` cannot be called from an objective or a callback.")
+        self._refuse_in_a_trial("optimize")
         limits = Limits(
             n_trials,
             timeout,
@@ -141,27 +155,113 @@ class MultiNodeStudy(optuna.Study):
             failure_timeout,
             gc_after_trial,
             show_progress_bar,
+            stall_timeout,
         )
-        self._run = prepare(self, self._parts, lambda: Work.checked(func, catch, callbacks), limits)
+        check_work = functools.partial(Work.checked, func, catch, callbacks)
+        run = JobRun(self, self._context, check_work, limits)
+        self._on_stop = run.stop
         try:
-            self._run()
+            run.run()
         finally:
-            self._run = None
+            self._on_stop = None
+
+    def rerun(
+        self,
+        func: Objective,
+        trial: FrozenTrial | None = None,
+        *,
+        ranks: int | None = None,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+    ) -> Any:
+        """Run ``func(trial, comm)`` once with a finished trial's parameters, and store nothing.
+
+        Collective. Every rank gets what rank 0's `func` returned, or the same exception. Rank 0's
+        `trial` and `checkpoint_dir` count.
+
+        Args:
+            trial: One of this study's finished trials, by default the best.
+            ranks: On a `Cluster`, how many ranks to use, by default as many as that trial had.
+                A job uses all of its ranks.
+            checkpoint_dir: The run's ``trial.checkpoint_dir``, by default a new folder.
+        """
+        self._refuse_in_a_trial("rerun")
+        context, job = self._context, self._context.job
+        job.check_in.from_all("rerun", lambda: self._check_rerun(func, ranks))
+        rerun = None
+
+        def prepare() -> None:
+            nonlocal rerun
+            rerun = Rerun(self, trial, context.checkpoint_dir, checkpoint_dir)
+
+        job.check_in.from_first("rerun", prepare)
+        if rerun:
+            rerun.announce(job.size)
+        stand_in = self._stand_in(rerun)
+        # A call of `stop` has nothing to stop, since there is only the one trial.
+        self._on_stop = lambda: None
+        try:
+            stand_in.optimize(func, 1)
+        finally:
+            self._on_stop = None
+        return results.share(job, rerun.value if rerun else None)
+
+    def _check_rerun(self, func: Objective, ranks: int | None) -> None:
+        Work.checked(func, (), None)
+        check_number("ranks", ranks, whole=True, above_zero=True)
+        size = self._context.job.size
+        if ranks not in (None, size):
+            raise ValueError(
+                f"In a job, `rerun` uses all {size} rank(s), so it cannot take ranks={ranks}. "
+                "Leave that out, or open the study on a `Cluster`."
+            )
+
+    def _stand_in(self, rerun: Rerun | None) -> MultiNodeStudy:
+        """Collective: a study on all ranks, which runs rank 0's `rerun`."""
+        job = self._context.job
+        store = TrialStore(rerun.study) if rerun else None
+        name, snapshot = share_snapshot(job, store)
+        context = dataclasses.replace(
+            self._context,
+            group=job,
+            store=store,
+            snapshot=snapshot,
+            reopen=None,
+            make_search=rerun.search if rerun else self._context.make_search,
+            copy_of=(self, self.delegate) if self.delegate else (self,),
+        )
+        return MultiNodeStudy(Opened(name, context, None, None))  # type: ignore[arg-type]
+
+    def _refuse_in_a_trial(self, method: str) -> None:
+        if self._on_stop is not None or self._context.group.check_in.in_optimize:
+            raise RuntimeError(f"`{method}` cannot be called from an objective or a callback.")
+
+    def checkpoint_dir_of(self, trial: FrozenTrial) -> Path:
+        """Local: the folder that was a stored trial's ``checkpoint_dir``.
+
+        Raises:
+            ValueError: If the trial is another study's, or never had a folder.
+            FileNotFoundError: If its folder has been deleted, or was never used.
+        """
+        stored = lookup.stored_as(self, trial)
+        return checkpoints.existing_folder(stored, self._context.checkpoint_dir)
 
     def stop(self) -> None:
         """Let the running trials finish, and start no more. Any rank may call it."""
-        if self._run is None:
+        if self._on_stop is None:
             raise RuntimeError("`stop` is for use inside an objective or a callback.")
-        self._run.stop()
+        self._on_stop()
 
     def ask(self, fixed_distributions: dict[str, BaseDistribution] | None = None) -> Trial:
         """For rank 0 alone. `MultiNodeTrial` shares the trial with the other ranks."""
-        live = self._for_first_rank("ask")
+        store = self._for_first_rank("ask")
         with warnings.catch_warnings():
             # The heartbeat that it warns of is our default, not the caller's choice.
             warnings.filterwarnings("ignore", "Heartbeat of storage")
-            trial = live.study.ask(fixed_distributions)
-        live.count_as_own()
+            trial = store.study.ask(fixed_distributions)
+        store.count_as_own()
+        if folder := store.assign_folder(internals.trial_id(trial)):
+            folder.mkdir(parents=True, exist_ok=True)
+            vars(trial)["checkpoint_dir"] = folder
         return trial
 
     def tell(
@@ -172,19 +272,23 @@ class MultiNodeStudy(optuna.Study):
         skip_if_finished: bool = False,
     ) -> FrozenTrial:
         """For rank 0 alone. Other ranks see the result once their snapshots are refreshed."""
-        told = self._for_first_rank("tell").study.tell(trial, values, state, skip_if_finished)
-        if self._parts.snapshot is not None:
-            self._parts.snapshot.show(told)
+        store = self._for_first_rank("tell")
+        told = store.study.tell(trial, values, state, skip_if_finished)
+        store.delete_checkpoints()
+        if self._context.snapshot is not None:
+            self._context.snapshot.show(told)
         return told
 
-    def _for_first_rank(self, method: str) -> LiveStudy:
-        live, snapshot = self._parts.live, self._parts.snapshot
-        if live is None or (snapshot is not None and not snapshot.writes):
+    def _for_first_rank(self, method: str) -> TrialStore:
+        store, snapshot = self._context.store, self._context.snapshot
+        if store is None and snapshot is not None and snapshot.writes:
+            raise RuntimeError(f"`{method}` is for the driver, which alone holds the sampler.")
+        if store is None or (snapshot is not None and not snapshot.writes):
             raise RuntimeError(
                 f"`{method}` is for rank 0, which alone opens the database, and this is rank "
                 f"{self.rank}. Call it under `if study.rank == 0`, or use `optimize`."
             )
-        return live
+        return store
 
 
 def check_is_plain(study: object) -> None:

@@ -5,49 +5,94 @@ from __future__ import annotations
 import copy
 import dataclasses
 import datetime
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import Any, overload
 
 from optuna.distributions import BaseDistribution, CategoricalChoiceType
-from optuna.trial import BaseTrial, FrozenTrial, Trial
+from optuna.exceptions import UpdateFinishedTrialError
+from optuna.storages import BaseStorage
+from optuna.trial import BaseTrial, FrozenTrial, Trial, TrialState
 
-from optuna_mn._lockstep import Lockstep
-from optuna_mn._storage import internals
-from optuna_mn._storage.values import as_sent
-from optuna_mn._transport import Transport, transport_for
+from optuna_mn._comm import Transport, placement_of, transport_for
+from optuna_mn._lockstep.lockstep import Lockstep
+from optuna_mn._lockstep.phases import Running
+from optuna_mn._placement import Placement
+from optuna_mn._search import answers
+from optuna_mn._storage.internals import CONSTRAINTS_KEY
+from optuna_mn._storage.relay import Relay
+from optuna_mn._trial_spec import Answer, Answerer, Facts, TrialCall, TrialSpec
 
-if TYPE_CHECKING:
-    from typing_extensions import Self
 
-    from optuna_mn._study import MultiNodeStudy
-
-T = TypeVar("T")
-Additions = dict[str, dict[str, Any]]
+class UnavailableError(ValueError, AttributeError):
+    """A property that this trial lacks here. ``hasattr`` and ``inspect`` pass over it."""
 
 
 @dataclasses.dataclass
-class TrialView:
-    """What every rank knows about the trial."""
+class TrialContext:
+    """What a trial is made of on one rank. The framework adapters read it through `context_of`."""
 
-    number: int
-    trial_id: int
-    datetime_start: datetime.datetime | None
-    checkpoint_dir: Path | None
-    params: dict[str, Any]
-    distributions: dict[str, BaseDistribution]
-    user_attrs: dict[str, Any]
-    constraints: dict[str, float]
-    system_attrs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    spec: TrialSpec
+    """Its facts grow with each answer."""
+    placement: Placement
+    transport: Transport
+    lockstep: Lockstep | None
+    """None for a trial that `optimize` did not make."""
+    comm: Any
+    answerer: Answerer | None
+    """Only the first rank has one."""
+    delegate: BaseTrial | None
+    """Optuna's trial, if it lives in this process."""
+    study: Any
+    leaves_cycles: bool = False
+    """An adapter sets this if only the garbage collector can free its objects."""
+
+    def ask_first(
+        self, label: str, compute: Callable[[], Answer], value: object = None, detail: str = ""
+    ) -> Any:
+        """Collective: have the first rank `compute` an answer, and return its result on all."""
+
+        def plain() -> tuple[Any, Facts]:
+            # Pickling a class costs an import on each side, at every call.
+            result, facts = compute()
+            return result, facts
+
+        if self.lockstep:
+            result, facts = self.lockstep.trial_call(label, plain, value, detail)
+        else:
+            result, facts = self.transport.check_in.from_first(label, plain)
+        for field, added in facts.items():
+            self.spec.facts[field].update(added)
+        return result
 
 
-class MultiNodeTrial(BaseTrial):
+def context_of(trial: MultiNodeTrial) -> TrialContext:
+    return trial._context
+
+
+def _share(label: str, trial: BaseTrial | None, comm: Any) -> TrialContext:
+    """Collective: give every rank of `comm` a context for rank 0's `trial`."""
+    transport = transport_for(comm)
+    spec = transport.check_in.from_first(
+        label, lambda: answers.spec_of(trial, getattr(trial, "checkpoint_dir", None))
+    )
+    answerer = None if trial is None else functools.partial(answers.answer, trial)
+    study = getattr(trial, "study", None)
+    placement = placement_of(transport, transport)
+    return TrialContext(spec, placement, transport, None, comm, answerer, trial, study)
+
+
+class MultiNodeTrial(Trial):
     """An Optuna trial that several ranks run together.
 
     Every method is collective: all ranks of the trial call it, in the same order. Rank 0 acts,
     with its own arguments, and every rank gets the same answer or the same error. Every property
-    is local, so one rank may read it alone.
+    is local, so one rank may read it alone. Optuna's helpers that take a trial, such as
+    ``upload_artifact``, are for the trial's first rank alone.
+
+    A copy of it is the same trial. A pickle of it loads as a ``FrozenTrial``.
 
     ``optimize`` makes these. To use ``ask`` and ``tell``, all ranks make one together::
 
@@ -55,93 +100,52 @@ class MultiNodeTrial(BaseTrial):
     """
 
     def __init__(self, trial: BaseTrial | None, comm: Any = None) -> None:
-        transport = transport_for(comm)
-        view = transport.gate.from_first(type(self).__name__, lambda: self._view_of(trial))
-        self._join(trial, view, transport, comm, None)
-
-    @classmethod
-    def _view_of(cls, trial: BaseTrial | None, checkpoint_dir: Path | None = None) -> TrialView:
-        if not isinstance(trial, BaseTrial):
-            raise TypeError(
-                f"Rank 0 must pass an Optuna trial, not {type(trial).__name__}. "
-                "The other ranks pass None."
-            )
-        held = internals.held_by(trial)
-        return TrialView(
-            trial.number,
-            internals.trial_id(trial) if isinstance(trial, (Trial, FrozenTrial)) else -1,
-            trial.datetime_start,
-            checkpoint_dir,
-            held.params,
-            held.distributions,
-            held.user_attrs,
-            held.constraints,
+        # Optuna's helpers ask for a `Trial`, but none of that class's own state is used here.
+        # `optimize` passes a finished context in the trial's place.
+        given: object = trial
+        self._context = (
+            given if isinstance(given, TrialContext) else _share(type(self).__name__, trial, comm)
         )
 
-    @classmethod
-    def _of_study(
-        cls, trial: Trial | None, view: TrialView, group: Transport, comm: Any, study: Any
-    ) -> Self:
-        joined = cls.__new__(cls)
-        joined._join(trial, view, group, comm, study)
-        return joined
+    def __copy__(self) -> MultiNodeTrial:
+        return self
 
-    def _join(
-        self, trial: Any, view: TrialView, transport: Transport, comm: Any, study: Any
-    ) -> None:
-        self._real = trial
-        self._view = view
-        self._transport = transport
-        self._comm = comm
-        self._study: MultiNodeStudy | None = study
-        self._leaves_cycles = False
-        """Set by framework pieces whose objects only the garbage collector can free."""
+    def __deepcopy__(self, memo: dict[int, Any]) -> MultiNodeTrial:
+        return self
 
-    def _ask_first(
-        self,
-        call: str,
-        act: Callable[[], T],
-        additions: Callable[[], Additions] = dict,
-        value: object = None,
-        detail: str = "",
-    ) -> T:
-        """Have rank 0 `act`, and bring every rank its result and its `additions` to the view."""
-        result, added = self._transport.gate.from_first(
-            call, lambda: (act(), additions() | self._side_effects()), value, detail
-        )
-        for field, items in added.items():
-            getattr(self._view, field).update(items)
-        return result
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Optuna's own record of a trial, which loads without this package or a database."""
+        spec = self._context.spec
+        constraints = {f"{CONSTRAINTS_KEY}:{k}": v for k, v in self.constraints.items()}
+        progress = (spec.number, TrialState.RUNNING, None, spec.datetime_start, None)
+        attrs = (self.user_attrs, self._copy_of("system_attrs") | constraints)
+        return FrozenTrial, (*progress, self.params, self.distributions, *attrs, {}, spec.trial_id)
 
-    def _side_effects(self) -> Additions:
-        return {}
+    def _answer(self, call: TrialCall) -> Answer:
+        assert self._context.answerer is not None
+        return self._context.answerer(call)
 
-    def _suggest(self, method: str, name: str, *args: Any, **kwargs: Any) -> Any:
-        def additions() -> Additions:
-            held = internals.held_by(self._real)
-            return {
-                "params": {name: held.params[name]},
-                "distributions": {name: held.distributions[name]},
-            }
+    def _call(self, label: str, call: TrialCall, value: object = None, detail: str = "") -> Any:
+        return self._context.ask_first(label, lambda: self._answer(call), value, detail)
 
-        return self._ask_first(
-            f"{method}({name!r})",
-            lambda: getattr(self._real, method)(name, *args, **kwargs),
-            additions,
-        )
+    def _suggest_with(self, method: str, name: str, *args: Any, **kwargs: Any) -> Any:
+        return self._call(f"{method}({name!r})", TrialCall(method, (name, *args), kwargs))
+
+    def _copy_of(self, field: str) -> dict[str, Any]:
+        return copy.deepcopy(self._context.spec.facts[field])
 
     def suggest_float(
         self, name: str, low: float, high: float, *, step: float | None = None, log: bool = False
     ) -> float:
         """Collective: a float between `low` and `high`, the same on every rank."""
-        value: float = self._suggest("suggest_float", name, low, high, step=step, log=log)
+        value: float = self._suggest_with("suggest_float", name, low, high, step=step, log=log)
         return value
 
     def suggest_int(
         self, name: str, low: int, high: int, *, step: int = 1, log: bool = False
     ) -> int:
         """Collective: an integer between `low` and `high`, the same on every rank."""
-        value: int = self._suggest("suggest_int", name, low, high, step=step, log=log)
+        value: int = self._suggest_with("suggest_int", name, low, high, step=step, log=log)
         return value
 
     @overload
@@ -160,7 +164,7 @@ class MultiNodeTrial(BaseTrial):
     ) -> CategoricalChoiceType: ...
     def suggest_categorical(self, name: str, choices: Sequence[Any]) -> Any:
         """Collective: one of `choices`, the same on every rank."""
-        return self._suggest("suggest_categorical", name, choices)
+        return self._suggest_with("suggest_categorical", name, choices)
 
     def suggest_uniform(self, name: str, low: float, high: float) -> float:
         """Collective. Deprecated by Optuna in favour of `suggest_float`."""
@@ -182,75 +186,104 @@ class MultiNodeTrial(BaseTrial):
 
         Collective. Rank 0's value counts; the others may pass the same or None.
         """
-        self._ask_first(
-            "report", lambda: self._real.report(value, step), value=value, detail=f"(step={step})"
-        )
+        self._call("report", TrialCall("report", (value, step)), value, f"(step={step})")
 
     def should_prune(self) -> bool:
         """Ask the pruner whether to stop this trial.
 
         Collective: every rank of the trial must call it, and all get the same answer.
         """
-        answer = self._ask_first("should_prune", lambda: bool(self._real.should_prune()))
-        if isinstance(self._transport.gate, Lockstep):
-            self._transport.gate.may_prune = answer
+        answer: bool = self._call("should_prune", TrialCall("should_prune"))
+        if self._context.lockstep:
+            self._context.lockstep.may_prune = answer
         return answer
 
     def set_user_attr(self, key: str, value: Any) -> None:
         """Collective: store rank 0's `value` under rank 0's `key`."""
-        self._ask_first(
-            "set_user_attr",
-            # A value that cannot be sent must not be stored.
-            lambda: self._real.set_user_attr(key, as_sent(key, value)),
-            lambda: {"user_attrs": {key: value}},
-        )
+        self._call("set_user_attr", TrialCall("set_user_attr", (key, value)))
 
     def set_constraint(self, key: str, value: float) -> None:
         """Collective: store rank 0's constraint. A value of zero or less is feasible."""
-        self._ask_first(
-            "set_constraint",
-            lambda: self._real.set_constraint(key, value),
-            lambda: {"constraints": self._real.constraints},
-        )
+        self._call("set_constraint", TrialCall("set_constraint", (key, value)))
 
     @property
     def number(self) -> int:
-        return self._view.number
+        return self._context.spec.number
 
     @property
     def params(self) -> dict[str, Any]:
-        return copy.deepcopy(self._view.params)
+        return self._copy_of("params")
 
     @property
     def distributions(self) -> dict[str, BaseDistribution]:
-        return copy.deepcopy(self._view.distributions)
+        return self._copy_of("distributions")
 
     @property
     def user_attrs(self) -> dict[str, Any]:
-        return copy.deepcopy(self._view.user_attrs)
+        return self._copy_of("user_attrs")
 
     @property
     def constraints(self) -> dict[str, float]:
-        return dict(self._view.constraints)
+        return self._copy_of("constraints")
 
     @property
     def datetime_start(self) -> datetime.datetime | None:
-        return self._view.datetime_start
+        return self._context.spec.datetime_start
 
     @property
-    def study(self) -> MultiNodeStudy:
-        if self._study is None:
-            raise AttributeError("Only a trial that `optimize` made has a `study`.")
-        return self._study
+    def study(self) -> Any:  # type: ignore[override]
+        """The `MultiNodeStudy` that runs this trial. After ``ask``, rank 0's real study."""
+        if self._context.study is None:
+            raise UnavailableError(
+                "This trial has no `study`. One that `optimize` made has it on every rank, and "
+                "one from `ask` on rank 0."
+            )
+        return self._context.study
+
+    @property
+    def storage(self) -> BaseStorage:  # type: ignore[override]
+        """For the trial's first rank alone: the study's storage, as Optuna's helpers use it."""
+        context = self._context
+        if context.transport.rank != 0:
+            raise UnavailableError(
+                "Only a trial's first rank reaches `trial.storage`, which helpers such as "
+                f"`upload_artifact` use, and this is rank {context.transport.rank} of trial "
+                f"{self.number}. Call the helper on the trial's rank 0 alone."
+            )
+        if context.delegate is not None and not isinstance(context.delegate, Trial):
+            raise UnavailableError(
+                f"This trial was made from a {type(context.delegate).__name__}, which has no "
+                "`storage`. Use a trial from `optimize` or `ask`."
+            )
+        return Relay(self._call_storage)
+
+    def _call_storage(self, method: str, args: tuple[Any, ...]) -> Any:
+        lockstep, answerer = self._context.lockstep, self._context.answerer
+        if lockstep and not isinstance(lockstep.phase, Running):
+            raise UpdateFinishedTrialError(
+                f"`trial.storage` was used after the objective of trial {self.number} had ended. "
+                "Call the helper before the objective returns."
+            )
+        assert answerer is not None
+        return answerer(TrialCall("storage", (method, *args))).result
+
+    @property
+    def _trial_id(self) -> int:  # type: ignore[override]
+        return self._context.spec.trial_id
+
+    @property
+    def relative_params(self) -> dict[str, Any]:
+        raise UnavailableError("`relative_params` stays with the sampler. Read `trial.params`.")
 
     @property
     def checkpoint_dir(self) -> Path:
         """A folder that belongs to this trial and its retries. Reading this creates it."""
-        folder = self._view.checkpoint_dir
+        folder = self._context.spec.checkpoint_dir
         if folder is None:
-            raise ValueError(
-                "This study has no place for checkpoints. Pass `checkpoint_dir=...` to "
-                "`optuna_mn.create_study` or `load_study`: a folder that every rank can reach."
+            raise UnavailableError(
+                "This trial has no place for checkpoints. Pass `checkpoint_dir=...` to "
+                "`optuna_mn.create_study` or `load_study`: a folder that every rank can reach. "
+                "In place of a FrozenTrial or FixedTrial, which has none, use `study.rerun`."
             )
         folder.mkdir(parents=True, exist_ok=True)
         return folder

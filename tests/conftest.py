@@ -1,10 +1,19 @@
 import os
+import signal
 
 import pytest
-from harness import jobs, postgres
-from harness.processes import OPENMPI
+from harness import jobs, postgres, servers
+from harness.hosts import Hosts
+from harness.processes import OPENMPI, need
+from harness.slurm import Slurm
 
 TRANSPORTS = ["mpich", "openmpi", "torch"]
+LAUNCHER_FIXTURES = ("launch", "either_mpi", "mpich_or_torch", "job_or_cluster", "cluster")
+
+
+def pytest_configure():
+    # A shell ignores Ctrl-C in a background command, and the jobs would inherit that from pytest.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -14,6 +23,16 @@ def pytest_runtest_makereport():
         report.outcome = "failed"
         report.longrepr = f"A test may not skip in CI: {report.longrepr[-1]}"
     return report
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test that runs on several launchers runs on MPICH in `make test`, and on the rest later."""
+    for item in items:
+        params = getattr(item, "callspec", None) and item.callspec.params
+        kinds = {params.get(name) for name in LAUNCHER_FIXTURES} if params else set()
+        if kinds - {None, "mpich", "cluster-mpi"}:
+            item.add_marker(pytest.mark.extended)
 
 
 @pytest.fixture(scope="session")
@@ -28,7 +47,7 @@ class Launcher:
 
     def __init__(self, kind, pool, folder):
         if kind == "openmpi" and not (OPENMPI / "mpiexec").exists():
-            pytest.skip("No Open MPI: `make test` installs it.")
+            pytest.skip("No Open MPI: `make test-all` installs it.")
         self.kind = kind
         self.folder = folder
         self._pool = pool
@@ -68,6 +87,12 @@ def launch(request, launcher):
     return launcher(request.param)
 
 
+@pytest.fixture(params=TRANSPORTS)
+def job_or_cluster(request, launcher):
+    """The part of the contract that holds on a `Cluster` too, where only the driver returns."""
+    return launcher(request.param)
+
+
 @pytest.fixture(params=["mpich", "openmpi"])
 def either_mpi(request, launcher):
     return launcher(request.param)
@@ -100,3 +125,26 @@ def server():
 @pytest.fixture
 def database(server):
     return server.new_database()
+
+
+@pytest.fixture(scope="session")
+def mariadb():
+    with servers.mariadb() as server:
+        yield server
+
+
+@pytest.fixture
+def hosts(tmp_path_factory):
+    need("ip", "unshare")
+    if os.geteuid() != 0:
+        pytest.skip("Network namespaces need root.")
+    with Hosts(tmp_path_factory.mktemp("hosts")) as hosts:
+        yield hosts
+
+
+@pytest.fixture
+def slurm(hosts, tmp_path_factory):
+    need("slurmctld", "slurmd", "munged", "sbatch")
+    with Slurm(hosts, tmp_path_factory.mktemp("slurm")) as slurm:
+        slurm.start()
+        yield slurm

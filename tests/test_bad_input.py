@@ -51,6 +51,7 @@ def test_ranks_that_disagree_on_ranks_per_trial(launch):
         ({"func": None}, "TypeError", "must be a function"),
         ({"n_trials": "5"}, "TypeError", "`n_trials` must be a whole number"),
         ({"total_trials": 2.5}, "ValueError", "`total_trials` must be a whole number"),
+        ({"stall_timeout": -1}, "ValueError", "`stall_timeout` must be a number of seconds, above"),
         ({"trial_timeout": 0}, "ValueError", "`trial_timeout` must be a number of seconds, above"),
         ({"failure_timeout": None}, "TypeError", "`failure_timeout` must be"),
         ({"catch": "MemoryError"}, "TypeError", "`catch` must hold exception classes"),
@@ -155,6 +156,7 @@ def test_no_mpi_library(tmp_path):
     assert "pip install mpich" in output
 
 
+@pytest.mark.extended
 def test_the_wrong_mpiexec(launcher, tmp_path):
     launcher("openmpi")
     line = [processes.BIN / "mpiexec", "-n", 2, processes.OPENMPI / "python", *CREATE]

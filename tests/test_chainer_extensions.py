@@ -71,7 +71,7 @@ def new_style(batch, device):
     return chainer.dataset.concat_examples(batch, device)
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+@pytest.mark.parametrize("ranks", [1, 2, 3, pytest.param(4, marks=pytest.mark.extended)])
 def test_the_evaluator_gives_scikit_learns_one_process_metrics(mpich, ranks):
     def script(me):
         comm = communicator()

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -11,29 +10,13 @@ import time
 
 import pytest
 from harness import processes
-from harness.hosts import ADDRESSES, OVER_TCP, Hosts
+from harness.hosts import ADDRESSES, OVER_TCP
 from harness.jobs import read_notes, states, stored_trials
 from harness.postgres import Postgres
-from harness.processes import BIN, ROOT, wait_until
-from harness.slurm import Slurm
+from harness.processes import BIN, ROOT, need, wait_until
 
 pytestmark = pytest.mark.cluster
 either_transport = pytest.mark.parametrize("kind", ["mpich", "torch-mpiexec"])
-
-
-def need(*programs):
-    for program in programs:
-        if not shutil.which(program):
-            pytest.skip(f"No {program}: .ci/run lists the packages to install.")
-
-
-@pytest.fixture
-def hosts(tmp_path_factory):
-    need("ip", "unshare")
-    if os.geteuid() != 0:
-        pytest.skip("Network namespaces need root.")
-    with Hosts(tmp_path_factory.mktemp("hosts")) as hosts:
-        yield hosts
 
 
 def start_across(hosts, launch, script, ranks_per_host=1):
@@ -92,14 +75,6 @@ def test_with_the_link_cut_the_trial_fails_and_both_sides_end(hosts, launcher, k
     [trial] = stored_trials(f"sqlite:///{launch.folder}/study.db")
     assert trial.state.name == "FAIL"
     assert trial.user_attrs["optuna_mn:failure"]["type"] == "TrialTimeoutError"
-
-
-@pytest.fixture
-def slurm(hosts, tmp_path_factory):
-    need("slurmctld", "slurmd", "munged", "sbatch")
-    with Slurm(hosts, tmp_path_factory.mktemp("slurm")) as slurm:
-        slurm.start()
-        yield slurm
 
 
 @pytest.mark.parametrize("stopped_by", ["requeue", "the time limit's signal"])

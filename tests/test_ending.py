@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import signal
 import sys
 import time
@@ -73,7 +74,7 @@ def test_a_rank_out_of_reach_ends_the_job(launch, culprit, cause):
     assert job.exit_code != 0
     assert (job.returned, job.raised) == ({}, {})
     assert job.output.count("Ending the job") == 1
-    assert f"rank {2 - culprit}:  rank.py:" in job.output
+    assert re.search(rf"rank {2 - culprit}:  rank.py:\d+, blocked in C code", job.output)
     assert job.states == ["PRUNED" if cause == "TrialPruned" else "FAIL"]
     if cause == "TrialTimeoutError":
         assert "me.block()" in job.failure(0)["message"]
@@ -110,6 +111,7 @@ def test_another_rank_stores_the_failure_when_rank_0_is_stuck_holding_the_gil(mp
     [("mpich", "recv"), ("mpich", "split"), ("openmpi", "recv"), ("openmpi", "unguarded")],
     indirect=["either_mpi"],
 )
+@pytest.mark.extended
 def test_what_the_guard_does_not_cover_ends_the_job(either_mpi, blocked_in):
     def script(me):
         me.hurry_the_watchdog()
@@ -224,6 +226,7 @@ def test_sys_exit_on_one_rank_ends_the_job_non_zero(launch, culprit):
 
 
 @either_rank_in_a_new_job
+@pytest.mark.extended
 def test_a_killed_ranks_trial_fails_once_its_heartbeat_lapses(launch, culprit):
     def script(me):
         def objective(trial, comm):
@@ -251,7 +254,7 @@ def test_an_error_outside_optimize_strands_nobody(launch, when):
     def script(me):
         study = me.study()
         if not me.is_torch:
-            optuna_mn._transport.mpi._EXIT_PATIENCE = 0.5
+            optuna_mn._comm.mpi.transport._EXIT_PATIENCE = 0.5
         assert me.rank != 1 or when != "before", "the cause"
         study.optimize(lambda trial, comm: 0, 1)
         assert me.rank != 1, "the cause"
@@ -267,13 +270,19 @@ def test_an_error_outside_optimize_strands_nobody(launch, when):
 def test_python_m_mpi4py_covers_an_exit_before_our_first_call(either_mpi):
     def script(me):
         if me.rank == 1:
-            sys.exit("no data")
+            me.wait_for("waiting")
+            sys.exit(7)
+        (me.folder / "waiting").touch()
         optuna_mn.create_study()
 
     def argv(*script):
         return command(either_mpi.kind, 2, "-m", "mpi4py", *script)
 
-    assert either_mpi.to_the_end(script, 2, argv=argv).exit_code != 0
+    job = either_mpi.to_the_end(script, 2, argv=argv)
+
+    assert job.exit_code == 7
+    assert job.returned == {}
+    assert {rank: error[:2] for rank, error in job.raised.items()} == {1: ("SystemExit", "7")}
 
 
 def test_without_thread_multiple_a_failure_still_costs_a_trial_or_ends_the_job(mpich):
@@ -291,7 +300,12 @@ def test_without_thread_multiple_a_failure_still_costs_a_trial_or_ends_the_job(m
         for _ in range(3):
             study.optimize(objective, 1, catch=ValueError, failure_timeout=0)
 
-    job = mpich.to_the_end(script, 2, env={"MPI4PY_RC_THREAD_LEVEL": "funneled"})
+    def argv(*script):
+        # MPICH's launcher often misses a rank's plain exit. With this flag it always does.
+        mpiexec, *rest = command("mpich", 2, *script)
+        return [mpiexec, "-disable-auto-cleanup", *rest]
+
+    job = mpich.to_the_end(script, 2, env={"MPI4PY_RC_THREAD_LEVEL": "funneled"}, argv=argv)
 
     assert job.exit_code != 0
     assert job.states == ["FAIL"] * 3

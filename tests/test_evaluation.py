@@ -156,6 +156,7 @@ def test_average_meter_with_per_class_counts(mpich):
     assert mpich(script).values == [([0.5, 0, 1], whole), ([4 / 3, 0, 2], whole), (0, whole)]
 
 
+@pytest.mark.extended
 def test_a_total_above_two_gigabytes(launch):
     def script(me):
         part = np.zeros(2**31 + 5 if me.rank else 3, np.uint8)
@@ -164,3 +165,21 @@ def test_a_total_above_two_gigabytes(launch):
         return len(whole), whole[[0, 2, 3, -1]].tolist(), np.count_nonzero(whole)
 
     assert launch(script, 2, limit=120).value == (2**31 + 8, [1, 2, 3, 4], 4)
+
+
+def test_jax_arrays(mpich):
+    def script(me):
+        import jax.numpy as jnp
+
+        mine = jnp.arange(me.rank * 2, me.rank * 2 + 3)
+        half = mine.astype(jnp.bfloat16)
+        whole = gather({"half": half, "pairs": mine[:, None] * jnp.ones(2)}, me.comm, indices=mine)
+        averages = mean({"one": half[0], "each": half}, me.comm, weight=jnp.array(me.rank * 2 + 1))
+        return (
+            (str(whole["half"].dtype), whole["half"].astype(int).tolist(), whole["pairs"].shape),
+            (averages["one"], averages["each"].tolist()),
+        )
+
+    job = mpich.to_the_end(script, 2)
+
+    assert job.value == (("bfloat16", [0, 1, 2, 3, 4], (5, 2)), (1.5, [1.5, 2.5, 3.5]))

@@ -19,6 +19,8 @@ def command(path, *arguments):
     head = path.read_text()[:400]
     if found := re.search(r"torchrun --standalone --nproc-per-node (\d)", head):
         return processes.command("torchrun", found[1], path, *arguments)
+    if f": python {path.name}" in head:
+        return processes.command("alone", 1, path, *arguments)
     ranks = re.search(r"mpiexec -n (\d) python -m mpi4py", head)[1]
     return processes.command("mpich", ranks, "-m", "mpi4py", path, *arguments)
 
@@ -38,13 +40,24 @@ GOOD_ENOUGH = {
 RESUMING = ["chainer_resume.py", "torch_resume.py"]
 
 
+def slow_if_it_trains(names):
+    frameworks, extended = ("chainer", "torch", "lightning"), [pytest.mark.extended]
+    return [
+        pytest.param(name, marks=extended if name.startswith(frameworks) else []) for name in names
+    ]
+
+
 def test_no_example_is_left_out():
-    tested = {*GOOD_ENOUGH, *RESUMING, "chainermn_digits.py"}
+    tested = {
+        *GOOD_ENOUGH,
+        *RESUMING,
+        "chainermn_digits.py",
+    }
 
     assert {path.name for path in EXAMPLES.glob("*.py")} == tested
 
 
-@pytest.mark.parametrize("name", GOOD_ENOUGH)
+@pytest.mark.parametrize("name", slow_if_it_trains(GOOD_ENOUGH))
 def test_example(name, tmp_path, request):
     env = {"STORAGE": request.getfixturevalue("database")} if "postgresql" in name else {}
 
@@ -54,6 +67,7 @@ def test_example(name, tmp_path, request):
     assert GOOD_ENOUGH[name](best(output))
 
 
+@pytest.mark.extended
 def test_the_demo_prunes_and_a_second_run_continues_the_study(tmp_path, database):
     demo = command(EXAMPLES / "chainermn_digits.py", "--storage", database, "--trials")
 
@@ -75,6 +89,7 @@ def test_the_demo_prunes_and_a_second_run_continues_the_study(tmp_path, database
     assert (len(stored), set(stored)) == (8, {"COMPLETE", "PRUNED"})
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", RESUMING)
 def test_a_stopped_example_resumes_from_its_checkpoint(name, tmp_path):
     with processes.Launched(command(EXAMPLES / name), tmp_path) as first:
@@ -93,6 +108,7 @@ def test_a_stopped_example_resumes_from_its_checkpoint(name, tmp_path):
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+@pytest.mark.extended
 def test_dice_and_auc_equal_one_processs_with_batch_normalisation(torchrun, ranks):
     def script(me):
         import torch

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import optuna_mn
-from optuna_mn._watchdog import roll_call
+from optuna_mn._lockstep.watchdog import escalation, roll_call
 
 either_rank = pytest.mark.parametrize("culprit", [0, 2])
 
@@ -54,8 +54,10 @@ def second_trial(me, culprit, error, others, **options):
 
 @either_rank
 @pytest.mark.parametrize("others", MEETINGS)
-def test_one_failing_rank_costs_one_trial(launch, culprit, others):
-    job = launch(lambda me: second_trial(me, culprit, ValueError("bad"), others, catch=ValueError))
+def test_one_failing_rank_costs_one_trial(job_or_cluster, culprit, others):
+    job = job_or_cluster(
+        lambda me: second_trial(me, culprit, ValueError("bad"), others, catch=ValueError)
+    )
 
     assert job.value == [("COMPLETE", 3), ("FAIL", None), ("COMPLETE", 3)]
     assert job.notes == [[], [], []]
@@ -75,15 +77,15 @@ def test_one_failing_rank_costs_one_trial(launch, culprit, others):
 
 @either_rank
 @pytest.mark.parametrize("others", ["trial call", "collective", "the end", "sleeping"])
-def test_one_rank_pruning_prunes_the_trial(launch, culprit, others):
-    job = launch(lambda me: second_trial(me, culprit, optuna.TrialPruned(), others))
+def test_one_rank_pruning_prunes_the_trial(job_or_cluster, culprit, others):
+    job = job_or_cluster(lambda me: second_trial(me, culprit, optuna.TrialPruned(), others))
 
     assert job.value == [("COMPLETE", 3), ("PRUNED", None), ("COMPLETE", 3)]
 
 
 @either_rank
 @pytest.mark.parametrize("odd_one", ["report(step=3)", "suggest_int('b')", "returned"])
-def test_different_calls_are_named(launch, culprit, odd_one):
+def test_different_calls_are_named(job_or_cluster, culprit, odd_one):
     def script(me):
         def objective(trial, comm):
             if me.rank != culprit:
@@ -99,7 +101,7 @@ def test_different_calls_are_named(launch, culprit, odd_one):
         me.note(objective.__code__.co_firstlineno)
         study.optimize(objective, 1)
 
-    job = launch(script)
+    job = job_or_cluster(script)
 
     assert job.states == ["FAIL", "FAIL"]
     assert job.error.type == "LockstepError"
@@ -131,6 +133,37 @@ def test_trial_timeout_gives_each_ranks_stack(launch, culprit, others):
     assert job.error.message.count("time.sleep(600)") == 1
 
 
+def test_stall_timeout_counts_from_the_last_answer(launch):
+    def script(me):
+        class SlowPruner(optuna.pruners.NopPruner):
+            def prune(self, study, trial):
+                time.sleep(1.2)
+                return False
+
+        def objective(trial, comm):
+            if trial.number == 0:
+                trial.should_prune()
+                for step in range(6):
+                    time.sleep(0.2)
+                    trial.report(0, step)
+            elif me.rank == 1:
+                time.sleep(600)
+            return me.sum(1, comm)
+
+        study = me.study(pruner=SlowPruner())
+        try:
+            study.optimize(objective, 2, stall_timeout=1)
+        finally:
+            me.note([trial.state.name for trial in study.trials])
+
+    job = launch(script)
+
+    assert job.notes == [[["COMPLETE", "FAIL"]]] * 3
+    assert job.error.type == "TrialTimeoutError"
+    assert "made no trial call for stall_timeout=1 s" in job.error.message
+    assert "time.sleep(600)" in job.error.message.partition("rank 1:")[2]
+
+
 class Sampler(optuna.samplers.RandomSampler):
     def __init__(self, broken):
         super().__init__()
@@ -151,7 +184,7 @@ class Sampler(optuna.samplers.RandomSampler):
         ("storage", "FAIL"),
     ],
 )
-def test_an_error_on_rank_0s_side_is_raised_on_every_rank(launch, broken, state):
+def test_an_error_on_rank_0s_side_is_raised_on_every_rank(job_or_cluster, broken, state):
     def script(me):
         class Storage(optuna.storages.RDBStorage):
             set_trial_intermediate_value = Sampler.fail
@@ -166,7 +199,7 @@ def test_an_error_on_rank_0s_side_is_raised_on_every_rank(launch, broken, state)
             study.pruner.prune = study.sampler.fail
         study.optimize(objective, 2, callbacks=[study.sampler.fail] * (broken == "callback"))
 
-    job = launch(script)
+    job = job_or_cluster(script)
 
     assert job.error[:2] == ("OSError", "broken")
     assert job.states == [state]
@@ -203,19 +236,20 @@ def test_an_exception_arrives_whole_or_as_remote_error(mpich, make, seen):
         assert error.message.startswith(seen[1])
 
 
-def test_an_uncaught_error_is_not_hidden_behind_a_caught_one(launch):
+def test_an_uncaught_error_is_not_hidden_behind_a_caught_one(job_or_cluster):
     def script(me):
         def objective(trial, comm):
             raise [ValueError, ValueError, KeyError][me.rank]("mine")
 
         me.study().optimize(objective, 3, catch=ValueError)
 
-    job = launch(script)
+    job = job_or_cluster(script)
 
     assert job.error.type == "KeyError"
     assert job.states == ["FAIL"]
 
 
+@pytest.mark.extended
 def test_the_record_is_bounded_and_nan_has_one_too(mpich):
     def script(me):
         def objective(trial, comm):
@@ -232,7 +266,7 @@ def test_the_record_is_bounded_and_nan_has_one_too(mpich):
     assert len(str(job.failure(1))) < 25_000
 
 
-def test_steps_after_the_unwinding_raise_locally(launch):
+def test_steps_after_the_unwinding_raise_locally(job_or_cluster):
     def script(me):
         def objective(trial, comm):
             if trial.number == 0 and me.rank == 1:
@@ -248,13 +282,13 @@ def test_steps_after_the_unwinding_raise_locally(launch):
 
         me.study().optimize(objective, 2, catch=ValueError)
 
-    job = launch(script)
+    job = job_or_cluster(script)
 
     assert job.states == ["FAIL", "COMPLETE"]
     assert job.notes == [["cleaned up"] * 2, ["cleaned up"], ["cleaned up"] * 2]
 
 
-def test_ranks_may_return_or_prune_long_apart(launch):
+def test_ranks_may_return_or_prune_long_apart(job_or_cluster):
     def script(me):
         def objective(trial, comm):
             trial.report(trial.number, 0)
@@ -268,13 +302,13 @@ def test_ranks_may_return_or_prune_long_apart(launch):
         study = me.study(pruner=optuna.pruners.ThresholdPruner(upper=0.5))
         study.optimize(objective, 2, failure_timeout=0)
 
-    job = launch(script)
+    job = job_or_cluster(script)
 
     assert job.states == ["COMPLETE", "PRUNED"]
     assert job.notes == [["undisturbed"] * 2] * 3
 
 
-def test_an_epoch_that_holds_the_gil_is_healthy(launch):
+def test_an_epoch_that_holds_the_gil_is_healthy(job_or_cluster):
     def script(me):
         import ctypes
 
@@ -285,10 +319,10 @@ def test_an_epoch_that_holds_the_gil_is_healthy(launch):
 
         me.study().optimize(objective, 2, failure_timeout=0)
 
-    assert launch(script).states == ["COMPLETE"] * 2
+    assert job_or_cluster(script).states == ["COMPLETE"] * 2
 
 
-def test_terminating_forked_workers_is_not_a_signal_to_the_job(launch):
+def test_terminating_forked_workers_is_not_a_signal_to_the_job(job_or_cluster):
     def script(me):
         import multiprocessing
 
@@ -305,13 +339,14 @@ def test_terminating_forked_workers_is_not_a_signal_to_the_job(launch):
 
         me.study().optimize(objective, 2)
 
-    job = launch(script)
+    job = job_or_cluster(script)
 
     assert job.states == ["COMPLETE"] * 2
     assert job.notes == [[-signal.SIGTERM] * 8] * 3
 
 
 @either_rank
+@pytest.mark.extended
 def test_missing_ranks_are_logged_once_for_each_place(launch, culprit):
     def script(me):
         def objective(trial, comm):
@@ -322,7 +357,7 @@ def test_missing_ranks_are_logged_once_for_each_place(launch, culprit):
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(roll_call, "LONG_WAIT", 0.1)
-            patch.setattr(roll_call, "ANSWER_TIME", 0.5)
+            patch.setattr(escalation, "ANSWER_SECONDS", 0.5)
             me.study().optimize(objective, 2, failure_timeout=0)
         return objective.__code__.co_firstlineno
 
@@ -412,7 +447,35 @@ def draw(seed):
     }
 
 
-def test_random_scripts_with_random_faults(launch):
+def calls_of(rank, steps, faults):
+    """The collective calls that a rank makes, and last how its objective ends."""
+    calls = []
+    for index, step in enumerate(steps):
+        fault = faults.get((rank, index))
+        if fault in ("raise", "prune", "return"):
+            return [*calls, fault]
+        calls += ["other call"] * (fault == "other call")
+        calls.append(f"suggest {index}" if step == "suggest" else step)
+    return [*calls, "return"]
+
+
+def expected_ends(seed, is_torch):
+    """The states or error types that a trial may end with: those of the first call that differs."""
+    scripts = [calls_of(rank, *draw(seed)) for rank in range(3)]
+    calls = next(
+        set(calls)
+        for calls in zip(*scripts, strict=False)
+        if len(set(calls)) > 1 or calls[0] in ("raise", "prune", "return")
+    )
+    if "raise" in calls or "prune" in calls:
+        return {"ValueError" if "raise" in calls else "PRUNED"}
+    if calls == {"return"}:
+        return {"COMPLETE"}
+    # Torch's collectives do not check in, so the timeout finds a rank that skips one.
+    return {"TrialTimeoutError" if is_torch and "sum" in calls else "LockstepError"}
+
+
+def test_random_scripts_with_random_faults(job_or_cluster):
     def script(me):
         def objective(trial, comm):
             steps, faults = draw(trial.number)
@@ -446,11 +509,11 @@ def test_random_scripts_with_random_faults(launch):
         )
         return [trial.state.name for trial in study.trials]
 
-    job = launch(script, limit=120)
+    job = job_or_cluster(script, limit=120)
 
     assert job.value == job.states
     assert set(job.states) == {"COMPLETE", "PRUNED", "FAIL"}
     assert {job.states[number] for notes in job.notes for number in notes} == {"FAIL"}
     for number, state in enumerate(job.states):
-        if set(draw(number)[1].values()) <= {"pause"}:
-            assert state == "COMPLETE"
+        end = job.failure(number)["type"] if state == "FAIL" else state
+        assert end in expected_ends(number, is_torch=job_or_cluster.kind == "torch"), draw(number)

@@ -44,6 +44,7 @@ def test_n_trials_is_exact_and_a_slow_group_takes_fewer(launch, ranks, each):
 
 
 @pytest.mark.parametrize("storage", ["sqlite", "journal", "postgresql"])
+@pytest.mark.extended
 def test_samplers_and_the_queue_across_groups(mpich_or_torch, storage, request):
     url = request.getfixturevalue("database") if storage == "postgresql" else None
 
@@ -223,6 +224,7 @@ def test_each_group_holds_two_connections_at_most(mpich, server, database):
     assert 2 <= count <= 4
 
 
+@pytest.mark.extended
 def test_four_jobs_start_together_on_an_empty_database(mpich, server):
     databases = [server.new_database() for _ in range(10)]
     meeting = mpich.folder

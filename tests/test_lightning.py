@@ -2,10 +2,12 @@
 
 import os
 import signal
+import time
 import weakref
 
 import lightning
 import optuna
+import pytest
 import torch
 
 import optuna_mn
@@ -43,6 +45,7 @@ def fit(trial, module, monitor="score", ckpt_path=None, **arguments):
     return module.score
 
 
+@pytest.mark.extended
 def test_two_trials_at_once_each_on_the_whole_dataset(torchrun):
     def script(me):
         def objective(trial, comm):
@@ -59,10 +62,11 @@ def test_two_trials_at_once_each_on_the_whole_dataset(torchrun):
 
         modules, pruner = [], optuna.pruners.ThresholdPruner(upper=0.5, n_warmup_steps=1)
         me.study(ranks_per_trial=2, pruner=pruner, checkpoint_dir="saved").optimize(objective, 4)
+        return lightning.pytorch.utilities.rank_zero_only.rank
 
     job = torchrun(script, 4, limit=120)
 
-    assert job.value is None
+    assert job.values == [0, 1, 2, 3]
     assert job.states == ["COMPLETE", "PRUNED"] * 2
     assert [sorted(t.intermediate_values) for t in job.trials] == [[0, 1, 2, 3], [0, 1]] * 2
     assert {alive for notes in job.notes for alive in notes} == {0}
@@ -72,6 +76,7 @@ def test_two_trials_at_once_each_on_the_whole_dataset(torchrun):
         assert saved == ["epoch=0-step=6.ckpt" if trial.number % 2 else "epoch=1-step=12.ckpt"]
 
 
+@pytest.mark.extended
 def test_a_failure_in_the_very_first_trial_costs_only_that_trial(launcher):
     def script(me):
         def objective(trial, comm):
@@ -94,6 +99,7 @@ def test_a_failure_in_the_very_first_trial_costs_only_that_trial(launcher):
     assert len(set(job.notes[0])) == 2
 
 
+@pytest.mark.extended
 def test_sigterm_is_not_exit_code_0_and_the_retry_reports_on(torchrun):
     def script(me):
         def objective(trial, comm):
@@ -129,3 +135,58 @@ def test_trainer_kwargs_needs_the_default_group(torchrun):
         study.optimize(lambda trial, comm: trainer_kwargs(trial), 1)
 
     assert "comm=optuna_mn.torch.world()" in torchrun(script, 2).error.message
+
+
+@pytest.mark.parametrize(
+    ("package", "logs"),
+    [("lightning.pytorch", None), ("pytorch_lightning", None), ("lightning.pytorch", "shared")],
+)
+def test_last_resumes_each_fold_of_a_retried_trial_and_no_other_trial(torchrun, package, logs):
+    def script(me):
+        import importlib
+
+        pl = importlib.import_module(package)
+
+        def objective(trial, comm):
+            class Model(pl.LightningModule):
+                def __init__(self):
+                    super().__init__()
+                    self.layer = torch.nn.Linear(1, 1)
+
+                def training_step(self, batch):
+                    if (trial.number, fold, self.current_epoch) == (0, 1, 2):
+                        os.kill(os.getpid(), signal.SIGTERM)
+                        time.sleep(60)
+                    me.note((trial.number, fold, self.current_epoch))
+                    self.log("score", 0.0)
+                    return self.layer(batch).sum()
+
+                def configure_optimizers(self):
+                    return torch.optim.SGD(self.parameters(), 0.1)
+
+            pruning = PruningCallback(trial, "score")
+            for fold in range(3):  # noqa: B007
+                trainer = pl.Trainer(
+                    **trainer_kwargs(trial),
+                    max_epochs=3,
+                    logger=pl.loggers.CSVLogger(logs) if logs else None,
+                    callbacks=[pruning, pl.callbacks.ModelCheckpoint(save_last=True)],
+                    enable_progress_bar=False,
+                )
+                loader = torch.utils.data.DataLoader(torch.ones(2, 1))
+                trainer.fit(Model(), loader, ckpt_path="last")
+            return 0
+
+        study = me.study(checkpoint_dir="saved")
+        with pytest.raises(SystemExit):
+            study.optimize(objective, total_trials=2)
+        study.optimize(objective, total_trials=2)
+
+    job = torchrun(script, 2)
+
+    assert job.value is None
+    steps = [(fold, epoch) for fold in range(3) for epoch in range(3)]
+    expected = [(0, *step) for step in steps[:5]] + [(1, *step) for step in steps[5:]]
+    assert job.notes == [expected + [(2, *step) for step in steps]] * 2
+    reported = [sorted(trial.intermediate_values) for trial in job.trials]
+    assert reported == [list(range(5)), list(range(5, 9)), list(range(9))]

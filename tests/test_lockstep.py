@@ -97,6 +97,7 @@ def test_trials_equal_plain_optunas(launch, ranks, plain):
 
 
 @pytest.mark.parametrize("storage", ["memory", "sqlite in memory", "journal", "postgresql"])
+@pytest.mark.extended
 def test_trials_are_the_same_on_every_storage(mpich, storage, plain, request):
     url = request.getfixturevalue("database") if storage == "postgresql" else None
 
@@ -116,7 +117,7 @@ def test_trials_are_the_same_on_every_storage(mpich, storage, plain, request):
     assert mpich(script, 2).value == {name: plain[name] for name in names}
 
 
-def test_rank_0s_arguments_count_and_one_warning_says_so(launch):
+def test_rank_0s_arguments_count_and_one_warning_says_so(job_or_cluster):
     def script(me):
         def objective(trial, comm):
             x = trial.suggest_int("x", 10 * me.rank, 10 * me.rank + 5)
@@ -130,13 +131,13 @@ def test_rank_0s_arguments_count_and_one_warning_says_so(launch):
             (t.value - t.params["x"], t.user_attrs, t.intermediate_values) for t in study.trials
         ]
 
-    job = launch(script)
+    job = job_or_cluster(script)
 
     assert job.value == [(0, {"from-0": 0}, {0: 0.0})] * 3
     assert job.output.count("optuna_mn.mean") == 1
 
 
-def test_equal_values_none_and_nan_give_no_warning(launch):
+def test_equal_values_none_and_nan_give_no_warning(job_or_cluster):
     def script(me):
         def objective(trial, comm):
             trial.report(float("nan"), 0)
@@ -145,13 +146,13 @@ def test_equal_values_none_and_nan_give_no_warning(launch):
 
         me.study().optimize(objective, 2)
 
-    job = launch(script)
+    job = job_or_cluster(script)
 
     assert job.states == ["COMPLETE"] * 2
     assert "optuna_mn.mean" not in job.output
 
 
-def test_an_error_in_the_answer_can_be_caught_on_every_rank(launch):
+def test_an_error_in_the_answer_can_be_caught_on_every_rank(job_or_cluster):
     def script(me):
         def objective(trial, comm):
             with pytest.raises(ValueError, match="low"):
@@ -166,10 +167,10 @@ def test_an_error_in_the_answer_can_be_caught_on_every_rank(launch):
         study.optimize(objective, 1)
         return study.best_value, study.trials[0].user_attrs
 
-    assert launch(script).value == (0, {})
+    assert job_or_cluster(script).value == (0, {})
 
 
-def test_properties_can_be_read_by_one_rank_alone(launch):
+def test_properties_can_be_read_by_one_rank_alone(job_or_cluster):
     def script(me):
         def objective(trial, comm):
             trial.suggest_int("n", 4, 4)
@@ -181,11 +182,11 @@ def test_properties_can_be_read_by_one_rank_alone(launch):
         study = me.study()
         study.optimize(objective, 1)
 
-    assert launch(script).notes == [[], [], [(0, {"n": 4}, True, 1), True]]
+    assert job_or_cluster(script).notes == [[], [], [(0, {"n": 4}, True, 1), True]]
 
 
 @pytest.mark.parametrize("who", [{0}, {2}, {0, 1, 2}], ids=str)
-def test_stop(launch, who):
+def test_stop(job_or_cluster, who):
     def script(me):
         def objective(trial, comm):
             if trial.number == 2 and me.rank in who:
@@ -198,7 +199,7 @@ def test_stop(launch, who):
         study.optimize(objective, 2)
         return stopped_at, len(study.trials)
 
-    assert launch(script).value == (3, 5)
+    assert job_or_cluster(script).value == (3, 5)
 
 
 def test_timeout_is_decided_once(launch):
@@ -218,7 +219,7 @@ def test_timeout_is_decided_once(launch):
     assert len(job.value) <= 5
 
 
-def test_callbacks_logs_and_the_progress_bar_appear_once(launch):
+def test_callbacks_logs_and_the_progress_bar_appear_once(job_or_cluster):
     def script(me):
         def callback(live, trial):
             me.note((trial.number, trial.state.name, live.best_value, study.best_value))
@@ -228,7 +229,7 @@ def test_callbacks_logs_and_the_progress_bar_appear_once(launch):
         study.optimize(lambda t, comm: t.number, 5, callbacks=callbacks, show_progress_bar=True)
         return len(study.trials)
 
-    job = launch(script)
+    job = job_or_cluster(script)
 
     assert job.value == 2
     assert job.notes == [[(0, "COMPLETE", 0, 0), (1, "COMPLETE", 1, 1)], [], []]

@@ -101,3 +101,21 @@ def test_communicators_do_not_pile_up(mpich):
         return total
 
     assert mpich(script, 2).value == 0.5
+
+
+@pytest.mark.parametrize("path", ["_multi_node_mean_grad_async", "_multi_node_mean_nccl"])
+def test_no_rank_enters_nccl_for_double_buffering_or_batch_normalisation_alone(mpich, path):
+    def script(me):
+        nccl = me.comm.Dup()
+        members = {"mpi_comm": me.comm, path: lambda self, number: nccl.allreduce(number)}
+
+        def objective(trial, comm):
+            if (trial.number, me.rank) == (0, 1):
+                raise MemoryError
+            return getattr(comm, path)(1)
+
+        study = me.study(comm=type("LikePureNccl", (), members)())
+        study.optimize(objective, 2, catch=MemoryError, failure_timeout=5)
+        return [trial.value for trial in study.trials]
+
+    assert mpich(script, 2).value == [None, 2]

@@ -30,9 +30,11 @@ def private_names(path):
     }
 
 
-def test_every_private_name_exists(study):
+def test_every_private_name_exists(study, tmp_path):
     trial = optuna.Trial(study, internals.claim_or_create_trial(study))
-    owners = (study, trial, study._storage, study._storage._backend)
+    file = optuna.storages.journal.JournalFileBackend(str(tmp_path / "journal.log"))
+    journal = optuna.storages.JournalStorage(file)
+    owners = (study, trial, study._storage, study._storage._backend, journal, file)
 
     used = private_names(ROOT / "optuna_mn/_storage/internals.py")
 
@@ -57,6 +59,11 @@ def test_no_other_file_uses_them():
             optuna.storages.RDBStorage._get_trials,
             "self study_id states included_trial_ids trial_id_greater_than",
         ),
+        (
+            optuna.storages.RDBStorage._get_prepared_new_trial,
+            "self study_id template_trial session",
+        ),
+        (internals.tell, "study trial value_or_values state skip_if_finished suppress_warning"),
         (internals.ProgressBar, "is_valid n_trials timeout"),
         (internals.ProgressBar.update, "self elapsed_seconds study"),
     ],

@@ -1,6 +1,7 @@
 """Training goes on while the database is away, and nothing is lost."""
 
 import contextlib
+import json
 import os
 import random
 import re
@@ -11,15 +12,14 @@ import time
 
 import optuna
 import pytest
-from harness import docs, processes
 from harness.jobs import read_notes, states, stored_trials
 from harness.postgres import with_driver
 from harness.processes import wait_until
 
-from optuna_mn._storage import worker
+from optuna_mn._storage.write_behind import worker
 
 
-def train_until_released(me, **arguments):
+def train_until_released(me, failure_timeout=30, **arguments):
     def objective(trial, comm):
         x, step = trial.suggest_float("x", 0, 1), 0
         while me.sum(me.rank == 0 and not (me.folder / "released").exists(), comm):
@@ -32,7 +32,7 @@ def train_until_released(me, **arguments):
         return trial.suggest_float("new", 0, 1)
 
     study = me.study(**arguments)
-    study.optimize(objective, 2, catch=Exception)
+    study.optimize(objective, 2, catch=Exception, failure_timeout=failure_timeout)
     return [trial.value for trial in study.trials]
 
 
@@ -48,6 +48,7 @@ def assert_whole(trials, job):
     assert trials[0].user_attrs == {"steps": len(expected)}
 
 
+@pytest.mark.extended
 def test_postgresql_stopped_for_ten_seconds_in_mid_trial(mpich, server, database):
     running = mpich.start(
         lambda me: train_until_released(me, storage=database, heartbeat_interval=1), 2
@@ -69,6 +70,7 @@ def test_postgresql_stopped_for_ten_seconds_in_mid_trial(mpich, server, database
     assert job.output.count("The database is not answering") == 1
 
 
+@pytest.mark.extended
 def test_sqlite_locked_for_some_seconds(mpich):
     running = mpich.start(train_until_released, 2)
     wait_until(lambda: steps_taken(mpich) > 3)
@@ -108,8 +110,8 @@ def test_a_connection_dropped_while_idle(mpich, server, database, given_as):
     assert mpich(script, 2).value == states(stored_trials(database)) == ["COMPLETE"] * 3
 
 
-@pytest.mark.parametrize("state", ["COMPLETE", "FAIL"])
-def test_past_the_limit_the_trial_is_saved_and_can_be_added(mpich, server, database, state):
+@pytest.mark.parametrize("state", ["COMPLETE", pytest.param("FAIL", marks=pytest.mark.extended)])
+def test_past_the_limit_the_trial_is_saved_and_the_next_run_adds_it(mpich, server, database, state):
     def script(me):
         worker.OUTAGE_LIMIT = 1.5
         train_until_released(me, storage=database)
@@ -127,17 +129,45 @@ def test_past_the_limit_the_trial_is_saved_and_can_be_added(mpich, server, datab
     assert job.exit_code != 0
     assert "The database has not answered" in job.error.message
     [path] = re.findall(r"saved in (\S+\.json)", job.error.message)
-    (mpich.folder / "add_trial.py").write_text(docs.script("storage.md", "add_trial.py"))
-    url = with_driver(database)
-    line = processes.command("alone", 1, "add_trial.py", url, path)
-    assert processes.run(line, mpich.folder)[0] == 0
-    stale, added = stored_trials(database)
-    assert (stale.state.name, added.state.name) == ("FAIL", state)
+    assert job.error.type == "DatabaseOutageError"
+
+    def resume(me):
+        study = me.study(storage=database, load_if_exists=True)
+        study.optimize(lambda trial, comm: 0, 0)
+
+    assert f"saved in {path}, was added" in mpich(resume, 2).output
+    added, *retries = stored_trials(database)
+    assert added.state.name == state
     assert added.intermediate_values == {step: added.params["x"] + step for step in job.notes[1]}
     assert added.value == added.params.get("new")
+    assert states(retries) == ["WAITING"] * (state == "FAIL")
+
+
+@pytest.mark.extended
+def test_sigterm_while_the_database_is_away_saves_the_result(mpich, server, database):
+    def script(me):
+        (me.folder / f"pid-{me.rank}").write_text(str(os.getpid()))
+        train_until_released(me, 1, storage=database)
+
+    running = mpich.start(script, 2)
+    wait_until(lambda: steps_taken(mpich) > 3)
+    server.stop()
+    try:
+        (mpich.folder / "released").touch()
+        [path] = wait_until(lambda: list(mpich.folder.glob("unstored-*.json")))
+        os.kill(int((mpich.folder / "pid-0").read_text()), signal.SIGTERM)
+        job = running.finish()
+    finally:
+        server.start()
+
+    saved = json.loads(path.read_text())
+    assert job.exit_code != 0
+    assert f"saved in {path}" in job.output
+    assert (saved["state"], saved["values"]) == ("COMPLETE", [saved["params"]["new"]])
 
 
 @pytest.mark.parametrize("storage", ["sqlite", "postgresql", "journal"])
+@pytest.mark.extended
 def test_after_sigkill_no_finished_trial_lacks_data(mpich, storage, request):
     url = request.getfixturevalue("database") if storage == "postgresql" else None
     url = url or f"sqlite:///{mpich.folder}/study.db"

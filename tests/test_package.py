@@ -1,6 +1,7 @@
 """The public names, the layers, the stored format, and the built wheel."""
 
 import ast
+import graphlib
 import importlib
 import sys
 import zipfile
@@ -12,15 +13,17 @@ from harness.processes import ROOT
 
 PUBLIC = {
     "optuna_mn": "create_study load_study MultiNodeStudy MultiNodeTrial ChainerMNStudy "
+    "WorkerLostError "
     "ChainerMNTrial shard gather mean AverageMeter LockstepError TrialTimeoutError RemoteError "
-    "__version__",
+    "DatabaseOutageError __version__",
     "optuna_mn.chainer": "MultiNodeAggregationEvaluator ChainerPruningExtension",
     "optuna_mn.torch": "world EpochOutputs distributed_all_gather",
     "optuna_mn.lightning": "PruningCallback trainer_kwargs",
 }
 LAYERS = (
-    "exceptions _log _stack _failure _transport _evaluation _verdict _lockstep _watchdog _storage "
-    "_groups _trial _options _optimize _study _creation _chainermn chainer torch lightning __init__"
+    "exceptions _passwords _log _stack _failure _outcome _placement _trial_spec _options "
+    "_comm _evaluation _storage _search _lockstep _trial _job _study _creation "
+    "_chainermn chainer torch lightning __init__"
 )
 
 
@@ -29,15 +32,52 @@ def test_public_names(module):
     assert sorted(importlib.import_module(module).__all__) == sorted(PUBLIC[module].split())
 
 
+def imports():
+    """For each module, the modules of ours that it imports anywhere, in functions too."""
+    paths = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in (ROOT / "optuna_mn").rglob("*.py")
+    }
+    found = {}
+    for module, path in paths.items():
+        names = set()
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                names |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                assert node.level == 0, f"{module} has a relative import."
+                whole = [f"{node.module}.{alias.name}" for alias in node.names]
+                names |= {name if name in paths else node.module for name in whole}
+        found[module] = names & paths.keys()
+    return found
+
+
+def layer(module):
+    return f"{module}.__init__".split(".")[1]
+
+
 def test_imports_point_up_the_layout():
     height = LAYERS.split().index
-    for path in (ROOT / "optuna_mn").rglob("*.py"):
-        own = path.relative_to(ROOT / "optuna_mn").parts[0].removesuffix(".py")
-        for node in ast.parse(path.read_text()).body:
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("optuna_mn"):
-                for name in node.names:
-                    layer = f"{node.module}.{name.name}".split(".")[1]
-                    assert height(layer) <= height(own), f"{path} imports {layer}"
+    edges = [(module, target) for module, targets in imports().items() for target in targets]
+
+    assert len(edges) > 100
+    assert [(a, b) for a, b in edges if height(layer(b)) > height(layer(a))] == []
+
+
+def test_no_modules_import_each_other():
+    graph = imports()
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(graph)
+
+
+@pytest.mark.parametrize(
+    ("part", "unknown"),
+    [("_search", {"_comm", "_lockstep"}), ("_lockstep", {"_storage", "_search"})],
+)
+def test_the_search_knows_no_ranks_and_the_lockstep_no_database(part, unknown):
+    used = {layer(b) for a, targets in imports().items() if layer(a) == part for b in targets}
+
+    assert "_outcome" in used
+    assert used & unknown == set()
 
 
 def test_a_study_in_format_1_resumes_in_its_folders(mpich):

@@ -72,7 +72,9 @@ def test_a_released_study_resumes_in_its_checkpoint_folders(mpich, format_1):
     assert [(4, True) in notes for notes in job.notes] == [True] * 2
     assert job.failure(1)["message"] == "caught"
     complete = [trial.value for trial in job.trials if trial.state.name == "COMPLETE"]
+    [saved] = (RELEASE / "format_1").glob("checkpoints/unstored-*.json")
     assert len(complete) == 4
+    assert json.loads(saved.read_text())["values"][0] in complete
     assert job.trials[4].params == job.trials[3].params
 
 

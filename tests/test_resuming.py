@@ -42,7 +42,7 @@ def five_trials(me, signum=None, **arguments):
     ("launch", "signum", "ranks"),
     [
         ("mpich", signal.SIGTERM, 2),
-        ("mpich", signal.SIGKILL, 4),
+        pytest.param("mpich", signal.SIGKILL, 4, marks=pytest.mark.extended),
         ("torch", signal.SIGTERM, 4),
         ("torch", signal.SIGKILL, 2),
     ],
@@ -69,6 +69,7 @@ def test_a_stopped_job_resumes_and_then_has_nothing_to_do(launch, signum, ranks)
 
 
 @pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.extended
 def test_a_trial_that_kills_its_job_every_time_is_given_up(mpich, signum):
     def script(me):
         def objective(trial, comm):
@@ -88,6 +89,7 @@ def test_a_trial_that_kills_its_job_every_time_is_given_up(mpich, signum):
     assert "Trial 1 is given up" in jobs[1].output + jobs[2].output
 
 
+@pytest.mark.extended
 def test_a_live_jobs_trial_is_waited_for_and_never_taken_over(mpich):
     def script(me, url):
         def objective(trial, comm):

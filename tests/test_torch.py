@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import optuna_mn
-from optuna_mn._transport.torch_join import first_host
+from optuna_mn._comm.torch.join import first_host
 from optuna_mn.torch import EpochOutputs, distributed_all_gather, world
 
 
@@ -31,7 +31,12 @@ def train(trial, fail=lambda step: None):
 
 
 @pytest.mark.parametrize(
-    ("kind", "ranks"), [("torch", 2), ("torch-mpiexec", 2), ("torch-alone", 1)]
+    ("kind", "ranks"),
+    [
+        ("torch", 2),
+        pytest.param("torch-mpiexec", 2, marks=pytest.mark.extended),
+        pytest.param("torch-alone", 1, marks=pytest.mark.extended),
+    ],
 )
 def test_a_search_over_width_gives_every_rank_the_same_model(launcher, kind, ranks):
     def script(me):
@@ -100,6 +105,7 @@ def test_a_failure_during_backward_costs_one_trial_and_frees_the_model(torchrun,
 
 
 @pytest.mark.parametrize(("culprit", "early"), [(0, "report"), (2, "return")])
+@pytest.mark.extended
 def test_a_rank_that_takes_fewer_ddp_steps_gets_lockstep_error(torchrun, culprit, early):
     def script(me):
         def objective(trial, comm):
@@ -119,6 +125,7 @@ def test_a_rank_that_takes_fewer_ddp_steps_gets_lockstep_error(torchrun, culprit
     assert "a collective on `comm`   test_torch.py:" in job.failure(0)["message"]
 
 
+@pytest.mark.extended
 def test_ranks_that_wait_for_a_slow_one_in_their_own_collective_are_healthy(torchrun):
     def script(me):
         def objective(trial, comm):
@@ -151,6 +158,7 @@ def test_an_objective_may_destroy_the_default_group(torchrun):
     assert [trial.value for trial in job.trials] == [3, 3]
 
 
+@pytest.mark.extended
 def test_a_users_group_is_accepted_and_never_destroyed(torchrun):
     def script(me):
         pair = dist.new_group([0, 2])
@@ -172,6 +180,7 @@ def test_a_users_group_is_accepted_and_never_destroyed(torchrun):
     assert torchrun.to_the_end(script).values == [(0, [2, 1], 2), None, (1, [2, 1], 2)]
 
 
+@pytest.mark.extended
 def test_a_rank_blocked_in_a_users_group_is_out_of_reach(torchrun):
     def script(me):
         me.hurry_the_watchdog()
@@ -253,3 +262,50 @@ def test_distributed_all_gather(torchrun):
 
 def test_distributed_all_gather_on_one_process_without_a_group():
     assert distributed_all_gather([torch.tensor(3)]) == [[torch.tensor(3)]]
+
+
+def test_epoch_outputs_take_text(torchrun):
+    def script(me):
+        outputs = EpochOutputs()
+        samples = [(index, f"word {index}") for index in range(7)]
+        sampler = torch.utils.data.DistributedSampler(samples)
+        outputs.add(index=[], text=[], references=[])
+        for index, text in torch.utils.data.DataLoader(samples, 2, sampler=sampler):
+            references = [[word, "or this"] for word in text]
+            outputs.add(index=index, text=text, references=references)
+            references[0].clear()
+        with pytest.raises(ValueError, match="but earlier ones had text"):
+            outputs.add(index=index, text=index, references=references)
+        whole = outputs.gather(me.comm, indices="index")
+        return whole["text"], whole["references"]
+
+    words = [f"word {index}" for index in range(7)]
+    assert torchrun(script).value == (words, [[word, "or this"] for word in words])
+
+
+def test_a_list_of_views_is_gathered_without_the_tensor_behind_them(torchrun):
+    def script(me):
+        from optuna_mn._evaluation import pickling
+
+        def items(rank):
+            big = (torch.arange(100_000.0, requires_grad=True) + rank).reshape(100, -1)
+            odd = [big[0, 0], big[:0], big[:, 1].bfloat16(), big[:3, :2].T.cfloat().conj()]
+            odd += [torch.nn.Parameter(big[1, :3]), big[2, :3].to_sparse()]
+            return [{"box": view} for view in [*big[:, :4], *odd]]
+
+        whole = optuna_mn.gather(items(me.rank), me.comm)
+        expected = [item for rank in range(me.size) for item in items(rank)]
+        torch.testing.assert_close(whole, expected, rtol=0, atol=0)
+        return len(pickling.dumps(items(me.rank), {})) < 20_000
+
+    assert torchrun(script).value is True
+
+
+def test_gathered_items_go_to_the_receivers_device():
+    from optuna_mn._evaluation import pickling
+
+    senders = {}
+    data = pickling.dumps([torch.ones(2)], senders)
+
+    assert senders == {"cpu": torch.device("cpu")}
+    assert pickling.loads(data, {"cpu": torch.device("meta")})[0].is_meta

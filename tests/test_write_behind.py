@@ -11,17 +11,15 @@ import sqlalchemy
 from harness.jobs import stored_trials
 from harness.postgres import Proxy, with_driver
 from harness.processes import wait_until
+from harness.searching import Subclass
 from optuna.exceptions import StorageInternalError, UpdateFinishedTrialError
 from optuna.trial import TrialState
 
-from optuna_mn._storage import buffer as buffer_module
-from optuna_mn._storage import worker
-from optuna_mn._storage.live import LiveStudy
-from optuna_mn._storage.sql import SqlBackend
-
-
-class Subclass(optuna.storages.RDBStorage):
-    """Goes through Optuna's interface instead of our SQL."""
+from optuna_mn._search.store import TrialStore
+from optuna_mn._storage.write_behind import buffer as buffer_module
+from optuna_mn._storage.write_behind import worker
+from optuna_mn._storage.write_behind.sql import SqlBackend
+from optuna_mn.exceptions import DatabaseOutageError
 
 
 @pytest.fixture(params=["sqlite", "postgresql", "journal", "subclass"])
@@ -47,7 +45,7 @@ def connect(request, tmp_path):
 @contextlib.contextmanager
 def buffered(storage, **arguments):
     study = optuna.create_study(storage=storage, study_name="ours", **arguments)
-    with LiveStudy(study).optimizing():
+    with TrialStore(study).optimizing():
         yield study
 
 
@@ -165,6 +163,23 @@ def test_our_sql_is_used_where_it_fits(connect, request):
     assert is_ours == (request.node.callspec.params["connect"] in ("sqlite", "postgresql"))
 
 
+def test_trials_that_write_in_turn_are_stored_in_one_go_each(connect):
+    with buffered(connect()) as study:
+        trials, buffer, sizes = [study.ask() for _ in range(3)], study._storage, []
+        store = buffer.backend.store
+        buffer.backend.store = lambda key, writes, *end: (
+            sizes.append(len(writes)) or store(key, writes, *end)
+        )
+        with buffer._lock:
+            for step in range(10):
+                for trial in trials:
+                    trial.report(trial.number, step)
+        study.tell(trials[1], 0)
+
+    assert [size for size in sizes if size] == [10, 10, 10]
+    assert [set(trial.intermediate_values.values()) for trial in study.trials] == [{0}, {1}, {2}]
+
+
 def test_the_queue_is_bounded(connect, monkeypatch):
     monkeypatch.setattr(buffer_module, "MAX_QUEUED", 5)
     with buffered(connect()) as study:
@@ -202,7 +217,7 @@ def test_a_connection_that_hangs_is_an_outage(connect, monkeypatch, tmp_path):
         trial = study.ask()
         study._storage.backend.store = lambda *args: released.wait()
 
-        with pytest.raises(worker.Outage, match=r"no reply.*Trial 0 is saved in"):
+        with pytest.raises(DatabaseOutageError, match=r"no reply.*Trial 0 is saved in"):
             study.tell(trial, 1.0)
         released.set()
 
@@ -251,6 +266,7 @@ def test_the_heartbeat_outlives_a_dropped_connection(server, database):
         assert wait_until(lambda: last_beat() > before, 10)
 
 
+@pytest.mark.extended
 def test_an_error_that_retrying_cannot_fix_is_raised_at_the_next_call(server, database):
     with buffered(with_driver(database)) as study:
         trial = study.ask()

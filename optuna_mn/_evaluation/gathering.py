@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import pickle
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,10 +11,11 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from optuna_mn._evaluation.arrays import is_tensor, unwrap
+from optuna_mn._comm import Transport, transport_for
+from optuna_mn._comm.transport import Bytes, cut
+from optuna_mn._evaluation import pickling
+from optuna_mn._evaluation.arrays import holds_reals, is_tensor, tensor_bytes, unwrap
 from optuna_mn._log import by_rank
-from optuna_mn._transport import Transport, transport_for
-from optuna_mn._transport.base import Bytes, cut
 
 Path = tuple[Any, ...]
 
@@ -37,10 +37,19 @@ class Column:
         return f"{self.kind} of shape {(self.length, *self.trailing)}, {self.dtype}"
 
 
+@dataclasses.dataclass(frozen=True)
+class Pickled:
+    """This rank's part of a list or of an array of objects."""
+
+    data: Bytes
+    devices: dict[str, Any]
+
+
 def gather(values: Any, comm: Any, *, indices: Any = None) -> Any:
     """Join every rank's per-sample results, in rank order.
 
-    Collective: every rank gets the whole, as the same kind, or the same error.
+    Collective: every rank gets the whole, as the same kind, or the same error. CuPy and JAX
+    arrays come back as NumPy's.
 
     Args:
         values: A list, array or tensor with one item for each sample, or a dict or tuple of them.
@@ -61,7 +70,7 @@ def gather(values: Any, comm: Any, *, indices: Any = None) -> Any:
             layout["indices"] = _take_apart(_as_indices(indices, lengths), ("indices",), mine)
         return layout
 
-    layouts = transport.gate.from_all("gather", describe)
+    layouts = transport.check_in.from_all("gather", describe)
     whole = _join(transport, dict(enumerate(layouts)), (), mine)
     if "indices" not in whole:
         return whole["values"]
@@ -91,7 +100,7 @@ def _take_apart(value: Any, path: Path, mine: dict[Path, Any]) -> Any:
     value = unwrap(value)
     if isinstance(value, Sequence) and not isinstance(value, (str, bytes)):
         mine[path] = pickled = _pickled(list(value), path)
-        return Column("list", len(value), nbytes=len(pickled), is_pickled=True)
+        return Column("list", len(value), nbytes=len(pickled.data), is_pickled=True)
     if not (is_tensor(value) or isinstance(value, np.ndarray)) or value.ndim == 0:
         raise TypeError(
             f"`gather` joins lists, arrays or tensors with one item for each sample, but "
@@ -101,14 +110,15 @@ def _take_apart(value: Any, path: Path, mine: dict[Path, Any]) -> Any:
     column = Column(kind, len(value), tuple(value.shape[1:]), value.dtype)
     if kind == "array" and value.dtype.hasobject:
         mine[path] = pickled = _pickled(value, path)
-        return dataclasses.replace(column, nbytes=len(pickled), is_pickled=True)
+        return dataclasses.replace(column, nbytes=len(pickled.data), is_pickled=True)
     mine[path] = value
     return column
 
 
-def _pickled(value: Any, path: Path) -> Bytes:
+def _pickled(value: Any, path: Path) -> Pickled:
+    devices: dict[str, Any] = {}
     try:
-        return np.frombuffer(pickle.dumps(value, pickle.HIGHEST_PROTOCOL), np.uint8)
+        return Pickled(np.frombuffer(pickling.dumps(value, devices), np.uint8), devices)
     except Exception as error:
         raise TypeError(
             f"`gather` cannot send {_name(path)}: {error}. Use plain data, arrays or tensors."
@@ -164,7 +174,7 @@ def _detail(layout: Any) -> tuple[int, int]:
 
 def _outline(layout: Any) -> object:
     if isinstance(layout, Column):
-        is_number = layout.kind != "array" or layout.dtype.kind in "biufc"
+        is_number = layout.kind != "array" or layout.dtype.kind == "c" or holds_reals(layout.dtype)
         family = "number" if is_number else layout.dtype.names or layout.dtype.kind
         return layout.kind, layout.trailing, family
     return isinstance(layout, dict), frozenset(_parts(layout))
@@ -182,8 +192,9 @@ def _join_columns(transport: Transport, first: Column, filled: dict[int, Column]
     if first.is_pickled:
         sizes = [column.nbytes for column in columns]
         whole = np.empty(sum(sizes), np.uint8)
-        _exchange(transport, own if has_part else None, whole, sizes)
-        parts = [pickle.loads(part.data) for part in cut(whole, sizes) if len(part)]
+        _exchange(transport, own.data if has_part else None, whole, sizes)
+        devices = own.devices if has_part else {}
+        parts = [pickling.loads(part.data, devices) for part in cut(whole, sizes) if len(part)]
         if first.kind == "array":
             return np.concatenate(parts or [np.empty((0, *first.trailing), first.dtype)])
         return [item for part in parts for item in part]
@@ -209,9 +220,7 @@ def _join_columns(transport: Transport, first: Column, filled: dict[int, Column]
 
 def _bytes(contiguous: Any) -> Bytes:
     if is_tensor(contiguous):
-        # By way of bytes, since NumPy lacks types such as bfloat16.
-        flat = contiguous.as_strided((contiguous.numel(),), (1,))
-        contiguous = flat.view(sys.modules["torch"].uint8).numpy()
+        return tensor_bytes(contiguous)
     view: Bytes = contiguous.reshape(-1).view(np.uint8)
     return view
 
@@ -219,7 +228,7 @@ def _bytes(contiguous: Any) -> Bytes:
 def _exchange(transport: Transport, part: Bytes | None, whole: Bytes, sizes: list[int]) -> None:
     # Another check-in, since a rank may have run out of memory while preparing.
     sent = whole[:0].copy() if part is None else part
-    transport.gate.run("gather (data)", lambda: transport.allgather_into(sent, whole, sizes))
+    transport.check_in.run("gather (data)", lambda: transport.allgather_into(sent, whole, sizes))
 
 
 def _select(whole: Any, rows: npt.NDArray[np.intp]) -> Any:

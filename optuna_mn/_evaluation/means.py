@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from optuna_mn._comm import transport_for
 from optuna_mn._evaluation.arrays import as_float64, is_tensor
 from optuna_mn._log import by_rank
-from optuna_mn._transport import transport_for
 
 Floats = npt.NDArray[np.float64]
 
@@ -32,7 +32,7 @@ def mean(value: Any, comm: Any, *, weight: Any = 1) -> Any:
             raise TypeError("`weight` must be one number. For per-class weights, use AverageMeter.")
         return number.item(), _in_double(value) if number else None
 
-    shares = transport.gate.from_all("mean", share)
+    shares = transport.check_in.from_all("mean", share)
     counted = {transport.first_rank + rank: pair for rank, pair in enumerate(shares) if pair[0]}
     if not counted:
         raise ValueError(
@@ -125,7 +125,7 @@ class AverageMeter:
         Collective: every rank gets the same bits, or the same error.
         """
         transport = transport_for(comm)
-        shares = transport.gate.from_all("global_avg", lambda: (self.sum, self.count))
+        shares = transport.check_in.from_all("global_avg", lambda: (self.sum, self.count))
         counted = {
             transport.first_rank + rank: pair for rank, pair in enumerate(shares) if np.any(pair[1])
         }

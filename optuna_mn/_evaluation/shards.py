@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from optuna_mn._transport import rank_and_size
+from optuna_mn._comm import rank_and_size
 
 
 class Shard(Sequence[Any]):

@@ -9,13 +9,15 @@ from typing import Any
 
 import optuna
 from optuna.progress_bar import _ProgressBar as ProgressBar
-from optuna.storages import BaseStorage, RDBStorage, _CachedStorage
+from optuna.storages import BaseStorage, JournalStorage, RDBStorage, _CachedStorage
 from optuna.storages._heartbeat import BaseHeartbeat, get_heartbeat_thread
+from optuna.storages.journal import JournalFileBackend
 from optuna.study._constrained_optimization import _CONSTRAINTS_KEY as CONSTRAINTS_KEY
 from optuna.study._tell import _check_values_are_feasible
+from optuna.study._tell import _tell_with_warning as tell
 from optuna.trial import BaseTrial, FrozenTrial, Trial
 
-__all__ = ["CONSTRAINTS_KEY", "ProgressBar"]
+__all__ = ["CONSTRAINTS_KEY", "ProgressBar", "tell"]
 
 # The revision of Optuna's tables that `sql.py` is written for.
 _SCHEMA = "v3.2.0.a"
@@ -39,8 +41,15 @@ def trial_id(trial: Trial | FrozenTrial) -> int:
     return trial._trial_id
 
 
+def copy_of(trial: FrozenTrial) -> FrozenTrial:
+    """As ``copy.copy``, which takes several times as long."""
+    copied = object.__new__(type(trial))
+    vars(copied).update(vars(trial))
+    return copied
+
+
 def with_ids(trial: FrozenTrial, new_id: int, number: int) -> FrozenTrial:
-    trial = copy.copy(trial)
+    trial = copy_of(trial)
     trial._trial_id, trial.number = new_id, number
     return trial
 
@@ -51,7 +60,7 @@ def uncached(storage: BaseStorage) -> BaseStorage:
 
 def held_by(trial: BaseTrial) -> BaseTrial:
     """An object with `trial`'s parameters and attributes, which does not copy them when read."""
-    return trial._cached_frozen_trial if isinstance(trial, Trial) else trial
+    return trial._cached_frozen_trial if hasattr(trial, "_cached_frozen_trial") else trial
 
 
 @contextlib.contextmanager
@@ -65,6 +74,13 @@ def optimizing(study: optuna.Study) -> Iterator[None]:
         yield
     finally:
         study._thread_local.in_optimize_loop = False
+
+
+def with_storage(study: optuna.Study, storage: BaseStorage) -> optuna.Study:
+    """A copy of the study that reads `storage`, and whose ``stop`` leaves the original alone."""
+    view = copy.copy(study)
+    view._storage, view._thread_local, view._stop_flag = storage, study._thread_local, False
+    return view
 
 
 def was_stopped(study: optuna.Study) -> bool:
@@ -130,5 +146,29 @@ def has_known_schema(storage: RDBStorage) -> bool:
     return keeps_utc and storage.get_current_version() == _SCHEMA
 
 
-def read_trials(storage: RDBStorage, of_study: int, ids: Collection[int]) -> list[FrozenTrial]:
-    return storage._get_trials(of_study, None, set(ids), trial_id_greater_than=(1 << 31) - 1)
+def read_trials(
+    storage: RDBStorage, of_study: int, ids: Collection[int], above: int = (1 << 31) - 1
+) -> list[FrozenTrial]:
+    """The trials with these ids, and all whose ids are `above` that one."""
+    return storage._get_trials(of_study, None, set(ids), trial_id_greater_than=above)
+
+
+def insert_trial(storage: RDBStorage, session: Any, of_study: int, template: FrozenTrial) -> Any:
+    """Add a trial within the session's transaction, and return its row."""
+    return storage._get_prepared_new_trial(of_study, template, session)
+
+
+def journal_file(storage: BaseStorage) -> tuple[str, Any] | None:
+    """The path and the lock, if the storage is a journal file."""
+    if isinstance(storage, JournalStorage) and isinstance(storage._backend, JournalFileBackend):
+        return storage._backend._file_path, storage._backend._lock
+    return None
+
+
+def set_journal_lock(storage: Any, lock: Any) -> None:
+    storage._backend._lock = lock
+
+
+def journal_claim(storage: BaseStorage) -> int | None:
+    """The id of the trial that this thread last started in a journal."""
+    return storage._replay_result.owned_trial_id if isinstance(storage, JournalStorage) else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import copy
 import threading
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from optuna.distributions import BaseDistribution
@@ -14,6 +14,7 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from optuna_mn._storage import internals
+from optuna_mn._storage.table import TrialTable
 
 
 class Mirror(BaseStorage):
@@ -27,7 +28,7 @@ class Mirror(BaseStorage):
         self._name = name
         self._directions = list(directions)
         self._attrs: dict[str, dict[str, Any]] = {"user": {}, "system": {}}
-        self._trials: dict[int, FrozenTrial] = {}
+        self._trials = TrialTable()
         self._lock = threading.RLock()
 
     @abc.abstractmethod
@@ -39,16 +40,10 @@ class Mirror(BaseStorage):
     def _holds(self, study_id: int) -> bool:
         return study_id == self._study_id
 
-    def _put(self, trials: Iterable[FrozenTrial]) -> None:
+    def changed_since(self, version: int) -> tuple[list[FrozenTrial], int]:
+        """The trials that have changed since an earlier call, and the version for the next."""
         with self._lock:
-            in_order = True
-            for trial in trials:
-                trial_id = internals.trial_id(trial)
-                if self._trials and trial_id not in self._trials:
-                    in_order &= next(reversed(self._trials.values())).number < trial.number
-                self._trials[trial_id] = trial
-            if not in_order:
-                self._trials = dict(sorted(self._trials.items(), key=lambda item: item[1].number))
+            return self._trials.since(version), self._trials.version
 
     def get_all_trials(
         self, study_id: int, deepcopy: bool = True, states: Container[TrialState] | None = None
@@ -56,17 +51,33 @@ class Mirror(BaseStorage):
         if not self._holds(study_id):
             return list(self._elsewhere("get_all_trials", study_id, deepcopy, states))
         with self._lock:
-            trials = [t for t in self._trials.values() if states is None or t.state in states]
+            trials = self._trials.select(states)
         return copy.deepcopy(trials) if deepcopy else trials
+
+    def get_n_trials(
+        self, study_id: int, state: tuple[TrialState, ...] | TrialState | None = None
+    ) -> int:
+        if not self._holds(study_id):
+            return super().get_n_trials(study_id, state)
+        with self._lock:
+            if state is None:
+                return len(self._trials)
+            return self._trials.count((state,) if isinstance(state, TrialState) else state)
+
+    def get_best_trial(self, study_id: int) -> FrozenTrial:
+        best = None
+        if self._holds(study_id) and len(self._directions) == 1:
+            with self._lock:
+                best = self._trials.best(self._directions[0])
+        return best or super().get_best_trial(study_id)
 
     def get_trial(self, trial_id: int) -> FrozenTrial:
         held = self._trials.get(trial_id) if self._holds(self._study_id) else None
         return held or self._elsewhere("get_trial", trial_id)
 
     def get_trial_id_from_study_id_trial_number(self, study_id: int, trial_number: int) -> int:
-        for trial in reversed(self.get_all_trials(study_id, deepcopy=False)):
-            if trial.number == trial_number:
-                return internals.trial_id(trial)
+        if self._holds(study_id) and (trial := self._trials.with_number(trial_number)):
+            return internals.trial_id(trial)
         method = "get_trial_id_from_study_id_trial_number"
         return int(self._elsewhere(method, study_id, trial_number))
 

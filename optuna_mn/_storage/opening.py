@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import gc
-import importlib.util
+import glob
 import os
 import random
 import time
 import warnings
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import optuna
 from optuna.exceptions import DuplicatedStudyError, ExperimentalWarning, StorageInternalError
 from optuna.storages import BaseStorage, InMemoryStorage, JournalStorage, RDBStorage
 
-from optuna_mn._storage import internals
+from optuna_mn._storage import connections, internals, journal, urls
 from optuna_mn._storage.retries import Retry
 
 if TYPE_CHECKING:
-    from sqlalchemy.engine import URL
+    from sqlalchemy.engine import URL, Engine
+
+T = TypeVar("T")
 
 Kind = Literal["objects", "sqlite in memory", "sqlite", "server", "journal", "other"]
 IN_MEMORY = ("objects", "sqlite in memory")
@@ -33,6 +36,7 @@ _LIBPQ_DEFAULTS = {
     "keepalives_count": 3,
     "tcp_user_timeout": 20_000,
 }
+_MYSQL_DEFAULTS = {"connect_timeout": 10, "read_timeout": 20, "write_timeout": 20}
 
 
 def kind_of(study: optuna.Study) -> Kind:
@@ -46,9 +50,28 @@ def kind_of(study: optuna.Study) -> Kind:
     return "journal" if isinstance(storage, JournalStorage) else "other"
 
 
+def server_of(storage: BaseStorage | None) -> Engine | None:
+    direct = storage and internals.uncached(storage)
+    if isinstance(direct, RDBStorage) and direct.engine.name != "sqlite":
+        return direct.engine
+    return None
+
+
+def guard(storage: BaseStorage) -> None:
+    """Ready a storage for silent servers and cut journals. Doing it again changes nothing."""
+    journal.mend_before_each_append(storage)
+    if engine := server_of(storage):
+        connections.prepare(engine)
+
+
+def in_bounded_time(storage: BaseStorage | None, function: Callable[[], T]) -> T:
+    """Call a function that uses `storage` outside ``optimize``, where no buffer limits a wait."""
+    return connections.bounded(function) if server_of(storage) else function()
+
+
 def create(storage: BaseStorage | None, arguments: dict[str, Any]) -> optuna.Study:
     try:
-        study = optuna.create_study(storage=storage, **arguments)
+        study = in_bounded_time(storage, lambda: optuna.create_study(storage=storage, **arguments))
     except DuplicatedStudyError:
         raise DuplicatedStudyError(
             f"The study {arguments['study_name']!r} exists already. Pass `load_if_exists=True` to "
@@ -69,12 +92,13 @@ def load(storage: BaseStorage | None, arguments: dict[str, Any]) -> optuna.Study
     if storage is None:
         raise ValueError("`load_study` needs the `storage` that holds the study.")
     try:
-        return optuna.load_study(storage=storage, **arguments)
+        return in_bounded_time(storage, lambda: optuna.load_study(storage=storage, **arguments))
     except KeyError:
+        names = in_bounded_time(storage, lambda: optuna.get_all_study_names(storage))
         raise KeyError(
             f"There is no study {arguments['study_name']!r} in this storage, which holds "
-            f"{optuna.get_all_study_names(storage)}. Check the name and that the storage is the "
-            "same on every host, or use `create_study`."
+            f"{names}. Check the name and that the storage is the same "
+            "on every host, or use `create_study`."
         ) from None
 
 
@@ -86,54 +110,51 @@ def open_storage(
     must_exist: bool,
 ) -> BaseStorage | None:
     """Open a URL, with heartbeats and retries. A storage object keeps its own settings."""
-    if storage is None or isinstance(storage, BaseStorage):
+    if storage is None:
+        return None
+    if isinstance(storage, BaseStorage):
+        guard(storage)
         return storage
     if not isinstance(storage, str):
         raise TypeError(
             "`storage` must be a URL such as 'sqlite:///study.db' or an Optuna storage object, "
             f"not {type(storage).__name__}."
         )
-    text = _with_installed_driver(storage)
-    url = _parse(text)
+    text = urls.with_installed_driver(storage)
+    url = urls.parse(text)
     settings: dict[str, Any] = {"engine_kwargs": _engine_kwargs(url)}
     if url.get_backend_name() == "sqlite":
         _check_file(url, must_exist)
-    _check_connection(url, settings["engine_kwargs"])
     if heartbeat_interval is not None and not _is_in_memory(url):
         settings["heartbeat_interval"] = heartbeat_interval
         settings["grace_period"] = _BEATS_BEFORE_LAPSE * heartbeat_interval
     settings["heartbeat_stale_trial_callback"] = Retry(max_retries)
-    if "{SCHEMA_VERSION}" not in text:
-        # Optuna takes the URL for a format string.
-        text = text.replace("{", "{{").replace("}", "}}")
-    return _create_tables(text, url, settings)
+
+    def connect() -> RDBStorage:
+        _check_connection(text, url, settings["engine_kwargs"])
+        opened = _create_tables(text, url, settings)
+        guard(opened)
+        return opened
+
+    return connect() if url.get_backend_name() == "sqlite" else connections.bounded(connect)
 
 
-def _with_installed_driver(text: str) -> str:
-    scheme, separator, rest = text.partition("://")
-    dialect, plus, driver = scheme.partition("+")
-    if not separator or dialect not in ("postgres", "postgresql"):
-        return text
-    if not plus:
-        driver = next(filter(importlib.util.find_spec, ("psycopg", "psycopg2")), "psycopg2")
-    return f"postgresql+{driver}://{rest}"
-
-
-def _parse(text: str) -> URL:
+def open_existing(storage: str) -> BaseStorage | None:
+    """Open a URL without making a file or a table. Return None if it has no tables of Optuna's."""
     import sqlalchemy
 
+    text = urls.with_installed_driver(storage)
+    url = urls.parse(text)
+    if url.get_backend_name() == "sqlite" and not os.path.isfile(url.database or ""):
+        others = "".join(f" There is sqlite:///{name}." for name in sorted(glob.glob("*.db"))[:5])
+        raise FileNotFoundError(f"The SQLite file {url.database} does not exist.{others}")
+    _check_connection(text, url, engine_kwargs := _engine_kwargs(url))
+    engine = sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool, **engine_kwargs)
     try:
-        url = sqlalchemy.engine.make_url(text)
-    except Exception:
-        url = None
-    # What follows a stray "@" would be shown as the host's name.
-    if url is None or "@" in (url.host or ""):
-        raise ValueError(
-            "`storage` is not a database URL. It should look like 'sqlite:///study.db' or "
-            "'postgresql://user:password@host:5432/database', with characters such as @ in the "
-            "password percent-encoded (%40)."
-        )
-    return url
+        has_tables = sqlalchemy.inspect(engine).has_table("studies")
+    except sqlalchemy.exc.DBAPIError as error:
+        raise _cannot_open(text, url, error) from None
+    return open_storage(storage, None, 0, must_exist=True) if has_tables else None
 
 
 def _is_in_memory(url: URL) -> bool:
@@ -147,6 +168,11 @@ def _engine_kwargs(url: URL) -> dict[str, Any]:
     kwargs: dict[str, Any] = {"pool_pre_ping": True}
     if url.drivername.startswith("postgresql+psycopg"):
         kwargs["connect_args"] = {k: v for k, v in _LIBPQ_DEFAULTS.items() if k not in url.query}
+    if url.drivername == "postgresql+psycopg":
+        # PgBouncer in transaction mode cannot keep prepared statements apart.
+        kwargs["connect_args"]["prepare_threshold"] = None
+    if url.drivername.partition("+")[2] in ("pymysql", "mysqldb") or url.drivername == "mysql":
+        kwargs["connect_args"] = {k: v for k, v in _MYSQL_DEFAULTS.items() if k not in url.query}
     return kwargs
 
 
@@ -165,7 +191,7 @@ def _check_file(url: URL, must_exist: bool) -> None:
         )
 
 
-def _check_connection(url: URL, engine_kwargs: dict[str, Any]) -> None:
+def _check_connection(text: str, url: URL, engine_kwargs: dict[str, Any]) -> None:
     import sqlalchemy
 
     try:
@@ -184,36 +210,35 @@ def _check_connection(url: URL, engine_kwargs: dict[str, Any]) -> None:
     if url.get_backend_name() != "sqlite":
         try:
             engine.connect().close()
-        except sqlalchemy.exc.DBAPIError as error:
-            raise _cannot_open(url, error) from None
+        except Exception as error:
+            raise _cannot_open(text, url, error) from None
 
 
 def _create_tables(text: str, url: URL, settings: dict[str, Any]) -> RDBStorage:
     """Processes that open an empty database together race to do this; the losers try again."""
     attempts_left = _CREATION_ATTEMPTS
+    # Optuna takes the URL for a format string.
+    template = text if "{SCHEMA_VERSION}" in text else text.replace("{", "{{").replace("}", "}}")
     while True:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", ExperimentalWarning)
-                return RDBStorage(text, **settings)
+                return RDBStorage(template, **settings)
         except RuntimeError:
             # Optuna's own advice on tables of another version.
             raise
         except Exception as error:
             attempts_left -= 1
             if not attempts_left:
-                raise _cannot_open(url, error) from None
+                raise _cannot_open(text, url, error) from None
         # Closes the failed attempt's connection.
         gc.collect()
         time.sleep(random.SystemRandom().uniform(0.05, 0.3))
 
 
-def _cannot_open(url: URL, error: BaseException) -> StorageInternalError:
+def _cannot_open(text: str, url: URL, error: BaseException) -> StorageInternalError:
     cause = error.__cause__ if isinstance(error, StorageInternalError) else error
-    reason = " ".join(str(getattr(cause, "orig", cause)).split())
-    for password in (url.password, url.query.get("password")):
-        if isinstance(password, str) and password:
-            reason = reason.replace(password, "***")
+    reason = " ".join(urls.without_password(str(getattr(cause, "orig", cause)), text).split())
     if url.get_backend_name() == "sqlite":
         where, fix = url.database, "Check that it is a SQLite file that you may write."
     else:

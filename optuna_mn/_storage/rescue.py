@@ -1,41 +1,167 @@
-"""Saving a trial that the database could not take. The format is in ``docs/stored-format.md``."""
+"""Files that hold trials which the database could not take. See ``docs/stored-format.md``."""
 
 from __future__ import annotations
 
+import contextlib
+import datetime
+import fcntl
 import json
 import os
 import tempfile
+import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
-from optuna.distributions import distribution_to_json
+import optuna
+from optuna.distributions import distribution_to_json, json_to_distribution
+from optuna.exceptions import StorageInternalError
 from optuna.trial import FrozenTrial, TrialState
 
-from optuna_mn._storage.checkpoints import study_folder
+from optuna_mn._log import logger
+from optuna_mn._storage.folders import study_folder
+
+_QUARTER_HOUR = datetime.timedelta(minutes=15)
 
 
-def save(study_name: str, trial: FrozenTrial, folder: Path | None) -> str:
-    """Write `trial` to the first folder that takes it, and say where it is."""
-    text = json.dumps(
-        {
-            "format": 1,
-            "study_name": study_name,
-            "number": trial.number,
-            "state": (trial.state if trial.state.is_finished() else TrialState.FAIL).name,
-            "values": trial.values,
-            "params": trial.params,
-            "distributions": {k: distribution_to_json(d) for k, d in trial.distributions.items()},
-            "intermediate_values": list(trial.intermediate_values.items()),
-            "user_attrs": trial.user_attrs,
-            "system_attrs": trial.system_attrs,
-        }
-    )
-    study = study_folder(study_name, str(trial.datetime_start))
-    for place in filter(None, (folder, Path(), Path(tempfile.gettempdir()))):
-        path = place / f"unstored-{study}-trial-{trial.number}.json"
+class Rescue:
+    """The saved trials of one study. Any thread may use it."""
+
+    def __init__(self, study_name: str, folder: Path | None) -> None:
+        self._study_name = study_name
+        self._folder = folder
+        self._saved: dict[int, Path] = {}
+
+    def save(self, trial: FrozenTrial) -> str:
+        """Write `trial` to the first folder that takes it, and say where it is."""
+        text = _to_json(self._study_name, trial)
+        for folder in self._folders():
+            path = folder / self._name(trial.number, trial.datetime_start)
+            try:
+                _write_whole(path, text)
+            except OSError:
+                continue
+            self._saved[trial.number] = path
+            return f"Trial {trial.number} is saved in {path} for the next run to add."
+        return f"Trial {trial.number} could not be saved to a file either. It was: {text}"
+
+    def discard(self, number: int) -> None:
+        """The trial has reached the database after all."""
+        if path := self._saved.pop(number, None):
+            remove(path)
+
+    def files(self) -> list[Path]:
+        """All saved trials where ours go, though in the temporary folder only this study's."""
+        *ours, temporary = self._folders()
+        readable_name = study_folder(self._study_name).rpartition("-")[0]
+        found = {path for folder in ours for path in folder.glob("unstored-*.json")}
+        return sorted(found.union(temporary.glob(f"unstored-{readable_name}-*.json")))
+
+    def is_of(self, path: Path, row: FrozenTrial) -> bool:
+        """Whether the file is named after this stored trial, by a writer in any time zone."""
+        start = row.datetime_start
+        return start is not None and any(
+            path.name == self._name(row.number, start + quarters * _QUARTER_HOUR)
+            for quarters in sorted(range(-26 * 4, 26 * 4 + 1), key=abs)
+        )
+
+    def _name(self, number: int, start: datetime.datetime | None) -> str:
+        return f"unstored-{study_folder(self._study_name, str(start))}-trial-{number}.json"
+
+    def _folders(self) -> list[Path]:
+        folders = [self._folder] if self._folder else []
+        # The working directory may have been deleted, and no temporary folder may be writable.
+        with contextlib.suppress(OSError):
+            folders.append(Path.cwd())
         try:
-            place.mkdir(parents=True, exist_ok=True)
-            path.write_text(text, encoding="utf-8")
+            return [*folders, Path(tempfile.gettempdir())]
         except OSError:
-            continue
-        return f"Trial {trial.number} is saved in {os.path.abspath(path)}"
-    return f"Trial {trial.number} could not be saved to a file either. It was: {text}"
+            return [*folders, Path("/tmp")]
+
+
+def noting(error: Exception, note: str) -> Exception:
+    """The error to raise in `error`'s place, once `note` says where its trial is saved."""
+    if isinstance(error, StorageInternalError):
+        return type(error)(f"{str(error).rstrip('. ')}. {note}")
+    logger.error(note)
+    return error
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[FrozenTrial | None]:
+    """The file's trial, while other jobs wait. It is None if one of them has added it.
+
+    Raises:
+        ValueError: If the file is damaged.
+    """
+    with contextlib.ExitStack() as undo:
+        try:
+            # NFS locks only a file that is open for writing.
+            file = undo.enter_context(open(path, "r+b" if os.access(path, os.W_OK) else "rb"))
+            # Where the file system has no locks, the database still keeps a trial from doubling.
+            with contextlib.suppress(OSError):
+                fcntl.flock(file, fcntl.LOCK_EX)
+            trial = _from_json(file.read(), path.stat().st_mtime)
+        except FileNotFoundError:
+            trial = None
+        yield trial
+
+
+def remove(path: Path) -> None:
+    # A file that stays is recognised next time.
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+def _write_whole(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.stem}-{uuid.uuid4().hex}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with open(partial, "w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        remove(partial)
+
+
+def _to_json(study_name: str, trial: FrozenTrial) -> str:
+    saved = {
+        "format": 1,
+        "study_name": study_name,
+        "number": trial.number,
+        "state": (trial.state if trial.state.is_finished() else TrialState.FAIL).name,
+        "values": trial.values,
+        "params": trial.params,
+        "distributions": {k: distribution_to_json(d) for k, d in trial.distributions.items()},
+        "intermediate_values": list(trial.intermediate_values.items()),
+        "user_attrs": trial.user_attrs,
+        "system_attrs": trial.system_attrs,
+    }
+    return json.dumps(saved, default=repr)
+
+
+def _from_json(text: bytes, written: float) -> FrozenTrial:
+    try:
+        saved = json.loads(text)
+        if saved["format"] != 1:
+            raise ValueError(f"its format is {saved['format']!r}, and this release reads format 1")
+        state = TrialState[saved["state"]]
+        if not state.is_finished():
+            raise ValueError(f"its state is {state.name}")
+        trial = optuna.create_trial(state=TrialState.FAIL)
+        trial.number, trial.state = int(saved["number"]), state
+        trial.values = saved["values"] and [float(value) for value in saved["values"]]
+        trial.distributions = {
+            name: json_to_distribution(each) for name, each in saved["distributions"].items()
+        }
+        trial.params = {
+            name: each.to_external_repr(each.to_internal_repr(saved["params"][name]))
+            for name, each in trial.distributions.items()
+        }
+        trial.intermediate_values = {int(k): float(v) for k, v in saved["intermediate_values"]}
+        trial.user_attrs, trial.system_attrs = {**saved["user_attrs"]}, {**saved["system_attrs"]}
+        trial.datetime_complete = datetime.datetime.fromtimestamp(written)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{type(error).__name__}: {error}") from None
+    return trial

@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import cast
 
 import optuna
+from optuna.storages import RetryFailedTrialCallback, RetryHeartbeatStaleTrialCallback
 from optuna.trial import FrozenTrial, TrialState
 
+from optuna_mn._failure import FAILURE_ATTR
 from optuna_mn._log import logger
 from optuna_mn._storage import internals
+
+HISTORY_ATTR = "retry_history"
+DEFAULT_MAX_RETRIES = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,7 +25,7 @@ class Retry:
     max_retries: int
 
     def __call__(self, study: optuna.Study, lost: FrozenTrial) -> None:
-        history = [*lost.system_attrs.get("retry_history", ()), lost.number]
+        history = [*lost.system_attrs.get(HISTORY_ATTR, ()), lost.number]
         if len(history) > self.max_retries:
             logger.warning(
                 f"Trial {lost.number} is given up: its parameters were lost {len(history)} "
@@ -31,12 +38,61 @@ class Retry:
             for key, value in lost.system_attrs.items()
             if not key.startswith(internals.CONSTRAINTS_KEY)
         }
-        attrs["fixed_params"] = attrs.get("fixed_params", {}) | lost.params
+        # `GridSampler` gives no point to a trial that has this attribute, even an empty one.
+        if lost.params:
+            attrs["fixed_params"] = attrs.get("fixed_params", {}) | lost.params
         attrs["failed_trial"] = history[0]
-        attrs["retry_history"] = history
+        attrs[HISTORY_ATTR] = history
         study.add_trial(
             optuna.create_trial(
                 state=TrialState.WAITING, user_attrs=lost.user_attrs, system_attrs=attrs
             )
         )
         logger.info(f"Trial {lost.number} was interrupted. It will be run again.")
+
+
+class _Collector(list[FrozenTrial]):
+    """Stands in for the study, to see what a callback would add."""
+
+    add_trial = list.append
+
+
+def only_retries(callback: internals.StaleCallback) -> bool:
+    """Whether the callback is known to do nothing but add a retry, so that it may be repeated."""
+    return type(callback) in (Retry, RetryHeartbeatStaleTrialCallback, RetryFailedTrialCallback)
+
+
+def retry_from(callback: internals.StaleCallback, lost: FrozenTrial) -> FrozenTrial | None:
+    """The trial that a callback which `only_retries` would add."""
+    added = _Collector()
+    callback(cast(optuna.Study, added), lost)
+    return next(iter(added), None)
+
+
+def was_lost(trial: FrozenTrial) -> bool:
+    failure = trial.user_attrs.get(FAILURE_ATTR) if trial.state == TrialState.FAIL else None
+    return isinstance(failure, dict) and bool(failure.get("interrupted"))
+
+
+def retried_numbers(trials: Iterable[FrozenTrial]) -> set[int]:
+    return {number for trial in trials for number in trial.system_attrs.get(HISTORY_ATTR, ())}
+
+
+def lacking_a_retry(
+    trials: Sequence[FrozenTrial], callback: internals.StaleCallback
+) -> list[FrozenTrial]:
+    """The lost trials that have neither been retried nor given up."""
+    retries = [trial for trial in trials if HISTORY_ATTR in trial.system_attrs]
+    retried = retried_numbers(retries)
+
+    def is_owed_one(lost: FrozenTrial) -> bool:
+        attempts = len(lost.system_attrs.get(HISTORY_ATTR, ())) + 1
+        if lost.number in retried or (
+            isinstance(callback, Retry) and attempts > callback.max_retries
+        ):
+            return False
+        # Trials that were copied from another study have new numbers, but the same parameters.
+        later = (retry for retry in retries if retry.number > lost.number)
+        return not (lost.params and any(retry.params == lost.params for retry in later))
+
+    return [trial for trial in trials if was_lost(trial) and is_owed_one(trial)]

@@ -10,9 +10,9 @@ from typing import Any
 
 import chainer
 
+from optuna_mn._comm import transport_for
 from optuna_mn._evaluation import gather
 from optuna_mn._options import check_number
-from optuna_mn._transport import transport_for
 
 
 class MultiNodeAggregationEvaluator(chainer.training.Extension):  # type: ignore[misc]
@@ -106,7 +106,7 @@ class MultiNodeAggregationEvaluator(chainer.training.Extension):  # type: ignore
             kept = self._evaluate_shard(is_first=transport.rank == 0)
         except Exception as error:
             # A trial tells the other ranks itself, and sooner.
-            if transport.gate.in_trial:
+            if transport.check_in.in_optimize:
                 raise
             errors.append(error)
 
@@ -114,9 +114,11 @@ class MultiNodeAggregationEvaluator(chainer.training.Extension):  # type: ignore
             if errors:
                 raise errors.pop()
 
-        transport.gate.from_all("evaluator", raise_own_error)
+        transport.check_in.from_all("evaluator", raise_own_error)
         everything = gather(kept, self.comm)
-        result = transport.gate.from_first("aggregate", lambda: self.aggregate(iter(everything)))
+        result = transport.check_in.from_first(
+            "aggregate", lambda: self.aggregate(iter(everything))
+        )
         if isinstance(result, Mapping):
             prefix = self.name or self.default_name
             chainer.report({f"{prefix}/{key}": value for key, value in result.items()})

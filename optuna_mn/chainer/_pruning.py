@@ -11,7 +11,8 @@ from chainer.training import triggers
 from optuna.trial import BaseTrial
 
 from optuna_mn._evaluation.arrays import as_float64
-from optuna_mn._trial import MultiNodeTrial
+from optuna_mn._trial import MultiNodeTrial, context_of
+from optuna_mn._trial_spec import Answer
 
 
 class ChainerPruningExtension(chainer.training.Extension):  # type: ignore[misc]
@@ -56,8 +57,10 @@ class ChainerPruningExtension(chainer.training.Extension):  # type: ignore[misc]
 
         # Rank 0 decides for all: a rank that skipped the report would fall out of step.
         trial = self._trial
-        is_shared = isinstance(trial, MultiNodeTrial)
-        value = trial._ask_first("observation", observe) if is_shared else observe()  # type: ignore[attr-defined]
+        if isinstance(trial, MultiNodeTrial):
+            value = context_of(trial).ask_first("observation", lambda: Answer(observe(), {}))
+        else:
+            value = observe()
         if isinstance(value, set):
             self._other_keys = value | (self._other_keys or set())
             return

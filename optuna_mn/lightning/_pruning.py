@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import optuna
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.trainer.states import TrainerFn
 from optuna.trial import BaseTrial
 
-from optuna_mn._trial import MultiNodeTrial
+from optuna_mn._trial import MultiNodeTrial, context_of
+from optuna_mn._trial_spec import LeavesToGrow
+from optuna_mn.lightning._packages import Callback
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
 
 
 class PruningCallback(Callback):
@@ -17,6 +20,7 @@ class PruningCallback(Callback):
 
     Give it to the Trainer on every rank. The steps count validations from 0, or epochs if there
     is no validation. ``fit`` raises ``TrialPruned`` once that validation's checkpoint is saved.
+    One callback may serve the Trainers of several folds, and its steps then count on.
 
     Args:
         trial: The objective's trial.
@@ -28,8 +32,9 @@ class PruningCallback(Callback):
         self._trial = trial
         self._step = 0
         self._pruned_at: int | None = None
+        self._growth: LeavesToGrow | None = None
         if isinstance(trial, MultiNodeTrial):
-            trial._leaves_cycles = True
+            context_of(trial).leaves_cycles = True
 
     def state_dict(self) -> dict[str, Any]:
         return {"step": self._step}
@@ -38,7 +43,7 @@ class PruningCallback(Callback):
         self._step = state_dict["step"]
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn == TrainerFn.FITTING and not trainer.sanity_checking:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._report(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -47,17 +52,21 @@ class PruningCallback(Callback):
 
     # Checkpoint callbacks run after this one, so raising at once would lose their checkpoint.
     def on_train_epoch_start(self, *args: Any) -> None:
-        self._leave_if_pruned()
+        self._leave_if_told()
 
     def on_train_batch_start(self, *args: Any) -> None:
-        self._leave_if_pruned()
+        self._leave_if_told()
 
     def on_fit_end(self, *args: Any) -> None:
-        self._leave_if_pruned()
+        # With nothing left to train, more ranks would be of no use.
+        self._growth = None
+        self._leave_if_told()
 
-    def _leave_if_pruned(self) -> None:
+    def _leave_if_told(self) -> None:
         if self._pruned_at is not None:
             raise optuna.TrialPruned(f"Trial was pruned at step {self._pruned_at}.")
+        if self._growth is not None:
+            raise self._growth
 
     def _report(self, trainer: Trainer) -> None:
         metrics = trainer.callback_metrics
@@ -69,6 +78,9 @@ class PruningCallback(Callback):
             )
         value: Any = float(metrics[self.monitor]) if self.monitor in metrics else None
         self._trial.report(value, self._step)
-        if self._trial.should_prune():
-            self._pruned_at = self._step
+        try:
+            if self._trial.should_prune():
+                self._pruned_at = self._step
+        except LeavesToGrow as growth:
+            self._growth = growth
         self._step += 1

@@ -2,73 +2,109 @@
 
 from __future__ import annotations
 
-import signal
-import threading
+import datetime
+import functools
+import weakref
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Trainer
-from lightning.pytorch.plugins.environments import ClusterEnvironment
-from lightning.pytorch.strategies import DDPStrategy
-from lightning.pytorch.utilities import rank_zero_only
+from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.trial import BaseTrial, FrozenTrial, TrialState
 
-from optuna_mn._storage.checkpoints import study_folder
-from optuna_mn._trial import MultiNodeTrial
+from optuna_mn._comm.torch.groups import transports
+from optuna_mn._storage.folders import study_folder
+from optuna_mn._trial import MultiNodeTrial, context_of
+from optuna_mn.lightning._packages import ClusterEnvironment, each
+from optuna_mn.lightning._resuming import CheckpointFolders
+
+_folders: weakref.WeakKeyDictionary[MultiNodeTrial, CheckpointFolders] = weakref.WeakKeyDictionary()
 
 
-def trainer_kwargs(trial: MultiNodeTrial) -> dict[str, Any]:
+# `save_hyperparameters` puts a module's trial into each checkpoint, as a `FrozenTrial`, and torch
+# loads only the classes that it has been told are plain data.
+torch.serialization.add_safe_globals([FrozenTrial, TrialState, datetime.datetime])
+torch.serialization.add_safe_globals([CategoricalDistribution, FloatDistribution, IntDistribution])
+
+
+def trainer_kwargs(trial: BaseTrial) -> dict[str, Any]:
     """The ``Trainer`` arguments that run it on exactly the trial's ranks and devices.
 
     Local. The root folder is ``trial.checkpoint_dir``, or without one a folder of the trial's own
-    under ``lightning_logs``, so no trial loads another's checkpoint.
+    under ``lightning_logs``, so no trial loads another's checkpoint. In a retried trial,
+    ``fit(..., ckpt_path="last")`` resumes.
+
+    With one of Optuna's own trials, such as ``study.best_trial``, it is collective, and the Trainer
+    runs on all ranks of torch's default process group.
 
     >>> trainer = Trainer(**trainer_kwargs(trial), max_epochs=10)
     """
-    if not (isinstance(trial, MultiNodeTrial) and trial._comm is dist.group.WORLD is not None):
-        raise ValueError(
-            "Lightning trains on torch's default process group, which must be the trial's ranks. "
-            "Create the study with `comm=optuna_mn.torch.world()`."
-        )
-    trial._leaves_cycles = True
-    group, job_hosts = trial._transport, trial.study._parts.job.hosts
-    host = group.hosts[group.rank]
-    neighbours = [rank for rank, other in enumerate(group.hosts) if other == host]
-    each = len(neighbours)
+    trial = _on_the_default_group(trial)
+    context = context_of(trial)
+    context.leaves_cycles = True
+    hosts, own = list(context.placement.hosts), dist.get_rank()
+    neighbours = [rank for rank, host in enumerate(hosts) if host == hosts[own]]
     # Lightning knows only equal nodes of consecutive ranks. Otherwise each rank poses as a node.
-    if group.hosts != [name for name in dict.fromkeys(group.hosts) for _ in range(each)]:
-        neighbours = [group.rank]
+    if hosts != [name for name in dict.fromkeys(hosts) for _ in neighbours]:
+        neighbours = [own]
     devices: int | list[int] = len(neighbours)
     on_gpus = "nccl" in dist.get_backend()
     if on_gpus:
-        local_ranks = [job_hosts[: group.first_rank + rank].count(host) for rank in neighbours]
+        local_ranks = [context.placement.devices[rank] for rank in neighbours]
         if max(local_ranks) >= torch.cuda.device_count():
-            neighbours, local_ranks = [group.rank], [torch.cuda.current_device()]
+            neighbours, local_ranks = [own], [torch.cuda.current_device()]
         devices = local_ranks
-    # Loggers and callbacks that are made before the Trainer read this too.
-    rank_zero_only.rank = group.rank  # type: ignore[attr-defined]
+    folders = None
+    if context.spec.checkpoint_dir is not None:
+        folders = _folders.setdefault(trial, CheckpointFolders(trial.checkpoint_dir))
     return {
         "accelerator": "cuda" if on_gpus else "cpu",
         "devices": devices,
-        "num_nodes": group.size // len(neighbours),
-        "strategy": _TrialStrategy(),
-        "plugins": [_TrialEnvironment(group.rank, group.size, len(neighbours))],
+        "num_nodes": len(hosts) // len(neighbours),
+        "strategy": "ddp",
+        "plugins": [_TrialEnvironment(own, len(hosts), len(neighbours), folders)],
         "default_root_dir": _root_folder(trial),
     }
 
 
+def _on_the_default_group(trial: BaseTrial) -> MultiNodeTrial:
+    world = dist.group.WORLD
+    if not isinstance(trial, BaseTrial):
+        raise TypeError(f"`trainer_kwargs` takes the trial, not {type(trial).__name__}.")
+    if not isinstance(trial, MultiNodeTrial):
+        if world is None:
+            raise ValueError(
+                "Lightning trains on torch's default process group, and this process has none. "
+                "Call `optuna_mn.torch.world()` first, or run the trial with `study.rerun`."
+            )
+        return MultiNodeTrial(trial, world)
+    context = context_of(trial)
+    if world is None or not (context.comm is world or context.transport is transports.get(world)):
+        raise ValueError(
+            "Lightning trains on torch's default process group, which must be the trial's ranks. "
+            "Create the study, or the `MultiNodeTrial`, with `comm=optuna_mn.torch.world()`."
+        )
+    return trial
+
+
 def _root_folder(trial: MultiNodeTrial) -> Path:
-    if trial._view.checkpoint_dir is not None:
+    if context_of(trial).spec.checkpoint_dir is not None:
         return trial.checkpoint_dir
-    own = f"trial-{trial.number}-{trial.datetime_start:%Y%m%d-%H%M%S-%f}"
+    own = f"trial-{trial.number}-{trial.datetime_start or datetime.datetime.min:%Y%m%d-%H%M%S-%f}"
+    if context_of(trial).lockstep is None:
+        # Outside `optimize`, not every rank knows the study.
+        return Path("lightning_logs", own).absolute()
     return Path("lightning_logs", study_folder(trial.study.study_name), own).absolute()
 
 
 class _TrialEnvironment(ClusterEnvironment):
     """Shows Lightning the trial's ranks as the whole cluster, whatever launched the job."""
 
-    def __init__(self, rank: int, size: int, ranks_per_node: int) -> None:
+    def __init__(
+        self, rank: int, size: int, ranks_per_node: int, folders: CheckpointFolders | None
+    ) -> None:
+        self.folders = folders
         self._rank = rank
         self._size = size
         self._ranks_per_node = ranks_per_node
@@ -113,15 +149,41 @@ class _TrialEnvironment(ClusterEnvironment):
         pass
 
 
-class _TrialStrategy(DDPStrategy):
-    """Takes SIGTERM back from Lightning, whose handler starts a broadcast wherever it lands."""
+def _environment_of(trainer: Any) -> _TrialEnvironment | None:
+    found = getattr(trainer.strategy, "cluster_environment", None)
+    return found if isinstance(found, _TrialEnvironment) else None
 
-    def setup(self, trainer: Trainer) -> None:
-        self._on_sigterm = signal.getsignal(signal.SIGTERM)
-        super().setup(trainer)
 
-    def on_train_start(self) -> None:
-        if threading.current_thread() is threading.main_thread() and self._on_sigterm is not None:
-            signal.signal(signal.SIGTERM, self._on_sigterm)
+# Lightning has no hook for either of these, short of a strategy, which the user may replace. Both
+# leave a Trainer that was not made with `trainer_kwargs` alone.
+def _resume_from_the_trials_folder(connector: Any) -> None:
+    select = connector._select_ckpt_path
 
-    on_validation_start = on_test_start = on_predict_start = on_train_start
+    @functools.wraps(select)
+    def place_and_select(
+        self: Any, state_fn: str, ckpt_path: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        environment = _environment_of(self.trainer)
+        if environment and environment.folders and state_fn == "fit":
+            environment.folders.place(self.trainer, resumes=ckpt_path == "last")
+        return select(self, state_fn, ckpt_path, *args, **kwargs)
+
+    connector._select_ckpt_path = place_and_select
+
+
+def _leave_sigterm_to_us(connector: Any) -> None:
+    """Lightning's handler starts a broadcast wherever it lands, and then exits with code 0."""
+    register = connector.register_signal_handlers
+
+    @functools.wraps(register)
+    def register_outside_trials(self: Any) -> None:
+        if _environment_of(self.trainer) is None:
+            register(self)
+
+    connector.register_signal_handlers = register_outside_trials
+
+
+for _connector in each("trainer.connectors.checkpoint_connector", "_CheckpointConnector"):
+    _resume_from_the_trials_folder(_connector)
+for _connector in each("trainer.connectors.signal_connector", "_SignalConnector"):
+    _leave_sigterm_to_us(_connector)

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from optuna_mn._transport import torch_groups
+import datetime
+
+from optuna_mn._comm.torch import groups as torch_groups
 from optuna_mn.torch._outputs import EpochOutputs, distributed_all_gather
 
 __all__ = ["EpochOutputs", "distributed_all_gather", "world"]
 
 
-def world(backend: str | None = None) -> torch_groups.World:
+def world(
+    backend: str | None = None, *, timeout: datetime.timedelta | float | None = None
+) -> torch_groups.World:
     """Join the job under torchrun, mpiexec or srun, or alone, and return it as a ``comm``.
 
     Collective the first time; later calls return the same object, which has ``rank``, ``size``
@@ -16,7 +20,9 @@ def world(backend: str | None = None) -> torch_groups.World:
     Outside ``optimize`` it is the whole job.
 
     Args:
-        backend: For the default group. By default NCCL where there are GPUs, with the device set
-            from ``local_rank``, and otherwise gloo.
+        backend: For the default group. By default gloo, and where there are GPUs NCCL for their
+            tensors, with the device set from ``local_rank``.
+        timeout: How long the join, and each collective of the default group, may wait: a timedelta
+            or seconds. By default 30 minutes.
     """
-    return torch_groups.world(backend)
+    return torch_groups.world(backend, timeout)

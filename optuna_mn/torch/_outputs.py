@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
+from optuna_mn._comm import transport_for
 from optuna_mn._evaluation import gather
-from optuna_mn._transport import transport_for
 
 
 class EpochOutputs:
@@ -23,10 +24,13 @@ class EpochOutputs:
     """
 
     def __init__(self) -> None:
-        self._batches: dict[str, list[torch.Tensor]] = {}
+        self._batches: dict[str, list[Any]] = {}
 
     def add(self, **tensors: Any) -> None:
-        """Local: keep detached CPU copies. A 0-d tensor counts as a batch of one."""
+        """Local: keep detached CPU copies of tensors, and copies of lists of text.
+
+        A 0-d tensor or a single string counts as a batch of one.
+        """
         if self._batches and tensors.keys() != self._batches.keys():
             raise ValueError(
                 f"This step gave {sorted(tensors)}, but earlier ones gave {sorted(self._batches)}. "
@@ -34,17 +38,18 @@ class EpochOutputs:
             )
         copies = {key: _as_batch(value) for key, value in tensors.items()}
         for key, copy in copies.items():
-            if key in self._batches and copy.shape[1:] != self._batches[key][0].shape[1:]:
+            earlier = next(filter(len, self._batches.get(key, [])), copy)
+            if len(copy) and _form(copy) != _form(earlier):
                 raise ValueError(
-                    f"The samples of {key!r} have the shape {tuple(copy.shape[1:])}, but earlier "
-                    f"ones had {tuple(self._batches[key][0].shape[1:])}. Pad them to one shape, or "
-                    "pass a list to `optuna_mn.gather`."
+                    f"The samples of {key!r} have the shape {_form(copy)}, but earlier ones had "
+                    f"{_form(earlier)}. Pad them to one shape, or pass a list to "
+                    "`optuna_mn.gather`."
                 )
         for key, copy in copies.items():
             self._batches.setdefault(key, []).append(copy)
 
-    def gather(self, comm: Any, *, indices: str | None = None) -> dict[str, torch.Tensor]:
-        """Return the whole validation set's tensors, and start afresh.
+    def gather(self, comm: Any, *, indices: str | None = None) -> dict[str, Any]:
+        """Return the whole validation set's tensors and lists of text, and start afresh.
 
         Collective: every rank gets the same tensors.
 
@@ -53,8 +58,8 @@ class EpochOutputs:
                 sampler's padding is dropped. A key with one row for each step, such as a loss,
                 stays in rank order.
         """
-        whole: dict[str, torch.Tensor] = gather(
-            {key: torch.cat(batches) for key, batches in self._batches.items()}, comm
+        whole: dict[str, Any] = gather(
+            {key: _joined(batches) for key, batches in self._batches.items()}, comm
         )
         if whole and indices is not None:
             if indices not in whole:
@@ -62,11 +67,12 @@ class EpochOutputs:
                     f"`indices` must be one of the keys {sorted(whole)}, not {indices!r}."
                 )
             order = whole[indices]
-            if order.ndim != 1 or order.is_floating_point():
+            if isinstance(order, list) or order.ndim != 1 or order.is_floating_point():
                 raise TypeError(f"{indices!r} must hold one integer for each sample.")
             _, firsts = np.unique(order.numpy(), return_index=True)
             whole = {
-                k: rows[firsts] if len(rows) == len(order) else rows for k, rows in whole.items()
+                k: _picked(rows, firsts) if len(rows) == len(order) else rows
+                for k, rows in whole.items()
             }
         self._batches = {}
         return whole
@@ -100,7 +106,7 @@ def distributed_all_gather(
         shares = [mine]
     else:
         transport = transport_for(dist.group.WORLD if comm is None else comm)
-        shares = transport.gate.from_all("distributed_all_gather", lambda: mine)
+        shares = transport.check_in.from_all("distributed_all_gather", lambda: mine)
     if world_size not in (None, len(shares)):
         raise ValueError(
             f"world_size={world_size}, but the group has {len(shares)} rank(s). Leave it out."
@@ -117,9 +123,36 @@ def distributed_all_gather(
     ]
 
 
-def _as_batch(value: Any) -> torch.Tensor:
+def _is_text(value: Any) -> bool:
+    """Whether it is text, or lists of it, such as several references for each sample."""
+    if isinstance(value, list | tuple):
+        return any(map(_is_text, value))
+    return isinstance(value, str | bytes)
+
+
+def _as_batch(value: Any) -> torch.Tensor | list[Any]:
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OSU":
+        value = value.tolist()
+    if _is_text(value):
+        return [value] if isinstance(value, str | bytes) else deepcopy(list(value))
     copy = torch.as_tensor(value).detach().to("cpu", copy=True)
     return copy if copy.ndim else copy[None]
+
+
+def _form(batch: Any) -> object:
+    return "text" if isinstance(batch, list) else tuple(batch.shape[1:])
+
+
+def _joined(batches: list[Any]) -> Any:
+    # An empty list does not show whether it is one of text.
+    filled = list(filter(len, batches)) or batches[:1]
+    if isinstance(filled[0], list):
+        return [item for batch in filled for item in batch]
+    return torch.cat(filled)
+
+
+def _picked(rows: Any, positions: Any) -> Any:
+    return [rows[position] for position in positions] if isinstance(rows, list) else rows[positions]
 
 
 def _as_numpy(tensor: torch.Tensor) -> Any:

@@ -1,4 +1,4 @@
-"""Two hosts on this machine: network namespaces with their own names, joined by one link."""
+"""Three hosts on this machine: network namespaces with their own names, joined by a switch."""
 
 import contextlib
 import json
@@ -8,7 +8,7 @@ import subprocess
 
 from harness.processes import BIN, wait_until
 
-ADDRESSES = {"node1": "10.77.0.1", "node2": "10.77.0.2"}
+ADDRESSES = {"node1": "10.77.0.1", "node2": "10.77.0.2", "node3": "10.77.0.3"}
 # Left alone, MPI would find that both share a kernel and use shared memory.
 OVER_TCP = {"UCX_TLS": "tcp,self", "FI_PROVIDER": "tcp", "GLOO_SOCKET_IFNAME": "link0"}
 
@@ -38,21 +38,26 @@ exec {self._enter} "$host" sh -c "$*"
             script.chmod(0o755)
 
     def __enter__(self):
-        first, second = (self._prefix + name for name in ADDRESSES)
-        ip("netns", "add", first)
-        ip("netns", "add", second)
-        ip("-n", first, "link", "add", "link0", "type", "veth", "peer", "link0", "netns", second)
+        # The bridge has a namespace of its own, since MPICH fails on a host whose link is one.
+        switch = self._prefix + "switch"
+        ip("netns", "add", switch)
+        ip("-n", switch, "link", "add", "bridge0", "up", "type", "bridge")
         for name, address in ADDRESSES.items():
-            ip("-n", self._prefix + name, "address", "add", f"{address}/24", "dev", "link0")
+            host = self._prefix + name
+            ip("netns", "add", host)
+            ip("-n", switch, "link", "add", name, "type", "veth", "peer", "link0", "netns", host)
+            ip("-n", switch, "link", "set", name, "master", "bridge0", "up")
+            ip("-n", host, "address", "add", f"{address}/24", "dev", "link0")
             for device in ("lo", "link0"):
-                ip("-n", self._prefix + name, "link", "set", device, "up")
+                ip("-n", host, "link", "set", device, "up")
         # The carrier follows up to a second later, and MPI skips a link that lacks it.
-        for namespace in (first, second):
-            wait_until(lambda n=namespace: "state UP" in ip("-n", n, "link", "show", "link0"), 10)
+        for name in ADDRESSES:
+            for space, link in ((self._prefix + name, "link0"), (switch, name)):
+                wait_until(lambda s=space, k=link: "state UP" in ip("-n", s, "link", "show", k), 10)
         return self
 
     def __exit__(self, *exc_info):
-        for name in ADDRESSES:
+        for name in (*ADDRESSES, "switch"):
             for pid in ip("netns", "pids", self._prefix + name).split():
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(int(pid), signal.SIGKILL)
@@ -61,10 +66,14 @@ exec {self._enter} "$host" sh -c "$*"
     def on(self, host, *argv):
         return [self._enter, host, *argv]
 
+    @property
+    def launcher_args(self):
+        """What MPICH's mpiexec needs to reach these hosts."""
+        return ["-launcher", "ssh", "-launcher-exec", str(self._shell), "-iface", "link0"]
+
     def mpiexec(self, ranks_per_host, *argv):
-        how = ["-launcher", "ssh", "-launcher-exec", self._shell, "-iface", "link0"]
-        where = ["-hosts", ",".join(ADDRESSES), "-ppn", ranks_per_host, "-n", 2 * ranks_per_host]
-        return self.on("node1", BIN / "mpiexec", *how, *where, *argv)
+        where = ["-hosts", "node1,node2", "-ppn", ranks_per_host, "-n", 2 * ranks_per_host]
+        return self.on("node1", BIN / "mpiexec", *self.launcher_args, *where, *argv)
 
     def packets(self):
         [link] = json.loads(ip("-n", self._prefix + "node1", "-j", "-s", "link", "show", "link0"))

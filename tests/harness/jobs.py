@@ -24,6 +24,7 @@ from harness.postgres import with_driver
 from harness.processes import Launched, command
 
 LAUNCHERS = {"torch": "torchrun", "torch-mpiexec": "mpich", "torch-alone": "alone"}
+LAUNCHERS |= dict.fromkeys(("cluster-mpi", "cluster-torch", "cluster-chainermn"), "alone")
 
 Error = collections.namedtuple("Error", "type message traceback")
 
@@ -37,6 +38,8 @@ class Result:
     output: str
     exit_code: int | None
     """None if the job is still there for the next script."""
+    ranks: int
+    """On a cluster, `size` counts only the driver."""
 
     @property
     def values(self):
@@ -66,7 +69,7 @@ class Result:
 
     @property
     def notes(self):
-        return [read_notes(self.folder, rank) for rank in range(self.size)]
+        return [read_notes(self.folder, rank) for rank in range(self.ranks)]
 
     @functools.cached_property
     def trials(self):
@@ -121,16 +124,17 @@ class _Pickler(cloudpickle.Pickler):
 
 class Job:
     def __init__(self, kind, size, env=None, argv=None):
-        self.size = size
+        self.ranks = size
+        self.size = 1 if kind.startswith("cluster") else size
         self._home = tempfile.TemporaryDirectory()
         address = f"{self._home.name}/socket"
-        script = ("-m", "harness.rank", address, kind)
+        script = ("-m", "harness.rank", address, kind, str(size))
         with socket.create_server(address, family=socket.AF_UNIX) as listener:
             line = argv(*script) if argv else command(LAUNCHERS.get(kind, kind), size, *script)
             self.launched = Launched(line, self._home.name, env)
             listener.settimeout(90)
             try:
-                accepted = [listener.accept()[0] for _ in range(size)]
+                accepted = [listener.accept()[0] for _ in range(self.size)]
             except TimeoutError:
                 self.launched.kill()
                 raise AssertionError(f"The job did not start.\n{self.launched.output}") from None
@@ -164,7 +168,7 @@ class Job:
                         returned[rank] = value
         has_ended = self._is_last or len(returned) + len(raised) < self.size
         code = self.launched.wait(max(1, deadline - time.monotonic())) if has_ended else None
-        return Result(self._folder, returned, raised, self.size, self._output(), code)
+        return Result(self._folder, returned, raised, self.size, self._output(), code, self.ranks)
 
     def _output(self):
         return (self._folder / "output").read_text(errors="replace") + self.launched.output

@@ -1,6 +1,7 @@
 """A throwaway PostgreSQL server on loopback, and a proxy that misbehaves in front of it."""
 
 import contextlib
+import enum
 import glob
 import itertools
 import os
@@ -13,6 +14,8 @@ import time
 from pathlib import Path
 
 import psycopg2
+
+from harness.processes import wait_until
 
 PASSWORD = "open-sesame-7"
 HOW_TO_GET_ONE = (
@@ -31,9 +34,9 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def with_driver(url):
+def with_driver(url, driver="psycopg2"):
     """Plain Optuna needs the driver spelled out. Other kinds of URL stay as they are."""
-    return url.replace("postgresql:", "postgresql+psycopg2:")
+    return url.replace("postgresql:", f"postgresql+{driver}:")
 
 
 class Postgres:
@@ -80,22 +83,39 @@ class Postgres:
             cursor.execute(sql)
             return cursor.fetchall() if cursor.description else None
 
+    def set_read_only(self, is_read_only):
+        """As a standby is, for new sessions and old ones."""
+        self.query("ALTER SYSTEM SET default_transaction_read_only = " + str(is_read_only))
+        self.query("SELECT pg_reload_conf()")
+        wanted = [("on" if is_read_only else "off",)]
+        wait_until(lambda: self.query("SHOW transaction_read_only") == wanted, 10)
+
     def new_database(self):
         name = f"optuna_{next(self._names)}"
         self.query(f"CREATE DATABASE {name}")
         return f"postgresql://tester:{PASSWORD}@{self._address}:{self.port}/{name}"
 
 
+class Fault(enum.Enum):
+    DROP = "The connection closes before the server gets the request."
+    SWALLOW = "The server gets the request, and the connection closes before its reply."
+    SILENCE = "Nothing more passes, and neither side is told."
+    ORPHAN = "The client's side closes, and the server's stays open."
+
+
 class Proxy:
     """Forwards to the server, adding `delay` to each request.
 
     While `swallow` says yes to a request, the server gets it and the client gets no reply.
+    `fault` may return a `Fault` for a request.
     """
 
-    def __init__(self, port, delay=0.0, swallow=lambda request: False):
+    def __init__(self, port, delay=0.0, swallow=lambda request: False, fault=lambda request: None):
+        self.fault = fault
         self._target = port
         self._delay = delay
         self._swallow = swallow
+        self._closed = threading.Event()
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         threading.Thread(target=self._accept, daemon=True).start()
@@ -104,6 +124,7 @@ class Proxy:
         return direct.replace(f":{self._target}/", f":{self.port}/")
 
     def close(self):
+        self._closed.set()
         with contextlib.suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
@@ -126,8 +147,15 @@ class Proxy:
             with contextlib.suppress(OSError):
                 while request := client.recv(1 << 16):
                     time.sleep(self._delay)
-                    if self._swallow(request):
+                    fault = Fault.SWALLOW if self._swallow(request) else self.fault(request)
+                    if fault in (Fault.DROP, Fault.ORPHAN):
+                        client.shutdown(socket.SHUT_RDWR)
+                    if fault in (Fault.SILENCE, Fault.ORPHAN):
+                        self._closed.wait()
+                    if fault is Fault.SWALLOW:
                         doomed.set()
+                    elif fault:
+                        break
                     server.sendall(request)
                 server.shutdown(socket.SHUT_RDWR)
 

@@ -13,6 +13,8 @@ from multiprocessing.connection import Client
 from pathlib import Path
 
 import optuna_mn
+from optuna_mn._job import liveness
+from optuna_mn._lockstep.watchdog import escalation
 
 
 class Rank:
@@ -61,8 +63,8 @@ class Rank:
 
     def hurry_the_watchdog(self):
         """Shorten the grace before a job is ended, for tests that are not about its length."""
-        optuna_mn._watchdog._TIME_TO_UNWIND = 0.8
-        optuna_mn._watchdog.roll_call.ANSWER_TIME = 0.5
+        escalation.UNWIND_SECONDS, escalation.ANSWER_SECONDS = 0.4, 0.5
+        liveness.MARGIN = 2.5
 
     def wait_for(self, name):
         while not (self.folder / name).exists():
@@ -76,7 +78,7 @@ def note_shared_memory(path):
         file.writelines(set(segments))
 
 
-def serve(address, kind):
+def serve(address, kind, size):
     test = Client(address)
     home = os.getcwd()
     while (request := test.recv()) is not None:

@@ -1,9 +1,11 @@
-"""A one-node Slurm cluster of our own, on the first test host."""
+"""A Slurm cluster of our own on the test hosts, each with two GPUs that are only files."""
 
 import contextlib
 import os
+import stat
 import subprocess
 
+from harness.hosts import ADDRESSES
 from harness.processes import ENV, Launched, wait_until
 
 CONFIG = """\
@@ -12,9 +14,9 @@ SlurmctldHost=node1
 SlurmUser=root
 AuthInfo=socket={home}/munge.socket,cred_expire=5
 StateSaveLocation={home}
-SlurmdSpoolDir={home}/spool
+SlurmdSpoolDir={home}/spool-%n
 SlurmctldPidFile={home}/slurmctld.pid
-SlurmdPidFile={home}/slurmd.pid
+SlurmdPidFile={home}/slurmd-%n.pid
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
@@ -22,8 +24,9 @@ SelectType=select/cons_tres
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 SlurmdParameters=config_overrides
 ReturnToService=2
-NodeName=node1 CPUs=4
-PartitionName=all Nodes=node1 Default=YES
+GresTypes=gpu
+NodeName=node[1-3] CPUs=4 Gres=gpu:2
+PartitionName=all Nodes=node[1-3] Default=YES
 """
 
 
@@ -38,7 +41,9 @@ class Slurm(contextlib.ExitStack):
         (home / "slurm.conf").write_text(CONFIG.format(home=home))
         # Nothing here uses cgroups, and this version's plugin starts without them.
         (home / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
-        (home / "spool").mkdir()
+        (home / "gres.conf").write_text(f"Name=gpu File={home}/gpu[0-1]\n")
+        for gpu in ("gpu0", "gpu1"):
+            os.mknod(home / gpu, stat.S_IFCHR | 0o666, os.stat(os.devnull).st_rdev)
         (home / "munge.key").write_bytes(os.urandom(128))
         (home / "munge.key").chmod(0o600)
         files = [f"--{kind}-file={home}/munge.{kind}" for kind in ("key", "pid", "seed")]
@@ -46,11 +51,13 @@ class Slurm(contextlib.ExitStack):
         wait_until((home / "munge.socket").exists)
         self._serve("slurmctld", "-D")
         # Its own shared memory, since MPICH names segments after job ids, which start at 1 again.
-        self._serve("sh", "-c", "mount -t tmpfs none /dev/shm && exec slurmd -D")
-        wait_until(lambda: self("sinfo", "-h", "-o", "%t") == "idle", 20, "Slurm's node")
+        for host in ADDRESSES:
+            (home / f"spool-{host}").mkdir()
+            self._serve("sh", "-c", "mount -t tmpfs none /dev/shm && exec slurmd -D", host=host)
+        wait_until(lambda: self("sinfo", "-h", "-o", "%t") == "idle", 20, "Slurm's nodes")
 
-    def _serve(self, *argv):
-        self.enter_context(Launched(self._hosts.on("node1", *argv), self._home, self.env))
+    def _serve(self, *argv, host="node1"):
+        self.enter_context(Launched(self._hosts.on(host, *argv), self._home, self.env))
 
     def __call__(self, *argv, cwd=None):
         env = os.environ | ENV | self.env

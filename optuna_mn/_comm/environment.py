@@ -1,0 +1,116 @@
+"""torchrun's variables, such as ``RANK``, from which libraries and children learn their world."""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import os
+import socket
+import weakref
+from collections.abc import Iterator, Mapping
+
+from optuna_mn._comm.transport import Transport
+from optuna_mn._comm.trial_comm import TrialComm
+from optuna_mn._placement import Placement
+
+LOOPBACK = "127.0.0.1"
+
+
+class Environment:
+    """The variables that describe the ranks of a transport, with a rendezvous address of their own.
+
+    Making one is collective. The port stays reserved for as long as this object lives.
+    """
+
+    def __init__(self, ranks: Transport) -> None:
+        hosts = list(dict.fromkeys(ranks.hosts))
+        own_host = ranks.hosts[ranks.rank]
+        address = ""
+        if ranks.rank == 0:
+            address = f"{LOOPBACK if len(hosts) == 1 else _own_address()} {self._reserve_port()}"
+        host, port = ranks.broadcast(address.encode()).decode().split()
+        self._variables = {
+            "RANK": str(ranks.rank),
+            "WORLD_SIZE": str(ranks.size),
+            "LOCAL_WORLD_SIZE": str(ranks.hosts.count(own_host)),
+            "MASTER_ADDR": host,
+            "MASTER_PORT": port,
+        }
+        self._corrections = {
+            "ROLE_RANK": str(ranks.rank),
+            "ROLE_WORLD_SIZE": str(ranks.size),
+            "GROUP_RANK": str(hosts.index(own_host)),
+            "NODE_RANK": str(hosts.index(own_host)),
+            "GROUP_WORLD_SIZE": str(len(hosts)),
+            # No torchrun agent serves this address, so whoever is rank 0 there has to.
+            "TORCHELASTIC_USE_AGENT_STORE": "False",
+        }
+
+    def _reserve_port(self) -> int:
+        # A server that also sets SO_REUSEADDR can listen here, but the kernel offers it to nobody.
+        reservation = socket.socket()
+        weakref.finalize(self, reservation.close)
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("", 0))
+        port: int = reservation.getsockname()[1]
+        return port
+
+    def variables(self, device: int) -> dict[str, str]:
+        """`device` is this rank's index on its host in the whole job, which chooses its GPU."""
+        corrected = {name: value for name, value in self._corrections.items() if name in os.environ}
+        local_rank = os.environ.get("LOCAL_RANK", str(device))
+        return {**self._variables, **corrected, "LOCAL_RANK": local_rank}
+
+    def missing_variables(self, device: int) -> dict[str, str]:
+        return {
+            name: value for name, value in self.variables(device).items() if name not in os.environ
+        }
+
+
+def _own_address() -> str:
+    """This host's address on the network over which the job met, or else its name."""
+    with contextlib.suppress(KeyError, OSError):
+        family, kind, _, _, master = socket.getaddrinfo(
+            os.environ["MASTER_ADDR"], 1, type=socket.SOCK_DGRAM
+        )[0]
+        with socket.socket(family, kind) as probe:
+            # This sends nothing. It only makes the kernel choose a route.
+            probe.connect(master)
+            address: str = probe.getsockname()[0]
+        if not ipaddress.ip_address(address).is_loopback:
+            return address
+    return socket.gethostname()
+
+
+@contextlib.contextmanager
+def _exported(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables.keys() - before.keys():
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+class ExportingComm(TrialComm):
+    """Makes the environment describe the trial's ranks while a trial runs."""
+
+    def __init__(self, comm: object, group: Transport, *, is_whole_job: bool) -> None:
+        super().__init__(comm)
+        self._ranks = group
+        self._is_whole_job = is_whole_job
+        self._environment = Environment(group)
+
+    @contextlib.contextmanager
+    def in_trial(self, placement: Placement) -> Iterator[None]:
+        # Without `RANK`, only the launcher's own variables describe a job, and rightly so.
+        is_needed = "RANK" in os.environ or not self._is_whole_job
+        device = placement.devices[self._ranks.rank]
+        with _exported(self._environment.variables(device) if is_needed else {}):
+            yield
+
+    def rebuild(self) -> None:
+        # A child that the failed trial left behind may still be using the old address.
+        self._environment = Environment(self._ranks)

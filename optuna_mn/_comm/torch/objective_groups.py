@@ -1,0 +1,150 @@
+"""The process groups that an objective makes, with `new_group` or a device mesh.
+
+torch keeps every group, with its threads and sockets, until it is destroyed. This module relies on
+torch's private registry of them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import inspect
+import json
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed import device_mesh, distributed_c10d
+
+from optuna_mn._comm.torch import breaking, dtensor_caches
+from optuna_mn._comm.transport import Transport
+
+# Everything that makes a group goes through one of these.
+_CONSTRUCTORS = (
+    (distributed_c10d, "_new_group_with_tag"),
+    (device_mesh, "split_group"),
+    (dist, "split_group"),
+)
+
+
+class ObjectiveGroups:
+    """The groups that have been made since this object was."""
+
+    def __init__(self, ranks: Transport) -> None:
+        self._ranks = ranks
+        self._older = {group.group_name for group in breaking.registered()}
+        self._all_made_one = False
+
+    def alive(self) -> breaking.Groups:
+        """From any thread."""
+        groups = breaking.registered(self._older)
+        return {group: kind for group, kind in groups.items() if group is not dist.group.WORLD}
+
+    @contextlib.contextmanager
+    def in_trial(self) -> Iterator[None]:
+        """Collective: guard the making of groups, and afterwards free those that nobody holds."""
+        before = self._names()
+        with contextlib.ExitStack() as undo:
+            for module, name in _CONSTRUCTORS:
+                undo.callback(setattr, module, name, getattr(module, name))
+                setattr(module, name, self._checking_in(getattr(module, name)))
+            yield
+        if self._all_made_one or self._names() - before:
+            self._free_unused()
+
+    def destroy_all(self) -> None:
+        """Collective, after `breaking.fail_everything`."""
+        self._destroy(self._names())
+        self._all_made_one = False
+
+    def start_afresh(self) -> None:
+        """Call this when the default group has been replaced, which destroys all others."""
+        self._older.clear()
+        self._all_made_one = False
+
+    def _checking_in(self, construct: Callable[..., Any]) -> Callable[..., Any]:
+        """A rank that waits to connect to a failed one cannot be freed, so it must never begin."""
+        trials_thread = threading.current_thread()
+
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            check_in, make = self._ranks.check_in, functools.partial(construct, *args, **kwargs)
+            arguments = inspect.signature(construct).bind(*args, **kwargs).arguments
+            may_meet = check_in.in_optimize and threading.current_thread() is trials_thread
+            if not (may_meet and self._is_called_by_all(arguments)):
+                return make()
+
+            def begin() -> Any:
+                self._all_made_one = True
+                return make()
+
+            group = check_in.run("new_group", begin)
+            # A rank that broke the new group at once would strand those still connecting to it.
+            return check_in.run("new_group (connected)", lambda: group)
+
+        return guarded
+
+    def _is_called_by_all(self, arguments: dict[str, Any]) -> bool:
+        """Whether torch requires every rank of the trial to make a call with these arguments."""
+        callers = dist.get_world_size(arguments.get("parent_pg"))
+        if arguments.get("use_local_synchronization") and arguments.get("ranks") is not None:
+            callers = len(arguments["ranks"])
+        return callers == self._ranks.size == dist.get_world_size()
+
+    def _names(self) -> set[str]:
+        return {group.group_name for group in self.alive()}
+
+    def _free_unused(self) -> None:
+        dtensor_caches.clear()
+        if self._held():
+            gc.collect()
+        held = self._held()
+        if self._all_made_one:
+            shares = self._ranks.allgather(json.dumps(sorted(held)).encode())
+            held = {name for share in shares for name in json.loads(share)}
+        else:
+            # Not every rank is here to agree, and NCCL would wait for a rank that keeps its group.
+            held |= {group.group_name for group, kind in self.alive().items() if "nccl" in kind}
+        self._all_made_one = False
+        self._destroy(self._names() - held)
+
+    def _held(self) -> set[str]:
+        """The groups to which something other than torch's registry refers."""
+        world = distributed_c10d._world
+        registries: list[Any] = [world.pg_map, world.pg_names, world.pg_group_ranks]
+        registries += [world.pg_backend_config, world.pg_to_tag, *world.tags_to_pg.values()]
+        # The first object shows how many references the counting itself adds.
+        groups: list[Any] = [object(), *self.alive()]
+        overhead, *counts = [sys.getrefcount(group) for group in groups]
+        held = {
+            group.group_name
+            for group, count in zip(groups[1:], counts, strict=True)
+            if count - overhead > sum(group in registry for registry in registries)
+        }
+        # A mesh may know its groups only by name.
+        for mesh in gc.get_referrers(device_mesh.DeviceMesh):
+            if type(mesh) is device_mesh.DeviceMesh:
+                held.update(getattr(mesh, "_dim_group_names", ()))
+        return held
+
+    def _destroy(self, names: set[str]) -> None:
+        # In one order on all ranks, since destroying an NCCL group waits for its other members.
+        for group in sorted(self.alive(), key=lambda group: group.group_name):
+            if (name := group.group_name) in names:
+                dist.destroy_process_group(group)
+                distributed_c10d._world.pg_names[_Destroyed()] = name  # type: ignore[index]
+
+
+class _Destroyed:
+    """Keeps a destroyed group's place among torch's names, until the default group is destroyed.
+
+    torch derives some names from the number of groups. A name that came up again would find the
+    old group's addresses in the store.
+    """
+
+    def shutdown(self) -> None:
+        pass
+
+    abort = shutdown

@@ -1,0 +1,1 @@
+"""Joining a search and its trials inside a launched job."""

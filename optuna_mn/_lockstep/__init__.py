@@ -1,0 +1,1 @@
+"""Running one trial on its ranks. Nothing here knows about a database."""

@@ -1,0 +1,83 @@
+"""Giving each trial its checkpoint folder. The layout is in ``docs/stored-format.md``."""
+
+from __future__ import annotations
+
+import os
+import re
+import uuid
+from pathlib import Path
+
+import optuna
+from optuna.trial import FrozenTrial
+
+from optuna_mn._storage import internals
+from optuna_mn._storage.folders import study_folder
+
+_STUDY_ATTR = "optuna_mn:id"
+_TRIAL_ATTR = "optuna_mn:checkpoint"
+_WELL_FORMED = re.compile(r"[\w-]+/trial-\d+", re.ASCII)
+
+
+def made(checkpoint_dir: str | os.PathLike[str]) -> Path:
+    """The folder that the user has named, which then exists."""
+    folder = Path(checkpoint_dir).expanduser().absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise type(error)(
+            f"`checkpoint_dir` must be a folder that you may write, but {folder} cannot be made: "
+            f"{error.strerror}."
+        ) from None
+    return folder
+
+
+def assign_folder(study: optuna.Study, trial: FrozenTrial) -> str:
+    """The trial's folder, relative to ``checkpoint_dir``. A retry inherits it as an attribute."""
+    if inherited := folder_of(trial):
+        return inherited
+    storage, study_id = internals.storage_of(study), internals.study_id(study)
+    # The name is not enough: another database, or a study since deleted, may have used it.
+    token = storage.get_study_system_attrs(study_id).get(_STUDY_ATTR)
+    if token is None:
+        token = uuid.uuid4().hex
+        # Jobs that start together overwrite each other's token, so each also has its own key.
+        storage.set_study_system_attr(study_id, f"{_STUDY_ATTR}:{token}", token)
+        storage.set_study_system_attr(study_id, _STUDY_ATTR, token)
+    folder = f"{study_folder(study.study_name, token)}/trial-{trial.number}"
+    storage.set_trial_system_attr(internals.trial_id(trial), _TRIAL_ATTR, folder)
+    return folder
+
+
+def folder_of(trial: FrozenTrial) -> str | None:
+    """The folder that the trial names, if that cannot lead out of ``checkpoint_dir``."""
+    named = trial.system_attrs.get(_TRIAL_ATTR)
+    return named if isinstance(named, str) and _WELL_FORMED.fullmatch(named) else None
+
+
+def study_folders(study: optuna.Study) -> list[str]:
+    """The folders in ``checkpoint_dir`` that are this study's own, with the current one first."""
+    attrs = internals.storage_of(study).get_study_system_attrs(internals.study_id(study))
+    tokens = (attrs[key] for key in sorted(attrs) if key.startswith(_STUDY_ATTR))
+    return list(dict.fromkeys(study_folder(study.study_name, token) for token in tokens))
+
+
+def existing_folder(trial: FrozenTrial, checkpoint_dir: Path | None) -> Path:
+    if checkpoint_dir is None:
+        raise ValueError(
+            "This study was opened without `checkpoint_dir`. Pass the one that the search had to "
+            "`optuna_mn.create_study` or `load_study`."
+        )
+    named = folder_of(trial)
+    if named is None:
+        raise ValueError(
+            f"Trial {trial.number} has no checkpoint folder: it has not started, was added with "
+            "`add_trial`, or ran without `checkpoint_dir`. `study.rerun` trains it again."
+        )
+    folder = checkpoint_dir / named
+    if not folder.is_dir():
+        raise FileNotFoundError(
+            f"The folder of trial {trial.number}, {folder}, does not exist. It was deleted, as by "
+            "`keep_checkpoints`, or the trial never used it, or the search had another "
+            "`checkpoint_dir`. `study.rerun` trains the trial again."
+        )
+    return folder

@@ -1,0 +1,210 @@
+"""``keep_checkpoints``: which trials' folders are no longer needed.
+
+An old view of the study is safe to decide on. A finished trial stays finished, and one that has
+been beaten stays beaten.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import logging
+import numbers
+import os
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.study import StudyDirection
+from optuna.trial import FrozenTrial, TrialState
+
+from optuna_mn._log import logger
+from optuna_mn._search import checkpoints
+from optuna_mn._search.deleting import Deleter
+from optuna_mn._search.recovery import SAVED_ATTR
+from optuna_mn._storage import internals, retries
+from optuna_mn._storage.follower import Follower
+from optuna_mn._storage.rescue import Rescue
+
+
+@dataclasses.dataclass(frozen=True)
+class Keep:
+    count: int
+    warns: bool = True
+    """In a job with groups, only rank 0 warns of a folder that cannot be deleted."""
+
+    @classmethod
+    def checked(cls, count: Any, *, has_checkpoints: bool) -> Keep | None:
+        if count is None:
+            return None
+        message = f"`keep_checkpoints` must be a whole number, 1 or more, or None; got {count!r}."
+        if isinstance(count, bool) or not isinstance(count, numbers.Integral):
+            raise TypeError(message)
+        if int(count) < 1:
+            raise ValueError(message)
+        if not has_checkpoints:
+            raise ValueError(
+                "`keep_checkpoints` deletes trials' folders, so it needs `checkpoint_dir`."
+            )
+        return cls(int(count))
+
+
+class Ranking:
+    """The best of the complete trials that it has been shown."""
+
+    def __init__(self, count: int, directions: Sequence[StudyDirection]) -> None:
+        self._count = count
+        self._signs = [-1 if each == StudyDirection.MAXIMIZE else 1 for each in directions]
+        self._best: list[tuple[bool, tuple[float, ...], int]] = []
+        """For each trial: whether it is infeasible, its values to minimise, and its number."""
+
+    @property
+    def numbers(self) -> set[int]:
+        return {number for _, _, number in self._best}
+
+    def add(self, trial: FrozenTrial) -> None:
+        is_infeasible = not all(value <= 0 for value in trial.constraints.values())
+        losses = tuple(sign * value for sign, value in zip(self._signs, trial.values, strict=True))
+        new = (is_infeasible, losses, trial.number)
+        if len(self._signs) == 1:
+            self._best = sorted([*self._best, new])[: self._count]
+        elif not any(_dominates(old, new) for old in self._best):
+            self._best = [*(old for old in self._best if not _dominates(new, old)), new]
+
+
+def _dominates(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
+    if a[0] != b[0]:
+        return bool(b[0])
+    return a[1] != b[1] and all(x <= y for x, y in zip(a[1], b[1], strict=True))
+
+
+class Keeper:
+    """One thread uses it. `refresh` brings the study's view of other jobs' trials up to date."""
+
+    def __init__(
+        self,
+        study: optuna.Study,
+        checkpoint_dir: Path,
+        keep: Keep,
+        saved: Rescue,
+        retry: retries.Retry | None,
+        refresh: Callable[[], None],
+    ) -> None:
+        self._study = study
+        self._root = checkpoint_dir
+        self._saved = saved
+        self._callback = internals.stale_callback(internals.storage_of(study)) or retry
+        self._refresh = refresh
+        self._ranking = Ranking(keep.count, study.directions)
+        self._follower = Follower(study)
+        self._news: collections.deque[FrozenTrial] = collections.deque()
+        self._unfinished: dict[int, str | None] = {}
+        """The folder that each of them names, by the trial's number."""
+        self._users: collections.Counter[str | None] = collections.Counter()
+        """How many unfinished trials name each folder."""
+        self._finished: set[int] = set()
+        self._finished_in: dict[str, list[FrozenTrial]] = collections.defaultdict(list)
+        self._log_level = logging.WARNING if keep.warns else logging.DEBUG
+        self._deleter = Deleter(self._log_level)
+        self._has_warned = False
+
+    def sweep(self, running_here: Collection[FrozenTrial] = ()) -> None:
+        """Start deleting what is no longer needed. No error here costs a trial.
+
+        Another job may have taken a trial in `running_here` for lost, and finished its retry.
+        """
+        try:
+            unneeded = self._unneeded(running_here, saved=[])
+            if any(t.state == TrialState.FAIL for f in unneeded for t in self._finished_in[f]):
+                # A saved result's file goes after the result is stored, so files are read first.
+                saved = self._saved.files()
+                self._refresh()
+                unneeded &= self._unneeded(running_here, saved)
+            for folder in sorted(unneeded):
+                self._deleter.delete(self._root / folder)
+        except Exception as error:
+            if not self._has_warned:
+                self._has_warned = True
+                logger.log(self._log_level, f"No checkpoint folder is deleted for now: {error}")
+
+    def finish(self) -> None:
+        """Sweep with what other jobs have finished, and wait until the folders are gone."""
+        self._refresh()
+        self.sweep()
+        self._deleter.wait()
+
+    def _unneeded(self, running_here: Collection[FrozenTrial], saved: Sequence[Path]) -> set[str]:
+        parents = checkpoints.study_folders(self._study)
+        self._catch_up()
+        kept = self._ranking.numbers
+        with contextlib.suppress(ValueError):
+            if len(self._study.directions) == 1:
+                # Among equal trials, storages differ in which they call the best.
+                kept.add(self._study.best_trial.number)
+        return {
+            folder
+            for folder in self._on_disk(parents)
+            if (trials := self._finished_in.get(folder))
+            if not self._is_in_use(folder, running_here)
+            if not any(trial.number in kept for trial in trials)
+            if not self._awaits_retry(trials) and not self._awaits_result(trials, saved)
+        }
+
+    def _catch_up(self) -> None:
+        self._news.extend(self._follower.news())
+        # If a trial raises, it and those after it stay here, so nothing is decided without them.
+        while self._news:
+            self._take_in(self._news[0])
+            self._news.popleft()
+
+    def _take_in(self, trial: FrozenTrial) -> None:
+        if trial.number in self._finished:
+            return
+        folder = checkpoints.folder_of(trial)
+        if trial.state == TrialState.COMPLETE:
+            self._ranking.add(trial)
+        if trial.number in self._unfinished:
+            self._users[self._unfinished.pop(trial.number)] -= 1
+        if trial.state.is_finished():
+            self._finished.add(trial.number)
+            if folder:
+                self._finished_in[folder].append(trial)
+        else:
+            self._unfinished[trial.number] = folder
+            self._users[folder] += 1
+
+    def _is_in_use(self, folder: str, running_here: Collection[FrozenTrial]) -> bool:
+        # A trial that has just started may not have stored its folder yet.
+        owner = int(folder.rpartition("-")[2])
+        if self._users[folder] or owner in self._unfinished:
+            return True
+        return any(t.number == owner or checkpoints.folder_of(t) == folder for t in running_here)
+
+    def _on_disk(self, parents: Sequence[str]) -> Iterator[str]:
+        for parent in parents:
+            with contextlib.suppress(FileNotFoundError):
+                yield from (f"{parent}/{name}" for name in os.listdir(self._root / parent))
+
+    def _awaits_retry(self, trials: Sequence[FrozenTrial]) -> bool:
+        """`trials` are the finished ones that share a folder."""
+        settled = retries.retried_numbers(trials) | {t.system_attrs.get(SAVED_ATTR) for t in trials}
+        lost = (t for t in trials if retries.was_lost(t) and t.number not in settled)
+        return any(map(self._would_retry, lost))
+
+    def _would_retry(self, lost: FrozenTrial) -> bool:
+        """Without a callback that is known here, a later job may still do it."""
+        callback = self._callback
+        if isinstance(callback, retries.Retry):
+            return len(lost.system_attrs.get(retries.HISTORY_ATTR, ())) < callback.max_retries
+        if callback is None or not retries.only_retries(callback):
+            return True
+        return retries.retry_from(callback, lost) is not None
+
+    def _awaits_result(self, trials: Sequence[FrozenTrial], saved: Sequence[Path]) -> bool:
+        return any(
+            path.stem.endswith(f"-{trial.number}") and self._saved.is_of(path, trial)
+            for path in saved
+            for trial in trials
+        )

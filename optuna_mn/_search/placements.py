@@ -1,0 +1,98 @@
+"""The record of where and when each trial ran. The format is in ``docs/stored-format.md``."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from optuna.trial import FrozenTrial, Trial, TrialState
+
+from optuna_mn._failure import FAILURE_ATTR
+from optuna_mn._storage import internals
+from optuna_mn._storage.retries import HISTORY_ATTR
+
+PLACEMENT_ATTR = "optuna_mn:placement"
+
+
+@dataclasses.dataclass(frozen=True)
+class Period:
+    """One call of ``optimize``: when it began, and how many slots it had."""
+
+    began: float
+    slots: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Stretch:
+    """A time for which a trial ran on the same slots. Times are seconds since the epoch."""
+
+    slots: tuple[tuple[str, int], ...]
+    period: Period
+    start: float
+    end: float | None = None
+    """None while it lasts, and for the last one, which ends with the trial."""
+
+
+def record(trial: Trial, stretches: Iterable[Stretch]) -> None:
+    stored = []
+    for stretch in stretches:
+        hosts: dict[str, list[int]] = {}
+        for host, device in stretch.slots:
+            hosts.setdefault(host, []).append(device)
+        period = [stretch.period.began, stretch.period.slots]
+        stored.append(
+            {"start": stretch.start, "end": stretch.end, "hosts": hosts, "period": period}
+        )
+    trial.storage.set_trial_system_attr(internals.trial_id(trial), PLACEMENT_ATTR, stored)
+
+
+def size_of(trial: FrozenTrial) -> int | None:
+    """How many ranks the trial last had, if that was recorded."""
+    stretches = _recorded(trial)
+    return len(stretches[-1].slots) if stretches else None
+
+
+def stretches_of(trial: FrozenTrial, now: float) -> list[Stretch]:
+    """The trial's stretches, each with its end. One whose job was killed has no known end."""
+    stretches = _recorded(trial)
+    failure = trial.user_attrs.get(FAILURE_ATTR)
+    if isinstance(failure, dict) and failure.get("type") == "HeartbeatLapsed":
+        return [stretch for stretch in stretches if stretch.end is not None]
+    end = trial.datetime_complete.timestamp() if trial.datetime_complete else now
+    return [
+        dataclasses.replace(stretch, end=max(stretch.start, stretch.end or end))
+        for stretch in stretches
+    ]
+
+
+def share_in_trials(stretches: Sequence[Stretch]) -> float | None:
+    """The share of slot time that these took, from each period's beginning to its last end."""
+    used, ends = 0.0, dict[Period, float]()
+    for stretch in stretches:
+        end = stretch.end or stretch.start
+        used += len(stretch.slots) * (end - stretch.start)
+        ends[stretch.period] = max(end, ends.get(stretch.period, end))
+    whole = sum(period.slots * (end - period.began) for period, end in ends.items())
+    return min(1.0, used / whole) if whole > 0 else None
+
+
+def _recorded(trial: FrozenTrial) -> list[Stretch]:
+    if trial.state == TrialState.WAITING or trial.datetime_start is None:
+        return []
+    try:
+        stretches = list(map(_parse, trial.system_attrs.get(PLACEMENT_ATTR, ())))
+    except (TypeError, KeyError, ValueError, AttributeError):
+        return []
+    # A retry holds the record of the attempt before it, until it gets slots of its own.
+    is_retry = HISTORY_ATTR in trial.system_attrs
+    # Some databases round the time to seconds.
+    started = trial.datetime_start.timestamp() - 1
+    return [] if is_retry and stretches and stretches[0].start < started else stretches
+
+
+def _parse(stored: dict[str, Any]) -> Stretch:
+    slots = tuple((str(host), int(n)) for host, devices in stored["hosts"].items() for n in devices)
+    (began, count), end = stored["period"], stored["end"]
+    period = Period(float(began), int(count))
+    return Stretch(slots, period, float(stored["start"]), None if end is None else float(end))

@@ -1,0 +1,193 @@
+"""Making up for what a job could not store: its results, and the retries of its lost trials."""
+
+from __future__ import annotations
+
+import copy
+import datetime
+import json
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import optuna
+from optuna.exceptions import UpdateFinishedTrialError
+from optuna.trial import FrozenTrial, TrialState
+
+from optuna_mn._failure import FAILURE_ATTR, Failure
+from optuna_mn._log import logger
+from optuna_mn._storage import internals, rescue, retries
+from optuna_mn._storage.write_behind.backend import Backend
+from optuna_mn._storage.write_behind.buffer import Buffer
+from optuna_mn._storage.write_behind.commands import End, Write, writes_of
+from optuna_mn.exceptions import DatabaseOutageError
+
+SAVED_ATTR = "optuna_mn:result_of"
+
+# The failures that are the database's fault. Release 0.1.0 called an outage "Outage".
+_OF_THE_DATABASE = ("Outage", "DatabaseOutageError", "StorageInternalError")
+_CUT_SHORT = Failure(
+    None, None, "DatabaseOutageError", "The job lost the database in mid-trial.", interrupted=True
+)
+_NOT_NEEDED = Failure(None, None, "RetryNotNeeded", "The lost trial's result has been added.")
+
+
+class Recovery:
+    """Every step may be cut short and repeated, and several jobs may take it at once."""
+
+    def __init__(
+        self, study: optuna.Study, saved: rescue.Rescue, retry: retries.Retry | None = None
+    ) -> None:
+        """`retry` serves for a storage that has no callback of its own for lost trials."""
+        self._study = study
+        self._study_id = internals.study_id(study)
+        self._saved = saved
+        self._callback = internals.stale_callback(internals.storage_of(study)) or retry
+        self._warned_of: set[Path] = set()
+
+    def fail(self, trial_id: int, failure: Failure) -> None:
+        """End a trial whose worker is gone, and have it run again if it was interrupted."""
+        record = Write(trial_id, "user", FAILURE_ATTR, failure.record())
+        self._end(trial_id, [record], End(TrialState.FAIL, None))
+        if failure.interrupted:
+            self.retry(trial_id)
+
+    def retry(self, trial_id: int) -> None:
+        """Call the storage's callback for a lost trial, which has been marked as failed."""
+        if self._callback is None:
+            return
+        lost = copy.deepcopy(internals.storage_of(self._study).get_trial(trial_id))
+        lost.user_attrs.pop(FAILURE_ATTR, None)
+        if not retries.only_retries(self._callback):
+            self._callback(self._study, lost)
+        elif retry := retries.retry_from(self._callback, lost):
+            self._add_once(retry, retries.HISTORY_ATTR)
+
+    def queue_missing_retries(self) -> None:
+        """A job may have been killed between storing a failure and storing its retry."""
+        if self._callback is None or not retries.only_retries(self._callback):
+            return
+        trials = self._trials()
+        results = {trial.system_attrs.get(SAVED_ATTR) for trial in trials}
+        for lost in retries.lacking_a_retry(trials, self._callback):
+            if lost.number not in results:
+                self.retry(internals.trial_id(lost))
+
+    def add_saved(self, numbers: Collection[int] | None = None) -> None:
+        """Add the study's saved trials, or only those with these numbers."""
+        for path in self._saved.files():
+            if numbers is not None and not any(path.stem.endswith(f"-{n}") for n in numbers):
+                continue
+            try:
+                with rescue.opened(path) as saved:
+                    if saved is not None:
+                        self._add(path, saved)
+            except DatabaseOutageError:
+                raise
+            except Exception as error:
+                if path not in self._warned_of:
+                    self._warned_of.add(path)
+                    logger.warning(f"The saved trial {path} is left alone: {error}")
+
+    def _add(self, path: Path, saved: FrozenTrial) -> None:
+        row = self._row_of(path, saved)
+        try:
+            is_new = self._add_to(row, saved)
+        except UpdateFinishedTrialError:
+            # Its heartbeat has lapsed just now.
+            is_new = self._add_to(self._row_of(path, saved), saved)
+        rescue.remove(path)
+        did = "was added to the study" if is_new else "is in the study already"
+        logger.warning(f"Trial {saved.number}, saved in {path}, {did}. The file is deleted.")
+
+    def _row_of(self, path: Path, saved: FrozenTrial) -> FrozenTrial:
+        if isinstance(storage := internals.storage_of(self._study), Buffer):
+            storage.refresh()
+        row = next((trial for trial in self._trials() if trial.number == saved.number), None)
+        if row is None or not self._saved.is_of(path, row):
+            raise ValueError("no trial of this study has its number and its start time.")
+        if not _has_all_of(saved.params, row.params):
+            raise ValueError(f"its parameters are not those of this study's trial {row.number}.")
+        n_values = len(saved.values or ())
+        if (n_values or saved.state == TrialState.COMPLETE) and n_values != len(
+            self._study.directions
+        ):
+            raise ValueError(f"it has {n_values} values, which is not one for each objective.")
+        return row
+
+    def _add_to(self, row: FrozenTrial, saved: FrozenTrial) -> bool:
+        """Return whether the study lacked the trial."""
+        if row.state == TrialState.RUNNING:
+            self._finish(row, saved)
+            return True
+        if saved.state == TrialState.FAIL or row.state != TrialState.FAIL:
+            return False
+        later = [trial for trial in self._trials() if trial.number > row.number]
+        is_new = not any(_holds_result(trial, saved) for trial in later)
+        result = copy.copy(saved)
+        result.system_attrs = saved.system_attrs | {SAVED_ATTR: row.number}
+        # The row is closed for good, so a retry that still waits takes the result in its place.
+        if (retry_id := self._claim_retry(row, later)) is None:
+            result.datetime_start = row.datetime_start
+            result.datetime_complete = _end_time(row, saved)
+            return is_new and self._add_once(result, SAVED_ATTR)
+        if is_new:
+            result.system_attrs.pop(retries.HISTORY_ATTR, None)
+            self._end(retry_id, writes_of(result, retry_id), End(saved.state, saved.values))
+        else:
+            self.fail(retry_id, _NOT_NEEDED)
+        return is_new
+
+    def _finish(self, row: FrozenTrial, saved: FrozenTrial) -> None:
+        trial_id = internals.trial_id(row)
+        if saved.state == TrialState.FAIL:
+            record = saved.user_attrs.setdefault(FAILURE_ATTR, _CUT_SHORT.record())
+            record["interrupted"] |= record["type"] in _OF_THE_DATABASE
+        end = End(saved.state, saved.values, _end_time(row, saved))
+        self._end(trial_id, writes_of(saved, trial_id), end)
+        if retries.was_lost(saved):
+            self.retry(trial_id)
+
+    def _claim_retry(self, row: FrozenTrial, later: Sequence[FrozenTrial]) -> int | None:
+        storage = internals.storage_of(self._study)
+        for trial in later:
+            is_retry = row.number in trial.system_attrs.get(retries.HISTORY_ATTR, ())
+            if is_retry and trial.state == TrialState.WAITING:
+                trial_id = internals.trial_id(trial)
+                if storage.set_trial_state_values(trial_id, TrialState.RUNNING):
+                    return trial_id
+        return None
+
+    def _end(self, trial_id: int, writes: Sequence[Write], end: End) -> None:
+        if isinstance(storage := internals.storage_of(self._study), Buffer):
+            storage.end_with(trial_id, writes, end)
+        else:
+            Backend(storage, self._study_id, self._study.study_name).store(trial_id, writes, end)
+
+    def _add_once(self, trial: FrozenTrial, unique_attr: str) -> bool:
+        if isinstance(storage := internals.storage_of(self._study), Buffer):
+            return storage.add_once(trial, unique_attr)
+        storage.create_new_trial(self._study_id, trial)
+        return True
+
+    def _trials(self) -> list[FrozenTrial]:
+        return self._study.get_trials(deepcopy=False)
+
+
+def _end_time(row: FrozenTrial, saved: FrozenTrial) -> datetime.datetime:
+    """When the file was written, unless its file system's clock is behind."""
+    return max(filter(None, (row.datetime_start, saved.datetime_complete)))
+
+
+def _holds_result(trial: FrozenTrial, saved: FrozenTrial) -> bool:
+    if trial.system_attrs.get(SAVED_ATTR) == saved.number:
+        return trial.state.is_finished()
+    # The script in release 0.1.0's manual added a copy that starts and ends at the same moment.
+    return (
+        trial.datetime_start == trial.datetime_complete
+        and (trial.state, trial.values) == (saved.state, saved.values)
+        and _has_all_of(trial.params, saved.params)
+    )
+
+
+def _has_all_of(params: dict[str, object], others: dict[str, object]) -> bool:
+    """It compares texts, so that NaN equals itself."""
+    return all(json.dumps(params.get(name)) == json.dumps(each) for name, each in others.items())

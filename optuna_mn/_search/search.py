@@ -1,0 +1,188 @@
+"""The decisions of one call of ``optimize``: whether a trial starts, and what its end means."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import enum
+import math
+from collections.abc import Collection, Sequence
+
+from optuna.exceptions import UpdateFinishedTrialError
+from optuna.trial import FrozenTrial, Trial, TrialState
+
+from optuna_mn._failure import Failure
+from optuna_mn._log import logger
+from optuna_mn._options import Callback
+from optuna_mn._outcome import Completed, Failed, Outcome, Pruned
+from optuna_mn._search import answers
+from optuna_mn._search.store import TrialStore
+from optuna_mn._stack import call_out
+from optuna_mn._storage import internals
+from optuna_mn._trial_spec import Answer, TrialCall, TrialSpec
+
+RETRY_PAUSE = 0.25
+"""Seconds to leave before asking again after `NoTrial.NOT_YET`."""
+
+_WAITING = (
+    "The last trials of {} are running in another job. Waiting until they finish, or until their "
+    "heartbeats lapse and they can be run again."
+)
+
+
+class NoTrial(enum.Enum):
+    TOTAL_REACHED = enum.auto()
+    """The study has `total_trials`, or every point of an exhaustive sampler."""
+    NOT_YET = enum.auto()
+    """The running trials will reach that total, unless one of them fails."""
+
+
+@dataclasses.dataclass(frozen=True)
+class RunningTrial:
+    trial: Trial
+    spec: TrialSpec
+
+    def answer(self, call: TrialCall) -> Answer:
+        return answers.answer(self.trial, call)
+
+
+@dataclasses.dataclass(frozen=True)
+class EndedTrial:
+    frozen: FrozenTrial
+    uncaught: Failure | None
+    """The trial's failure, if `catch` does not cover it."""
+
+
+class Search:
+    """Any number of its trials may run at once. One thread calls it, inside `store.optimizing`.
+
+    `rank` only labels the failures that arise here, such as a sampler's.
+    """
+
+    def __init__(
+        self,
+        store: TrialStore,
+        total_trials: int | None,
+        callbacks: Sequence[Callback],
+        rank: int | None,
+    ) -> None:
+        self._store = store
+        self._total = total_trials
+        self._callbacks = callbacks
+        self._rank = rank
+        self._running: set[int] = set()
+        self._warnings: set[str] = set()
+
+    @property
+    def was_stopped(self) -> bool:
+        """Whether a sampler or a callback has called ``study.stop()``."""
+        return internals.was_stopped(self._store.study)
+
+    def start(
+        self, beside: Collection[int] = (), *, in_turn: bool = False
+    ) -> RunningTrial | NoTrial:
+        """Start a trial, if `total_trials` allows.
+
+        Args:
+            beside: The numbers of the trials that other searches of the same job are running.
+            in_turn: Those searches wait to start their trials until this call returns.
+        """
+        room = self.room(beside)
+        if room is None:
+            return NoTrial.TOTAL_REACHED
+        return self.begin(in_turn=in_turn) if room else NoTrial.NOT_YET
+
+    def room(self, beside: Collection[int] = ()) -> float | None:
+        """How many more trials `total_trials` allows for now, or None if it has been reached."""
+        ours = self._running.union(beside)
+        self._store.refresh()
+        self._store.retry_lapsed(ours)
+        if self._store.is_exhausted and not self._store.has_waiting_retry():
+            if self._store.count_elsewhere(ours):
+                self._warn_once(_WAITING.format("the search space"))
+                return 0
+            return 0 if self._running else None
+        # An exhaustive sampler that has run out may still owe a retry, and no more.
+        most = 1 if self._store.is_exhausted else math.inf
+        if self._total is None:
+            return most
+        done, expected = self._store.count(ours)
+        if done >= self._total:
+            return None
+        if done + expected >= self._total and expected > len(ours):
+            self._warn_once(_WAITING.format("`total_trials`"))
+        return min(most, max(0, self._total - done - expected))
+
+    def begin(self, *, in_turn: bool = False) -> RunningTrial:
+        """Start a trial for which there is `room`."""
+        trial_id = self._store.claim()
+        try:
+            trial, folder = self._store.prepare(trial_id, in_turn=in_turn)
+            running = RunningTrial(trial, answers.spec_of(trial, folder))
+        except BaseException as error:
+            self._store.abandon_after(error, self._rank, trial_id)
+            raise
+        self._running.add(running.spec.number)
+        return running
+
+    def finish(
+        self, running: RunningTrial, outcome: Outcome, differing_call: str | None = None
+    ) -> EndedTrial:
+        """Store and log the trial's end. At `differing_call`, its ranks gave different values."""
+        if differing_call:
+            self._warn_once(
+                f"The ranks gave different values ({differing_call}), and rank 0's counts. "
+                "To average over the ranks, use `optuna_mn.mean(value, comm)`."
+            )
+        outcome = self.acceptable(outcome)
+        self._running.discard(running.spec.number)
+        try:
+            stored = self._store.finish(running.trial, outcome)
+        except BaseException as error:
+            self._store.abandon_after(error, self._rank, running.spec.trial_id)
+            raise
+        frozen = self._store.frozen(running.trial)
+        self._log(frozen, stored)
+        if not isinstance(outcome, Failed) or outcome.failure.caught:
+            return EndedTrial(frozen, None)
+        # A call that was refused because another worker ended the trial is not the user's error.
+        was_refused = stored is None and outcome.failure.type == UpdateFinishedTrialError.__name__
+        return EndedTrial(frozen, None if was_refused else outcome.failure)
+
+    def acceptable(self, outcome: Outcome) -> Outcome:
+        """`outcome`, or a caught failure if it holds a value that Optuna would refuse."""
+        if isinstance(outcome, Completed) and (
+            reason := internals.why_unacceptable(self._store.study, outcome.value)
+        ):
+            return Failed(Failure.of(ValueError(reason), self._rank, catch=(ValueError,)))
+        return outcome
+
+    def call_back(self, ended: EndedTrial) -> None:
+        if self._callbacks:
+            self._store.refresh()
+        for callback in self._callbacks:
+            call_out(callback, self._store.study, copy.deepcopy(ended.frozen))
+        # Only now, since a callback may read the trial's folder.
+        self._store.delete_checkpoints()
+
+    def _log(self, trial: FrozenTrial, stored: Outcome | None) -> None:
+        match stored:
+            case None if trial.state.is_finished():
+                logger.warning(
+                    f"Trial {trial.number} was marked {trial.state.name} by another worker while "
+                    "it ran, so its own end is not stored on it. Its heartbeat may have lapsed."
+                )
+            case Completed() if trial.state == TrialState.COMPLETE:
+                internals.log_completion(self._store.study, trial)
+            case Pruned(reason):
+                logger.info(f"Trial {trial.number} pruned. {reason}")
+            case Failed(failure):
+                logger.warning(
+                    f"Trial {trial.number} failed on {failure.where} with parameters: "
+                    f"{trial.params}.\n{failure.traceback.rstrip()}"
+                )
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            logger.warning(message)

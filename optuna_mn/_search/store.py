@@ -1,0 +1,410 @@
+"""The real study, in a process that opens the database: starting trials and storing their ends."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import datetime
+import functools
+import math
+import threading
+import time
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import optuna
+from optuna.exceptions import UpdateFinishedTrialError
+from optuna.samplers import BaseSampler, BruteForceSampler, GridSampler, QMCSampler
+from optuna.storages import BaseStorage, RDBStorage
+from optuna.trial import FrozenTrial, Trial, TrialState
+
+from optuna_mn._failure import FAILURE_ATTR, Failure
+from optuna_mn._log import logger
+from optuna_mn._outcome import Completed, Failed, Outcome, Pruned
+from optuna_mn._search import checkpoints, exhaustive
+from optuna_mn._search.census import Census
+from optuna_mn._search.keeping import Keep, Keeper
+from optuna_mn._search.recovery import Recovery
+from optuna_mn._stack import call_out
+from optuna_mn._storage import internals, opening, rescue, retries
+from optuna_mn._storage.values import advise_on_choices
+from optuna_mn._storage.write_behind.buffer import Buffer
+from optuna_mn.exceptions import DatabaseOutageError
+
+COUNTED = (TrialState.COMPLETE, TrialState.PRUNED)
+_STARTED = (*COUNTED, TrialState.FAIL, TrialState.RUNNING)
+_LAPSED = Failure(
+    rank=None,
+    host=None,
+    type="HeartbeatLapsed",
+    message="The trial's heartbeat stopped: its job was killed, or lost the database.",
+    interrupted=True,
+)
+
+
+_STATES = {Completed: TrialState.COMPLETE, Pruned: TrialState.PRUNED, Failed: TrialState.FAIL}
+
+
+@dataclasses.dataclass
+class _OpenTrial:
+    """A trial that was started here. Two threads may store its end, and neither takes a lock."""
+
+    heartbeat: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
+    trial: Trial | None = None
+    proposed: list[Outcome] = dataclasses.field(default_factory=list)
+    stored: Outcome | None = None
+    being_abandoned: threading.Event | None = None
+    """It is set when the thread that is abandoning the trial has finished."""
+
+    def decide(self, outcome: Outcome) -> Outcome:
+        """The first outcome that any thread has proposed, so that all store the same one."""
+        self.proposed.append(outcome)
+        return self.proposed[0]
+
+
+class TrialStore:
+    """One thread starts and finishes trials, any number at once. Any thread may abandon them."""
+
+    def __init__(
+        self,
+        study: optuna.Study,
+        checkpoint_dir: Path | None = None,
+        *,
+        may_reseed: bool = False,
+        retry: retries.Retry | None = None,
+        keep: Keep | None = None,
+    ) -> None:
+        self.study = study
+        self._study_id = internals.study_id(study)
+        self._checkpoint_dir = checkpoint_dir
+        self._may_reseed = may_reseed
+        self._vetted_sampler: BaseSampler | None = None
+        self._own_trials = 0
+        self._original = internals.storage_of(study)
+        self._buffer: Buffer | None = None
+        self._open: dict[int, _OpenTrial] = {}
+        self._checked_at = -math.inf
+        self._census = Census(study)
+        self._saved = rescue.Rescue(study.study_name, checkpoint_dir)
+        self._recovery = Recovery(study, self._saved, retry)
+        self._keeper = None
+        if keep and checkpoint_dir:
+            refresh = functools.partial(self.try_refresh, patience=5.0)
+            self._keeper = Keeper(study, checkpoint_dir, keep, self._saved, retry, refresh)
+        self._lasts = opening.kind_of(study) not in opening.IN_MEMORY
+        self.is_exhausted = False
+        """Whether the sampler has found every point of its search space finished or running."""
+        opening.guard(self._original)
+
+    @property
+    def _storage(self) -> BaseStorage:
+        return internals.storage_of(self.study)
+
+    def forward(self, method: str, *args: Any) -> Any:
+        """Call a method of the study's storage on behalf of a snapshot."""
+        storage = self._storage
+        if method == "create_new_trial" and args[0] == self._study_id and args[1] is not None:
+            trial_id = opening.in_bounded_time(storage, lambda: self._add(args[1]))
+            self.count_as_own(args[1])
+            return trial_id
+        return opening.in_bounded_time(storage, lambda: getattr(storage, method)(*args))
+
+    def _add(self, trial: FrozenTrial) -> int:
+        """Optuna's own storage would add it twice, if a server's reply to the commit were lost."""
+        storage = self._storage
+        # A subclass may override the method, and is then owed the call.
+        if opening.server_of(storage) and type(internals.uncached(storage)) is RDBStorage:
+            from optuna_mn._storage.write_behind.orm import OrmBackend
+
+            return OrmBackend(storage, self._study_id, self.study.study_name).add_unbuffered(trial)
+        return storage.create_new_trial(self._study_id, trial)
+
+    def count_as_own(self, trial: FrozenTrial | None = None) -> None:
+        """Note a trial that this process asked for or added, which is no reason to reseed."""
+        self._own_trials += trial is None or trial.state != TrialState.WAITING
+
+    @contextlib.contextmanager
+    def optimizing(self) -> Iterator[None]:
+        """Put the storage behind a buffer, and add what earlier jobs could not store."""
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(internals.optimizing(self.study))
+            undo.callback(self._forget_open_trials)
+            self._original, self._checked_at = self._storage, -math.inf
+            self.is_exhausted = False
+            if opening.kind_of(self.study) in ("sqlite", "server", "journal"):
+                buffer = Buffer(self.study, self._saved)
+                undo.callback(buffer.close)
+                buffer.open()
+                self._buffer = buffer
+                undo.callback(setattr, self, "_buffer", None)
+                internals.set_storage(self.study, buffer)
+                undo.callback(internals.set_storage, self.study, self._original)
+            if self._lasts:
+                self._recovery.add_saved()
+                self._recovery.queue_missing_retries()
+            if self._keeper:
+                undo.callback(self._keeper.finish)
+                self._keeper.sweep()
+            yield
+
+    def delete_checkpoints(self) -> None:
+        """Start deleting the folders that `keep_checkpoints` no longer keeps."""
+        if self._keeper:
+            running = (opened.trial for opened in self._open.values() if opened.trial)
+            self._keeper.sweep([cast(FrozenTrial, internals.held_by(t)) for t in running])
+
+    def refresh(self) -> None:
+        if self._buffer is not None:
+            self._buffer.refresh()
+
+    def try_refresh(self, patience: float) -> None:
+        if self._buffer is not None:
+            self._buffer.try_refresh(patience)
+
+    def flush(self) -> None:
+        if self._buffer is not None:
+            self._buffer.flush()
+
+    def count(self, of_this_job: Collection[int]) -> tuple[int, int]:
+        """How many trials are complete or pruned, and how many more will end or lapse."""
+        running = self._census.unfinished(TrialState.RUNNING)
+        ours = sum(trial.number in of_this_job for trial in running)
+        return self._census.count(COUNTED), ours + self.count_elsewhere(of_this_job)
+
+    def count_elsewhere(self, of_this_job: Collection[int]) -> int:
+        """How many trials of other jobs will end or lapse."""
+        return len(self._census.beats(self._census.elsewhere(of_this_job)))
+
+    def has_waiting_retry(self) -> bool:
+        return bool(retries.retried_numbers(self._census.unfinished(TrialState.WAITING)))
+
+    def retry_lapsed(self, of_this_job: Collection[int]) -> None:
+        """Fail the trials whose heartbeat has lapsed, and have them run again."""
+        interval, now = internals.heartbeat_interval(self._original), time.monotonic()
+        if interval is None or now - self._checked_at < min(interval, 5.0):
+            return
+        # After an outage every heartbeat looks old, until its worker has got through again.
+        if self._buffer and now - self._buffer.worker.recovered_at < interval + 1:
+            return
+        if not (foreign := self._census.elsewhere(of_this_job)):
+            return
+        self._checked_at = now
+        if lapsed := self._census.lapsed(foreign):
+            # Their jobs may have saved results since this one began.
+            self._recovery.add_saved([foreign[trial_id] for trial_id in lapsed])
+        for trial_id in lapsed:
+            with contextlib.suppress(UpdateFinishedTrialError):
+                self._recovery.fail(trial_id, _LAPSED)
+
+    def claim(self) -> int:
+        """Take a waiting trial or add a new one, and return its id. `prepare` comes next."""
+        trial_id = internals.claim_or_create_trial(self.study)
+        opened = self._open[trial_id] = _OpenTrial()
+        self.count_as_own()
+        if self._buffer is None:
+            opened.heartbeat.enter_context(internals.heartbeat_thread(self._original, trial_id))
+        return trial_id
+
+    def prepare(self, trial_id: int, *, in_turn: bool) -> tuple[Trial, Path | None]:
+        """Show the trial to the sampler, and give it its checkpoint folder.
+
+        With `in_turn`, other processes wait to start their trials until this returns.
+        """
+        self._reseed_if_shared()
+        folder = self.assign_folder(trial_id)
+        study = exhaustive.view_of(self.study) if self._is_exhaustive else self.study
+        trial = self._open[trial_id].trial = call_out(Trial, study, trial_id)
+        if in_turn:
+            is_enqueued = "fixed_params" in self._storage.get_trial_system_attrs(trial_id)
+            if self._samples_with(QMCSampler) and not is_enqueued:
+                # Its place in the sequence is a counter, which two groups would race for.
+                _ = trial.relative_params
+            self.flush()
+        return trial, folder
+
+    def assign_folder(self, trial_id: int) -> Path | None:
+        if self._checkpoint_dir is None:
+            return None
+        frozen = self._storage.get_trial(trial_id)
+        return self._checkpoint_dir / checkpoints.assign_folder(self.study, frozen)
+
+    def finish(self, trial: Trial, outcome: Outcome) -> Outcome | None:
+        """Store the trial's end, and tell the sampler.
+
+        Return the outcome that this process stored, which is another one if the trial had been
+        abandoned, or None if another worker ended the trial.
+        """
+        trial_id = internals.trial_id(trial)
+        opened = self._open[trial_id]
+        is_first = opened.decide(outcome) is outcome
+        if is_first:
+            try:
+                self._store_end(trial_id, outcome, trial)
+                opened.stored = outcome
+            except UpdateFinishedTrialError:
+                if not isinstance(outcome, Failed) and self._was_taken_for_lost(trial):
+                    self._recovery.add_saved([trial.number])
+        if not is_first or opened.being_abandoned:
+            self._abandon(trial_id, outcome, math.inf)
+        self._open.pop(trial_id).heartbeat.close()
+        return opened.stored
+
+    def abandon(
+        self, outcome: Outcome, patience: float = math.inf, trial_id: int | None = None
+    ) -> None:
+        """From any thread: end one running trial, or all, without the sampler. It never raises.
+
+        A trial whose outcome is already known keeps it. What cannot be stored within `patience`
+        seconds, which all the trials share, is saved to a file.
+        """
+        deadline = time.monotonic() + patience
+        for each in list(self._open) if trial_id is None else [trial_id]:
+            self._abandon(each, outcome, max(0.0, deadline - time.monotonic()))
+
+    def abandon_after(
+        self, error: BaseException, rank: int | None, trial_id: int | None = None
+    ) -> None:
+        """End one running trial, or all, because the sampler or the storage raised `error`."""
+        if not isinstance(error, DatabaseOutageError):
+            self.abandon(Failed(Failure.of(error, rank)), trial_id=trial_id)
+
+    def abandon_anothers(
+        self, trial_id: int, started: datetime.datetime | None, outcome: Outcome
+    ) -> None:
+        """Store the end of a trial that another process started, if this is really its database."""
+        trial = self._storage.get_trial(trial_id)
+        if trial.state == TrialState.RUNNING and trial.datetime_start == started:
+            self._store_end(trial_id, outcome)
+
+    def frozen(self, trial: Trial) -> FrozenTrial:
+        return self._storage.get_trial(internals.trial_id(trial))
+
+    def _abandon(self, trial_id: int, outcome: Outcome, patience: float) -> None:
+        opened = self._open.get(trial_id)
+        if opened is None:
+            return
+        if opened.being_abandoned:
+            opened.being_abandoned.wait(min(patience, threading.TIMEOUT_MAX))
+            return
+        done = opened.being_abandoned = threading.Event()
+        decided = opened.decide(outcome)
+        buffer = self._buffer
+        try:
+            if patience < math.inf:
+                # Without a buffer nothing limits the wait, and the process is about to end.
+                self._save_unbuffered(trial_id, decided)
+            with buffer.worker.at_most(patience) if buffer else contextlib.nullcontext():
+                try:
+                    self._store_end(trial_id, decided)
+                except (UpdateFinishedTrialError, DatabaseOutageError):
+                    raise
+                except Exception:
+                    # The database refused some of the trial's data, so it must not look whole.
+                    if decided is outcome or buffer is None:
+                        raise
+                    self._store_end(trial_id, decided := outcome)
+            opened.stored = decided
+        except UpdateFinishedTrialError:
+            pass
+        except Exception as error:
+            logger.error(f"The running trial's end could not be stored. {error}")
+        finally:
+            done.set()
+
+    def _forget_open_trials(self) -> None:
+        while self._open:
+            self._open.popitem()[1].heartbeat.close()
+
+    def _store_end(self, trial_id: int, outcome: Outcome, to_tell: Trial | None = None) -> None:
+        """With `to_tell`, go through Optuna's ``tell``, which calls the sampler."""
+        failure = outcome.failure if isinstance(outcome, Failed) else None
+        is_lost = failure is not None and failure.interrupted
+        try:
+            self._storage.check_trial_is_updatable(
+                trial_id, self._storage.get_trial(trial_id).state
+            )
+            if failure:
+                # This goes first, since a finished trial takes no more attributes.
+                self._storage.set_trial_user_attr(trial_id, FAILURE_ATTR, failure.record())
+            # An exhaustive sampler would count a lost trial's point as visited.
+            if to_tell is None or (is_lost and self._is_exhaustive):
+                self._storage.set_trial_state_values(trial_id, *_state_and_values(outcome))
+            else:
+                self._tell(to_tell, outcome)
+        except Exception as error:
+            is_moot = failure is not None and isinstance(error, UpdateFinishedTrialError)
+            if not is_moot and (note := self._save_unbuffered(trial_id, outcome)):
+                raise rescue.noting(error, note) from error.__cause__
+            raise
+        if trial := self._unbuffered(trial_id, outcome):
+            self._saved.discard(trial.number)
+        if is_lost:
+            self._recovery.retry(trial_id)
+
+    def _tell(self, trial: Trial, outcome: Outcome) -> None:
+        state, values = _state_and_values(outcome)
+        is_view = trial.study is not self.study
+        if is_view:
+            # The sampler stops once every point is done, and a stale view would miss that.
+            self.try_refresh(patience=1.0)
+        try:
+            # As in Optuna's own loop. The public `tell` ends by making a deep copy of the trial.
+            call_out(internals.tell, trial.study, trial, values, state, skip_if_finished=True)
+        except TypeError as error:
+            for name, distribution in trial.distributions.items():
+                advise_on_choices(error, name, getattr(distribution, "choices", ()))
+            raise
+        if is_view:
+            self.is_exhausted = internals.was_stopped(trial.study)
+
+    def _unbuffered(self, trial_id: int, outcome: Outcome) -> Trial | None:
+        """The trial, if `outcome` is its first and no buffer would save it."""
+        opened = self._open.get(trial_id)
+        if self._buffer is None and self._lasts and opened and opened.proposed[0] is outcome:
+            return opened.trial
+        return None
+
+    def _save_unbuffered(self, trial_id: int, outcome: Outcome) -> str | None:
+        """Save Optuna's own copy of the trial to a file, and say where."""
+        if (running := self._unbuffered(trial_id, outcome)) is None:
+            return None
+        trial = copy.copy(internals.held_by(running))
+        assert isinstance(trial, FrozenTrial)
+        trial.state, trial.values = _state_and_values(outcome)
+        if isinstance(outcome, Failed):
+            trial.user_attrs = trial.user_attrs | {FAILURE_ATTR: outcome.failure.record()}
+        return self._saved.save(trial)
+
+    def _was_taken_for_lost(self, trial: Trial) -> bool:
+        """Whether the worker that ended the trial meant to have it run again."""
+        if not self._lasts:
+            return False
+        self.refresh()
+        retried = retries.retried_numbers(self.study.get_trials(deepcopy=False))
+        return trial.number in retried or retries.was_lost(self.frozen(trial))
+
+    def _reseed_if_shared(self) -> None:
+        """A seed would repeat the points of whoever else has used it on this study."""
+        sampler = self.study.sampler
+        if self._may_reseed and sampler is not self._vetted_sampler:
+            self._vetted_sampler = sampler
+            if self._census.count(_STARTED) > self._own_trials:
+                sampler.reseed_rng()
+
+    @property
+    def _is_exhaustive(self) -> bool:
+        return self._samples_with(GridSampler, BruteForceSampler)
+
+    def _samples_with(self, *kinds: type[BaseSampler]) -> bool:
+        """Whether the sampler is of one of these kinds, or wraps one that is."""
+        sampler = self.study.sampler
+        return any(isinstance(part, kinds) for part in (sampler, *vars(sampler).values()))
+
+
+def _state_and_values(outcome: Outcome) -> tuple[TrialState, list[float] | None]:
+    if not isinstance(outcome, Completed):
+        return _STATES[type(outcome)], None
+    values = outcome.value if isinstance(outcome.value, Sequence) else [outcome.value]
+    return TrialState.COMPLETE, [float(value) for value in values]

@@ -1,0 +1,81 @@
+"""Mending a journal file whose last line was cut, by a kill or a full disk."""
+
+from __future__ import annotations
+
+import copy
+import json
+import os
+from typing import Any, BinaryIO
+
+from optuna.storages import BaseStorage
+
+from optuna_mn._log import logger
+from optuna_mn._storage import internals
+
+
+def mend_before_each_append(storage: BaseStorage) -> None:
+    """A line that is appended to a cut one would make the whole file unreadable."""
+    if found := internals.journal_file(storage):
+        path, lock = found
+        if not isinstance(lock, _MendingLock):
+            internals.set_journal_lock(storage, _MendingLock(path, lock))
+
+
+class _MendingLock:
+    """Optuna appends under this lock, so no other writer is in mid-line while it is held."""
+
+    def __init__(self, path: str, lock: Any) -> None:
+        self._path = path
+        self._lock = lock
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickled study should load without optuna-mn.
+        return copy.copy, (self._lock,)
+
+    def acquire(self) -> bool:
+        acquired: bool = self._lock.acquire()
+        try:
+            _mend(self._path)
+        except BaseException:
+            self._lock.release()
+            raise
+        return acquired
+
+    def release(self) -> None:
+        self._lock.release()
+
+
+def _mend(path: str) -> None:
+    with open(path, "rb") as journal:
+        line = _last_line(journal)
+        start = journal.tell() - len(line)
+    if not line or _is_whole(line):
+        return
+    with open(f"{path}.cut", "ab") as kept:
+        kept.write(line.removesuffix(b"\n") + b"\n")
+        kept.flush()
+        os.fsync(kept.fileno())
+    os.truncate(path, start)
+    logger.warning(
+        f"The last line of the journal {path} was cut, by a kill or a full disk. "
+        f"Its {len(line)} bytes are moved to {path}.cut."
+    )
+
+
+def _last_line(file: BinaryIO) -> bytes:
+    size, length = file.seek(0, os.SEEK_END), 4096
+    while True:
+        start = file.seek(max(0, size - length))
+        tail = file.read()
+        newline = tail.rfind(b"\n", 0, len(tail) - 1)
+        if newline >= 0 or start == 0:
+            return tail[newline + 1 :]
+        length *= 8
+
+
+def _is_whole(line: bytes) -> bool:
+    try:
+        json.loads(line)
+    except ValueError:
+        return False
+    return line.endswith(b"\n")

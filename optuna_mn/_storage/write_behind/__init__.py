@@ -1,0 +1,1 @@
+"""Keeping running trials in memory, and storing them from a background thread."""

@@ -1,0 +1,43 @@
+"""What starts a trial on its ranks, and the calls that they then send to the search."""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+Facts = dict[str, dict[str, Any]]
+"""Some of a trial's `params`, `distributions`, `user_attrs`, `system_attrs` and `constraints`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class TrialSpec:
+    number: int
+    trial_id: int
+    datetime_start: datetime.datetime | None
+    checkpoint_dir: Path | None
+    facts: Facts
+
+
+@dataclasses.dataclass(frozen=True)
+class TrialCall:
+    """A call of a method of Optuna's trial, such as ``suggest_float``."""
+
+    method: str
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+class Answer(NamedTuple):
+    result: Any
+    facts: Facts
+    """What the call added to the trial."""
+
+
+Answerer = Callable[[TrialCall], Answer]
+
+
+class LeavesToGrow(BaseException):
+    """`should_prune` raises this on every rank of a trial that is to resume on more ranks."""

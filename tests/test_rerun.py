@@ -1,0 +1,175 @@
+"""`study.rerun`, in a job and on a `Cluster`."""
+
+import dataclasses
+import threading
+
+import numpy as np
+import optuna
+import pytest
+
+import optuna_mn
+
+
+@pytest.fixture(params=["mpich"])
+def either_mode(request, launcher):
+    return launcher(request.param)
+
+
+def parabola(trial, comm):
+    return trial.suggest_float("x", -1, 1) ** 2
+
+
+def test_it_returns_rank_0s_result_and_stores_and_prunes_nothing(either_mode):
+    def script(me):
+        @dataclasses.dataclass
+        class Model:
+            weights: object
+            facts: tuple
+
+        def train(trial, comm):
+            before = trial.params, trial.user_attrs
+            x = trial.suggest_float("x", -1, 1)
+            trial.report(1e9, 0)
+            trial.set_user_attr("again", True)
+            trial.study.set_user_attr("again", True)
+            trial.study.enqueue_trial({"x": 0})
+            (trial.checkpoint_dir / f"rank-{comm.rank}").touch()
+            facts = trial.number, before, trial.should_prune(), trial.study.best_value, comm.size
+            return Model(np.full(100_000, x + comm.rank), (*facts, trial.checkpoint_dir))
+
+        pruner = optuna.pruners.ThresholdPruner(upper=1)
+        study = me.study(pruner=pruner, checkpoint_dir="saved", keep_checkpoints=1)
+        study.enqueue_trial({"x": 1})
+        study.enqueue_trial({"x": 0.5}, {"data": "digits"})
+        study.optimize(parabola, 2)
+        study.enqueue_trial({"x": 0.75})
+        model = study.rerun(train)
+        assert (type(model).__name__, study.user_attrs, len(study.trials)) == ("Model", {}, 3)
+        study.optimize(parabola, 1)
+        return set(model.weights), model.facts
+
+    job = either_mode(script, 2)
+
+    weights, (*facts, folder) = job.value
+    assert weights == {0.5}
+    assert facts == [1, ({"x": 0.5}, {"data": "digits"}), False, 0.25, 2]
+    assert sorted(path.name for path in folder.iterdir()) == ["rank-0", "rank-1"]
+    assert folder.is_relative_to(job.folder / "saved")
+    assert job.output.count(str(folder)) == 1
+    assert job.output.count("finished with value") == 3
+    assert "is run again on" not in job.output
+    assert [(t.value, t.user_attrs, t.intermediate_values) for t in job.trials] == [
+        (1, {}, {}),
+        (0.25, {"data": "digits"}, {}),
+        (0.5625, {}, {}),
+    ]
+
+
+def test_it_takes_a_trial_and_a_folder_and_warns_of_another_size(either_mode):
+    def script(me):
+        def train(trial, comm):
+            finished = sum(each.state.is_finished() for each in study.trials)
+            return trial.number, trial.params, comm.size, trial.checkpoint_dir, finished
+
+        study = me.study(ranks_per_trial=1)
+        study.optimize(parabola, 2)
+        return study.rerun(train, study.trials[1], ranks=2, checkpoint_dir="final")
+
+    job = either_mode(script, 2)
+
+    assert job.value == (1, job.trials[1].params, 2, job.folder / "final", 2)
+    assert job.output.count("Trial 1 had 1 rank(s), and is run again on 2.") == 1
+
+
+@pytest.mark.parametrize("either_mode", ["mpich"], indirect=True)
+def test_a_failure_is_raised_on_every_rank_and_the_study_goes_on(either_mode):
+    def script(me):
+        def fail(trial, comm):
+            if comm.rank == 1:
+                raise MemoryError("on one rank")
+            return comm.allreduce(1)
+
+        def prune(trial, comm):
+            raise optuna.TrialPruned("hopeless")
+
+        study = me.study()
+        study.optimize(parabola, 1)
+        with pytest.raises(MemoryError, match="on one rank"):
+            study.rerun(fail)
+        with pytest.raises(optuna.TrialPruned, match="hopeless"):
+            study.rerun(prune)
+        with pytest.raises(ValueError, match=r"parameter 'y', but trial 0 has only \['x'\]"):
+            study.rerun(lambda trial, comm: trial.suggest_int("y", 0, 9))
+        with pytest.raises(TypeError, match="a lock, because it cannot be pickled"):
+            study.rerun(lambda trial, comm: threading.Lock())
+        study.optimize(parabola, 1)
+
+    job = either_mode(script, 2)
+
+    assert (job.value, job.states) == (None, ["COMPLETE"] * 2)
+
+
+def test_bad_input_is_refused_on_every_rank(either_mode):
+    def script(me):
+        study, other = me.study(), optuna.create_study()
+        with pytest.raises(ValueError, match="the study has none"):
+            study.rerun(parabola)
+        study.add_trial(optuna.create_trial(value=0))
+        other.add_trial(optuna.create_trial(value=0))
+        study.enqueue_trial({"x": 0})
+        for arguments, kind, words in [
+            ({"trial": other.best_trial}, ValueError, "another study's"),
+            ({"trial": study.trials[1]}, ValueError, "trial 1 is WAITING"),
+            ({"trial": {"x": 0}}, TypeError, "not dict"),
+            ({"ranks": 0}, ValueError, "`ranks` must be a whole number"),
+            ({"ranks": 3}, ValueError, "3"),
+            ({"checkpoint_dir": "output/below"}, NotADirectoryError, "`checkpoint_dir` must be"),
+            ({"func": lambda trial: 0}, TypeError, r"is called with \(trial, comm\)"),
+        ]:
+            with pytest.raises(kind, match=words):
+                study.rerun(**{"func": parabola} | arguments)
+        with pytest.raises(RuntimeError, match="`rerun` cannot be called from an objective"):
+            study.rerun(lambda trial, comm: study.rerun(parabola))
+        with pytest.raises(ValueError, match=r"one of `study\.best_trials`"):
+            me.study(study_name="two", directions=["minimize"] * 2).rerun(parabola)
+        return len(study.trials)
+
+    assert either_mode(script, 2).value == 2
+
+
+def test_the_drop_in_reruns_too(mpich):
+    def script(me):
+        if me.rank == 0:
+            optuna.create_study(study_name="test", storage=me.url)
+        me.comm.barrier()
+        study = optuna_mn.ChainerMNStudy(
+            optuna.load_study(study_name="test", storage=me.url), me.comm
+        )
+        study.optimize(parabola, 2)
+        return study.rerun(parabola) == study.best_value, len(study.trials)
+
+    assert mpich(script, 2).value == (True, 2)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("kind", ["torch"])
+def test_ddp_trains_on_all_ranks_after_a_search_in_groups(launcher, kind):
+    def script(me):
+        def train(trial, comm):
+            import torch
+
+            model = torch.nn.Linear(1, 1, bias=False)
+            ddp = torch.nn.parallel.DistributedDataParallel(model)
+            ddp(torch.tensor([float(comm.rank())])).backward()
+            return model, model.weight.grad
+
+        study = me.study(ranks_per_trial=1)
+        study.optimize(parabola, 2)
+        model, gradient = study.rerun(train, ranks=2)
+        study.optimize(lambda trial, comm: comm.size(), 1)
+        return model.weight.item(), type(model.weight).__name__, gradient.item()
+
+    job = launcher(kind)(script, 2, limit=120)
+
+    assert job.value[1:] == ("Parameter", 0.5)
+    assert job.trials[2].value == 1
