@@ -1,6 +1,8 @@
 """Optuna for jobs in which one trial is trained by many processes on many nodes."""
 
 from optuna_mn._chainermn import ChainerMNStudy, ChainerMNTrial
+from optuna_mn._cluster.cluster import Cluster
+from optuna_mn._cluster.command import Command
 from optuna_mn._creation import create_study, load_study
 from optuna_mn._evaluation import AverageMeter, gather, mean, shard
 from optuna_mn._study import MultiNodeStudy
@@ -19,6 +21,8 @@ __all__ = [
     "AverageMeter",
     "ChainerMNStudy",
     "ChainerMNTrial",
+    "Cluster",
+    "Command",
     "DatabaseOutageError",
     "LockstepError",
     "MultiNodeStudy",

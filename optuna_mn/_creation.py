@@ -13,7 +13,10 @@ from optuna.samplers import BaseSampler
 from optuna.storages import BaseStorage
 from optuna.study import StudyDirection
 
+from optuna_mn._cluster.cluster import Cluster
+from optuna_mn._cluster.deployment import deploy, with_growth
 from optuna_mn._comm import Transport, or_default, transport_for
+from optuna_mn._comm.alone import Alone
 from optuna_mn._job import groups
 from optuna_mn._job.context import StudyContext
 from optuna_mn._job.snapshot import share_snapshot
@@ -23,7 +26,7 @@ from optuna_mn._search import checkpoints
 from optuna_mn._search.keeping import Keep
 from optuna_mn._search.store import TrialStore
 from optuna_mn._storage import opening
-from optuna_mn._storage.retries import DEFAULT_MAX_RETRIES
+from optuna_mn._storage.retries import DEFAULT_MAX_RETRIES, Retry
 from optuna_mn._study import MultiNodeStudy, Opened
 
 Direction = Literal["minimize", "maximize"] | StudyDirection
@@ -53,7 +56,7 @@ def create_study(
 
     Args:
         comm: An mpi4py intracommunicator (by default ``COMM_WORLD``), a ChainerMN communicator, a
-            torch process group, or ``optuna_mn.torch.world()``.
+            torch process group, ``optuna_mn.torch.world()``, or a `Cluster`.
         ranks_per_trial: Split the job into groups of this many ranks, each with its own trials.
             On a `Cluster`, the number of slots that each trial takes, or a function of the trial
             that gives it and may suggest.
@@ -115,8 +118,11 @@ def _open(
     max_retries: int,
     keep_checkpoints: int | None,
 ) -> MultiNodeStudy:
-    job = transport_for(comm)
-    group = groups.split(job, ranks_per_trial, grow_to)
+    deployment = deploy(comm, ranks_per_trial) if isinstance(comm, Cluster) else None
+    if deployment:
+        deployment = with_growth(deployment, grow_to, has_checkpoints=checkpoint_dir is not None)
+    job = Alone() if deployment else transport_for(comm)
+    group = job if deployment else groups.split(job, ranks_per_trial, grow_to)
     choices = {"sampler": arguments["sampler"], "pruner": arguments["pruner"]}
     store = None
 
@@ -131,7 +137,9 @@ def _open(
         folder = None if checkpoint_dir is None else checkpoints.made(checkpoint_dir)
         first = make(connect(must_exist=make is opening.load), arguments)
         _check_groups_can_share(first, job, group)
-        store = TrialStore(first, folder, may_reseed=True, keep=keep)
+        # A driver sees its workers die, so it needs no heartbeats to run their trials again.
+        retry = Retry(max_retries) if deployment else None
+        store = TrialStore(first, folder, may_reseed=True, retry=retry, keep=keep)
         return first.study_name, folder, keep
 
     def reopen() -> optuna.Study:
@@ -149,7 +157,7 @@ def _open(
     context = StudyContext(
         or_default(comm), job, group, store, snapshot, reopen, checkpoint_dir=root
     )
-    return MultiNodeStudy(Opened(name, context, **choices))  # type: ignore[arg-type]
+    return MultiNodeStudy(Opened(name, context, **choices, deployment=deployment))  # type: ignore[arg-type]
 
 
 def _check_groups_can_share(study: optuna.Study, job: Transport, group: Transport) -> None:

@@ -17,7 +17,13 @@ from optuna.samplers import BaseSampler
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, Trial, TrialState
 
+from optuna_mn._cluster.cluster import Cluster
+from optuna_mn._cluster.command import NEEDS_CLUSTER, Command
+from optuna_mn._cluster.deployment import Deployment, deploy
+from optuna_mn._cluster.rerun import SendingResult, deployment_for, sent_result
+from optuna_mn._cluster.run import ClusterRun
 from optuna_mn._comm import or_default, transport_for
+from optuna_mn._comm.alone import Alone
 from optuna_mn._job import results
 from optuna_mn._job.context import StudyContext
 from optuna_mn._job.run import JobRun
@@ -27,6 +33,7 @@ from optuna_mn._search import checkpoints, lookup
 from optuna_mn._search.rerun import Rerun
 from optuna_mn._search.store import TrialStore
 from optuna_mn._storage import internals
+from optuna_mn._storage.retries import DEFAULT_MAX_RETRIES, Retry
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,16 +44,29 @@ class Opened:
     context: StudyContext
     sampler: BaseSampler | None
     pruner: BasePruner | None
+    deployment: Deployment | None = None
+    """Only a cluster's driver has one."""
+    on_stop: Callable[[], None] | None = None
+    """In a cluster's worker, this tells the driver of a call of ``stop``."""
 
 
 def _wrap(study: optuna.Study | None, comm: Any) -> Opened:
-    job = transport_for(comm)
+    deployment = deploy(comm, None) if isinstance(comm, Cluster) else None
+    job = Alone() if deployment else transport_for(comm)
     job.check_in.from_first("MultiNodeStudy", lambda: check_is_plain(study))
-    store = TrialStore(study) if job.rank == 0 and study is not None else None
+    retry = Retry(DEFAULT_MAX_RETRIES) if deployment else None
+    store = TrialStore(study, retry=retry) if job.rank == 0 and study is not None else None
     name, snapshot = share_snapshot(job, store)
     context = StudyContext(or_default(comm), job, job, store, snapshot)
     sampler, pruner = getattr(study, "sampler", None), getattr(study, "pruner", None)
-    return Opened(name, context, sampler, pruner)
+    return Opened(name, context, sampler, pruner, deployment)
+
+
+def _in_worker(
+    checkpoint_dir: Path | None, name: str, context: StudyContext, on_stop: Callable[[], None]
+) -> MultiNodeStudy:
+    context = dataclasses.replace(context, checkpoint_dir=checkpoint_dir)
+    return MultiNodeStudy(Opened(name, context, None, None, on_stop=on_stop))  # type: ignore[arg-type]
 
 
 class MultiNodeStudy(optuna.Study):
@@ -58,7 +78,7 @@ class MultiNodeStudy(optuna.Study):
     Args:
         study: The study to run. Only rank 0's is used; the other ranks may pass None.
         comm: An mpi4py intracommunicator (by default ``COMM_WORLD``), a ChainerMN communicator, a
-            torch process group, or ``optuna_mn.torch.world()``.
+            torch process group, ``optuna_mn.torch.world()``, or a `Cluster`.
     """
 
     def __init__(self, study: optuna.Study | None, comm: Any = None) -> None:
@@ -66,7 +86,8 @@ class MultiNodeStudy(optuna.Study):
         given: object = study
         opened = given if isinstance(given, Opened) else _wrap(study, comm)
         self._context = opened.context
-        self._on_stop: Callable[[], None] | None = None
+        self._deployment = opened.deployment
+        self._on_stop = opened.on_stop
         """It is set while ``optimize`` runs."""
         assert opened.context.snapshot is not None
         source = self.delegate or opened
@@ -158,7 +179,16 @@ class MultiNodeStudy(optuna.Study):
             stall_timeout,
         )
         check_work = functools.partial(Work.checked, func, catch, callbacks)
-        run = JobRun(self, self._context, check_work, limits)
+        run: JobRun | ClusterRun
+        if deployment := self._deployment:
+            in_worker = functools.partial(_in_worker, self._context.checkpoint_dir)
+            run = ClusterRun(
+                self, self._context, deployment, check_work(), limits.check(), in_worker
+            )
+        elif isinstance(func, Command):
+            raise TypeError(NEEDS_CLUSTER)
+        else:
+            run = JobRun(self, self._context, check_work, limits)
         self._on_stop = run.stop
         try:
             run.run()
@@ -185,7 +215,7 @@ class MultiNodeStudy(optuna.Study):
             checkpoint_dir: The run's ``trial.checkpoint_dir``, by default a new folder.
         """
         self._refuse_in_a_trial("rerun")
-        context, job = self._context, self._context.job
+        context, deployment, job = self._context, self._deployment, self._context.job
         job.check_in.from_all("rerun", lambda: self._check_rerun(func, ranks))
         rerun = None
 
@@ -194,28 +224,35 @@ class MultiNodeStudy(optuna.Study):
             rerun = Rerun(self, trial, context.checkpoint_dir, checkpoint_dir)
 
         job.check_in.from_first("rerun", prepare)
-        if rerun:
+        if rerun and deployment:
+            deployment = deployment_for(rerun, deployment, ranks)
+            func = func if isinstance(func, Command) else SendingResult(func)
+        elif rerun:
             rerun.announce(job.size)
-        stand_in = self._stand_in(rerun)
+        stand_in = self._stand_in(rerun, deployment)
         # A call of `stop` has nothing to stop, since there is only the one trial.
         self._on_stop = lambda: None
         try:
             stand_in.optimize(func, 1)
         finally:
             self._on_stop = None
+        if rerun and isinstance(func, SendingResult):
+            return sent_result(rerun)
         return results.share(job, rerun.value if rerun else None)
 
     def _check_rerun(self, func: Objective, ranks: int | None) -> None:
         Work.checked(func, (), None)
         check_number("ranks", ranks, whole=True, above_zero=True)
         size = self._context.job.size
-        if ranks not in (None, size):
+        if self._deployment is None and isinstance(func, Command):
+            raise TypeError(NEEDS_CLUSTER)
+        if self._deployment is None and ranks not in (None, size):
             raise ValueError(
                 f"In a job, `rerun` uses all {size} rank(s), so it cannot take ranks={ranks}. "
                 "Leave that out, or open the study on a `Cluster`."
             )
 
-    def _stand_in(self, rerun: Rerun | None) -> MultiNodeStudy:
+    def _stand_in(self, rerun: Rerun | None, deployment: Deployment | None) -> MultiNodeStudy:
         """Collective: a study on all ranks, which runs rank 0's `rerun`."""
         job = self._context.job
         store = TrialStore(rerun.study) if rerun else None
@@ -229,7 +266,7 @@ class MultiNodeStudy(optuna.Study):
             make_search=rerun.search if rerun else self._context.make_search,
             copy_of=(self, self.delegate) if self.delegate else (self,),
         )
-        return MultiNodeStudy(Opened(name, context, None, None))  # type: ignore[arg-type]
+        return MultiNodeStudy(Opened(name, context, None, None, deployment))  # type: ignore[arg-type]
 
     def _refuse_in_a_trial(self, method: str) -> None:
         if self._on_stop is not None or self._context.group.check_in.in_optimize:

@@ -87,10 +87,21 @@ def launch(request, launcher):
     return launcher(request.param)
 
 
-@pytest.fixture(params=TRANSPORTS)
+@pytest.fixture(params=[*TRANSPORTS, pytest.param("cluster-mpi", marks=pytest.mark.extended)])
 def job_or_cluster(request, launcher):
     """The part of the contract that holds on a `Cluster` too, where only the driver returns."""
     return launcher(request.param)
+
+
+@pytest.fixture(params=["cluster-mpi", "cluster-torch"])
+def cluster(request, launcher):
+    """The script runs once, in a driver, and `me.study()` is on a `Cluster` of that many slots."""
+    return launcher(request.param)
+
+
+@pytest.fixture
+def mpi_cluster(launcher):
+    return launcher("cluster-mpi")
 
 
 @pytest.fixture(params=["mpich", "openmpi"])

@@ -49,6 +49,8 @@ def slow_if_it_trains(names):
 
 def test_no_example_is_left_out():
     tested = {
+        "cluster_digits.py",
+        "cluster_growth.py",
         *GOOD_ENOUGH,
         *RESUMING,
         "chainermn_digits.py",
@@ -65,6 +67,23 @@ def test_example(name, tmp_path, request):
 
     assert code == 0, output
     assert GOOD_ENOUGH[name](best(output))
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("name", "arguments", "is_good"),
+    [
+        ("cluster_digits.py", ["--trials=2", "--ranks=2"], lambda accuracy: accuracy > 0.05),
+        ("cluster_growth.py", ["--trials=4", "--epochs=9"], lambda loss: loss < 2.4),
+    ],
+)
+def test_an_example_on_a_cluster(name, arguments, is_good, tmp_path):
+    code, output = processes.run(
+        processes.command("alone", 1, EXAMPLES / name, *arguments), tmp_path
+    )
+
+    assert code == 0, output
+    assert is_good(best(output))
 
 
 @pytest.mark.extended

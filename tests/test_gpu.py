@@ -6,7 +6,7 @@ import textwrap
 import pytest
 import torch
 from harness import processes
-from harness.jobs import stored_trials
+from harness.jobs import states, stored_trials
 
 pytestmark = pytest.mark.gpu
 
@@ -82,3 +82,25 @@ def test_a_crashed_rank_exits_while_its_peer_waits_in_nccl(run):
 
     assert code != 0
     assert "ZeroDivisionError" in output
+
+
+def test_on_a_cluster_out_of_memory_and_a_device_side_assert_cost_one_trial_each(run):
+    code, output = run(
+        "alone",
+        """
+        def objective(trial, comm):
+            def fail():
+                if (trial.number, comm.rank()) == (1, comm.size() - 1):
+                    run_out_of_memory()
+                if (trial.number, comm.rank()) == (3, 0):
+                    torch.zeros(1, device="cuda")[torch.tensor([5], device="cuda")].item()
+
+            return train(fail)
+
+        cluster = optuna_mn.Cluster("torch", ranks=min(2, torch.cuda.device_count()))
+        make_study(cluster).optimize(objective, 5, catch=RuntimeError, failure_timeout=5)
+        """,
+    )
+
+    assert code == 0, output
+    assert states(run.trials()) == ["COMPLETE", "FAIL", "COMPLETE", "FAIL", "COMPLETE"]

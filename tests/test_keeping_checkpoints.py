@@ -27,7 +27,7 @@ LOST = Failed(Failure.of(KeyboardInterrupt(), 0))
 FAILED = Failed(Failure.of(MemoryError(), 0, catch=(MemoryError,)))
 
 
-@pytest.fixture(params=["mpich"])
+@pytest.fixture(params=["mpich", "cluster-mpi"])
 def either_mode(request, launcher):
     return launcher(request.param)
 

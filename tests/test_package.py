@@ -13,7 +13,7 @@ from harness.processes import ROOT
 
 PUBLIC = {
     "optuna_mn": "create_study load_study MultiNodeStudy MultiNodeTrial ChainerMNStudy "
-    "WorkerLostError "
+    "Cluster Command WorkerLostError "
     "ChainerMNTrial shard gather mean AverageMeter LockstepError TrialTimeoutError RemoteError "
     "DatabaseOutageError __version__",
     "optuna_mn.chainer": "MultiNodeAggregationEvaluator ChainerPruningExtension",
@@ -22,7 +22,7 @@ PUBLIC = {
 }
 LAYERS = (
     "exceptions _passwords _log _stack _failure _outcome _placement _trial_spec _options "
-    "_comm _evaluation _storage _search _lockstep _trial _job _study _creation "
+    "_comm _evaluation _storage _search _lockstep _trial _job _cluster _study _creation "
     "_chainermn chainer torch lightning __init__"
 )
 

@@ -1,16 +1,21 @@
 """`study.rerun`, in a job and on a `Cluster`."""
 
 import dataclasses
+import os
+import signal
+import sys
 import threading
 
 import numpy as np
 import optuna
 import pytest
+from harness import processes
+from harness.searching import extended
 
 import optuna_mn
 
 
-@pytest.fixture(params=["mpich"])
+@pytest.fixture(params=["mpich", "cluster-mpi"])
 def either_mode(request, launcher):
     return launcher(request.param)
 
@@ -81,7 +86,27 @@ def test_it_takes_a_trial_and_a_folder_and_warns_of_another_size(either_mode):
     assert job.output.count("Trial 1 had 1 rank(s), and is run again on 2.") == 1
 
 
-@pytest.mark.parametrize("either_mode", ["mpich"], indirect=True)
+def test_on_a_cluster_it_has_the_trials_size_and_a_death_is_raised(mpi_cluster):
+    def script(me):
+        def die(trial, comm):
+            me.note("ran")
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        me.study(ranks_per_trial=1).optimize(parabola, 1)
+        study = me.study(load_if_exists=True)
+        with pytest.raises(ValueError, match="`ranks` can be 1, 2"):
+            study.rerun(parabola, ranks=3)
+        with pytest.raises(optuna_mn.WorkerLostError, match="of trial 0 was killed by SIGKILL"):
+            study.rerun(die)
+        return study.rerun(lambda trial, comm: (comm.size, trial.checkpoint_dir.parts[-3]))
+
+    job = mpi_cluster(script, 2)
+
+    assert job.value == (1, "optuna-mn-checkpoints")
+    assert (job.notes, job.states) == ([["ran"], []], ["COMPLETE"])
+
+
+@pytest.mark.parametrize("either_mode", ["mpich", *extended("cluster-mpi")], indirect=True)
 def test_a_failure_is_raised_on_every_rank_and_the_study_goes_on(either_mode):
     def script(me):
         def fail(trial, comm):
@@ -151,8 +176,45 @@ def test_the_drop_in_reruns_too(mpich):
     assert mpich(script, 2).value == (True, 2)
 
 
+def test_a_command_is_run_again(mpi_cluster):
+    def script(me):
+        def arguments(trial):
+            x = trial.suggest_int("x", 1, 9)
+            return ["sh", "-c", f"echo loss={x}; touch {trial.checkpoint_dir}/rank-$RANK"]
+
+        command = optuna_mn.Command(arguments, metric="loss")
+        study = me.study(ranks_per_trial=1, checkpoint_dir="saved")
+        study.optimize(command, 2)
+        return study.rerun(command, ranks=2, checkpoint_dir="final") == study.best_value
+
+    job = mpi_cluster(script, 2)
+
+    assert (job.value, job.states) == (True, ["COMPLETE"] * 2)
+    assert sorted(os.listdir(job.folder / "final")) == ["rank-0", "rank-1"]
+
+
+def test_a_result_of_the_scripts_own_class_comes_back_as_that_class(tmp_path):
+    script = """
+import optuna, optuna_mn
+SCALE = 1
+class Model:
+    def scale(self):
+        return SCALE
+study = optuna_mn.create_study(comm=optuna_mn.Cluster("mpi", ranks=1))
+study.add_trial(optuna.create_trial(value=0))
+model = study.rerun(lambda trial, comm: Model())
+SCALE = 2
+print("Got", type(model) is Model, model.scale())
+"""
+    (tmp_path / "tune.py").write_text(script)
+
+    code, output = processes.run([sys.executable, "tune.py"], tmp_path)
+
+    assert (code, "Got True 2" in output) == (0, True), output
+
+
 @pytest.mark.extended
-@pytest.mark.parametrize("kind", ["torch"])
+@pytest.mark.parametrize("kind", ["torch", "cluster-torch"])
 def test_ddp_trains_on_all_ranks_after_a_search_in_groups(launcher, kind):
     def script(me):
         def train(trial, comm):

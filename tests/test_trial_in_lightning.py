@@ -42,7 +42,9 @@ def fit(trial, epochs=1, ckpt_path=None):
     return trainer
 
 
-@pytest.mark.parametrize("kind", ["torch"])
+@pytest.mark.parametrize(
+    "kind", ["torch", pytest.param("cluster-torch", marks=pytest.mark.extended)]
+)
 def test_a_module_that_holds_its_trial_is_saved_copied_and_resumed(launcher, kind):
     def script(me):
         def objective(trial, comm):

@@ -19,7 +19,7 @@ from optuna.exceptions import UpdateFinishedTrialError
 import optuna_mn
 
 
-@pytest.fixture(params=["mpich"])
+@pytest.fixture(params=["mpich", "cluster-mpi"])
 def either_mode(request, launcher):
     return launcher(request.param)
 

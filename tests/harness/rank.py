@@ -71,6 +71,31 @@ class Rank:
             time.sleep(0.01)
 
 
+class OnCluster(Rank):
+    """In the driver it is rank 0. The objective takes it along, and there it is the worker's."""
+
+    def __init__(self, kind, folder, size):
+        self.folder = Path(folder)
+        self.url = f"sqlite:///{folder}/study.db"
+        self.framework = kind.removeprefix("cluster-")
+        self.is_torch = self.framework == "torch"
+        self.size = size
+
+    @property
+    def rank(self):
+        return int(os.environ.get("RANK", 0))
+
+    @property
+    def comm(self):
+        return self.cluster()
+
+    def cluster(self, **arguments):
+        return optuna_mn.Cluster(self.framework, **{"ranks": self.size} | arguments)
+
+    def study(self, **arguments):
+        return super().study(**{"comm": self.cluster()} | arguments)
+
+
 def note_shared_memory(path):
     """MPICH leaves its segments behind when a job is aborted, so the test removes them."""
     with contextlib.suppress(FileNotFoundError), path.open("a") as file:
@@ -90,7 +115,7 @@ def serve(address, kind, size):
         os.chdir(folder)
         # As a user's script would, in the order that it gives.
         importlib.import_module(module)
-        me = Rank(kind, folder)
+        me = OnCluster(kind, folder, int(size)) if "cluster" in kind else Rank(kind, folder)
         # Spares the collection after each failed trial a walk over everything imported so far.
         gc.freeze()
         note_shared_memory(Path(address).with_name("segments"))

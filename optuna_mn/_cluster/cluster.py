@@ -1,0 +1,93 @@
+"""The public description of where a driver runs its trials."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+from collections.abc import Mapping, Sequence
+
+from optuna_mn._options import check_number
+
+FRAMEWORKS = ("mpi", "chainermn", "torch")
+_HOST_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
+
+
+@dataclasses.dataclass(init=False)
+class Cluster:
+    """Runs a study in this process, the driver, and each trial in workers that it starts.
+
+    Pass it as ``comm``, and start the script with plain ``python``. A rank that crashes, freezes or
+    is blocked then costs one trial. Inside a Slurm allocation, workers are started with ``srun``.
+
+    Args:
+        framework: Chooses the objective's ``comm``: "mpi", "chainermn" or "torch".
+        ranks: How many slots to use. A slot is the place of one rank, with one GPU if there are
+            any. By default, all GPUs, or without any all of Slurm's tasks or the machine's cores.
+        hosts: The slots on each host, such as ``{"node1": 8, "node2": 8}``, for ``mpiexec``.
+        backend: ChainerMN's communicator or torch's backend. By default the one for GPUs, if any.
+        launcher_args: More arguments for ``srun`` or ``mpiexec``.
+        log_dir: The folder for each trial's and rank's output.
+        reuse_workers: Keep the workers between healthy trials.
+    """
+
+    framework: str
+    ranks: int | None
+    hosts: dict[str, int] | None
+    backend: str | None
+    launcher_args: tuple[str, ...]
+    log_dir: str
+    reuse_workers: bool
+
+    def __init__(
+        self,
+        framework: str,
+        *,
+        ranks: int | None = None,
+        hosts: Mapping[str, int] | None = None,
+        backend: str | None = None,
+        launcher_args: Sequence[str] = (),
+        log_dir: str | os.PathLike[str] = "optuna-mn-logs",
+        reuse_workers: bool = True,
+    ) -> None:
+        if str(framework).lower() not in FRAMEWORKS:
+            raise ValueError(
+                f"`framework` must be one of {FRAMEWORKS}, not {framework!r}. Use 'torch' for "
+                "Lightning and Hugging Face, and 'mpi' for anything else."
+            )
+        check_number("ranks", ranks, whole=True, above_zero=True)
+        if isinstance(launcher_args, str):
+            raise TypeError(
+                f"`launcher_args` must be a list of arguments, such as {launcher_args.split()}."
+            )
+        self.framework = framework.lower()
+        if backend is not None and (self.framework == "mpi" or not isinstance(backend, str)):
+            raise ValueError(
+                f"backend={backend!r} does not fit the framework {framework!r}. It names one of "
+                "torch's backends or of ChainerMN's communicators, so leave it out for 'mpi'."
+            )
+        self.ranks = None if ranks is None else int(ranks)
+        self.hosts = None if hosts is None else _checked_hosts(hosts)
+        self.backend = backend and backend.lower()
+        self.launcher_args = tuple(map(str, launcher_args))
+        self.log_dir = os.fspath(log_dir)
+        self.reuse_workers = reuse_workers
+
+
+def uses_nccl(cluster: Cluster, *, has_gpus: bool) -> bool:
+    """NCCL takes only one rank on each GPU."""
+    if cluster.backend is None:
+        return has_gpus and cluster.framework != "mpi"
+    return "nccl" in cluster.backend
+
+
+def _checked_hosts(hosts: object) -> dict[str, int]:
+    if not isinstance(hosts, Mapping) or not hosts:
+        raise TypeError(
+            f"`hosts` must give each host's slots, as in {{'node1': 8, 'node2': 8}}, not {hosts!r}."
+        )
+    for name, slots in hosts.items():
+        if not (isinstance(name, str) and _HOST_NAME.fullmatch(name)):
+            raise ValueError(f"{name!r} in `hosts` is not a host's name or IPv4 address.")
+        check_number(f"hosts[{name!r}]", slots, whole=True, above_zero=True, optional=False)
+    return {name: int(slots) for name, slots in hosts.items()}

@@ -1,0 +1,73 @@
+"""The public description of a program to tune."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from optuna_mn._cluster.metrics import Metric
+
+NEEDS_CLUSTER = (
+    "A `Command` starts its ranks itself, so it needs a study on a `Cluster`. Pass "
+    '`comm=optuna_mn.Cluster("torch")` to `optuna_mn.create_study`, and run the script with plain '
+    "`python`."
+)
+
+
+class Command:
+    """Stands in for the objective on a `Cluster`: each trial runs a program, unmodified.
+
+    The program is started once for each rank, as ``torchrun`` or ``mpiexec`` would start it, and
+    never through a shell. Each time its first rank prints the metric, that is a report, and the
+    last one is the trial's value.
+
+    Args:
+        arguments: Takes the trial, and returns the program and its arguments as a list. It runs in
+            the driver, and may suggest and read ``trial.checkpoint_dir``.
+        metric: The name that the program prints beside the number, or a compiled pattern with one
+            group, or a list of them for several objectives.
+        step: Likewise, a number to use as each report's step. By default reports are counted.
+    """
+
+    def __init__(
+        self,
+        arguments: Callable[[Any], Sequence[object]],
+        *,
+        metric: Metric | Sequence[Metric],
+        step: Metric | None = None,
+    ) -> None:
+        if not callable(arguments):
+            raise TypeError(
+                "`arguments` must be a function that takes the trial and returns a list, such as "
+                f"`lambda trial: ['python', 'train.py', ...]`, not {arguments!r}."
+            )
+        listed = metric if isinstance(metric, list | tuple) and metric else [metric]
+        self.arguments = arguments
+        self.metrics = tuple(_checked("metric", each) for each in listed)
+        self.step = None if step is None else _checked("step", step)
+
+    def __call__(self, trial: Any, comm: Any = None) -> NoReturn:
+        """A cluster's driver never calls this."""
+        raise TypeError(NEEDS_CLUSTER)
+
+
+def _checked(argument: str, metric: object) -> Metric:
+    if isinstance(metric, re.Pattern) and isinstance(metric.pattern, str):
+        if metric.groups != 1:
+            raise ValueError(
+                f"The pattern for `{argument}` must have one group, around the number, but "
+                f"{metric.pattern!r} has {metric.groups}. Write any other group as (?:...)."
+            )
+        return metric
+    if not isinstance(metric, str):
+        raise TypeError(
+            f"`{argument}` must be a name such as 'val_loss', or a compiled pattern of text, not "
+            f"{metric!r}."
+        )
+    if not metric or metric != metric.strip().rstrip("=:") or not metric.isprintable():
+        raise ValueError(
+            f"The {argument} must be only the name that the program prints beside the number, such "
+            f"as 'val_loss', not {metric!r}."
+        )
+    return metric

@@ -1,0 +1,86 @@
+"""What a supervisor does for a command's rank, which knows nothing of the driver."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import signal
+import time
+from collections.abc import Callable
+
+import psutil
+
+from optuna_mn._cluster import messages
+from optuna_mn._cluster.terminal import Terminal
+
+# When a whole allocation is signalled, the command may hear it first and exit with code 0. So its
+# exit is held back until the supervisor would have heard too. A `tee` catches up meanwhile.
+_HOLD_SECONDS = 0.25
+_POLL_SECONDS = 0.05
+
+
+class CommandRank:
+    def __init__(self, start: messages.StartCommand, send: Callable[[object], None]) -> None:
+        self.terminal = Terminal(start.watch, start.log, send) if start.watch else None
+        self._start = start
+        self._send = send
+        self._status: int | None = None
+        """An exit that the driver has not been told of."""
+        self._report_at = math.inf
+        self._look_at = math.inf if start.look_every is None else 0.0
+        self._log_size = 0
+        self._has_sent_sigterm = False
+
+    @property
+    def open_terminal(self) -> Terminal | None:
+        return self.terminal if self.terminal and self.terminal.is_open else None
+
+    def milliseconds_to_wait(self) -> float | None:
+        seconds = min(self._report_at, self._look_at) - time.monotonic()
+        return None if seconds == math.inf else 1000 * max(0, seconds)
+
+    def advance(self, signum: int | None) -> None:
+        """`signum` is the signal with which the rank has been told to stop, if any."""
+        if terminal := self.open_terminal:
+            terminal.copy()
+        now = time.monotonic()
+        if now >= self._look_at:
+            self._look_at = now + (self._start.look_every or math.inf)
+            self._look_for_output()
+        if now >= self._report_at:
+            # A wrapper such as a shell dies of a signal at once, while the program under it saves.
+            if signum is None or not psutil.Process().children():
+                return self.report_exit()
+            self._report_at = now + _POLL_SECONDS
+            if signum != signal.SIGTERM and not self._has_sent_sigterm:
+                # A shell's background jobs ignore Ctrl-C.
+                self.signal(signal.SIGTERM)
+
+    def signal(self, signum: int) -> None:
+        """Signal every process of the rank, since a wrapper need not pass it on."""
+        self._has_sent_sigterm |= signum == signal.SIGTERM
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(signum)
+                process.send_signal(signal.SIGCONT)
+
+    def on_exit(self, status: int) -> None:
+        self._status, self._report_at = status, time.monotonic() + _HOLD_SECONDS
+
+    def report_exit(self) -> None:
+        if self._status is not None:
+            self._send(messages.Exited(self._status))
+        self._status, self._report_at = None, math.inf
+
+    def finish(self) -> None:
+        """No process of the rank is left."""
+        self._look_at = math.inf
+        if self.terminal:
+            self.terminal.finish()
+
+    def _look_for_output(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            before, self._log_size = self._log_size, os.path.getsize(self._start.log)
+            if self._log_size != before:
+                self._send(messages.Printed())

@@ -1,0 +1,93 @@
+"""A `Cluster` together with what it turned out to have, checked before a study is opened."""
+
+from __future__ import annotations
+
+import dataclasses
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from optuna_mn._cluster import allocation, launchers
+from optuna_mn._cluster.allocation import Allocation
+from optuna_mn._cluster.cluster import Cluster
+from optuna_mn._cluster.launchers import Launcher
+from optuna_mn._cluster.slots import SlotPool
+from optuna_mn._comm.launcher import detect
+from optuna_mn._options import check_number
+
+
+@dataclasses.dataclass(frozen=True)
+class Deployment:
+    cluster: Cluster
+    allocation: Allocation
+    launcher: Launcher
+    log_dir: Path
+    ranks_per_trial: int | Callable[[Any], int]
+    grow_to: int | None = None
+
+
+def deploy(cluster: Cluster, ranks_per_trial: Any) -> Deployment:
+    launch = detect()
+    if launch is not None and launch.size > 1:
+        raise RuntimeError(
+            f"A script with a `Cluster` starts its workers itself, but {launch.launcher} has "
+            f"started this one as {launch.size} ranks. Run it once, with plain `python`, or "
+            "leave the `Cluster` out to run the search in this job."
+        )
+    found, size = slots_for(cluster, ranks_per_trial)
+    return Deployment(cluster, found, launchers.choose(cluster, found), _log_dir(cluster), size)
+
+
+def slots_for(cluster: Cluster, ranks_per_trial: Any) -> tuple[Allocation, Any]:
+    """The cluster's slots, and how many of them a trial takes."""
+    found = allocation.discover(cluster)
+    size = ranks_per_trial if callable(ranks_per_trial) else _fixed_size(found, ranks_per_trial)
+    return found, size
+
+
+def _fixed_size(found: Allocation, ranks_per_trial: Any) -> int:
+    check_number("ranks_per_trial", ranks_per_trial, whole=True, above_zero=True)
+    pool = SlotPool(found.slots)
+    size = int(ranks_per_trial or pool.free_count)
+    if not pool.could_fit(size):
+        raise ValueError(does_not_fit(size, pool))
+    return size
+
+
+def with_growth(deployment: Deployment, grow_to: Any, *, has_checkpoints: bool) -> Deployment:
+    if grow_to is None:
+        return deployment
+    check_number("grow_to", grow_to, whole=True, above_zero=True)
+    size = deployment.ranks_per_trial
+    if not callable(size) and grow_to < size:
+        raise ValueError(
+            f"grow_to={grow_to} is below the {size} rank(s) with which a trial starts. Raise it, "
+            "or lower `ranks_per_trial`, which is all slots by default."
+        )
+    if not has_checkpoints:
+        raise ValueError(
+            "A trial grows by resuming from its checkpoint, so `grow_to` needs `checkpoint_dir`."
+        )
+    return dataclasses.replace(deployment, grow_to=int(grow_to))
+
+
+def does_not_fit(size: int, pool: SlotPool) -> str:
+    sizes = pool.sizes_that_fit()
+    shown = ", ".join(map(str, sizes if len(sizes) <= 24 else [*sizes[:16], "...", *sizes[-6:]]))
+    return (
+        f"A trial of {size} rank(s) does not fit the slots, since it needs the same number on each "
+        f"of its hosts. `ranks_per_trial` can be {shown or 'nothing, as no slot is left'}."
+    )
+
+
+def _log_dir(cluster: Cluster) -> Path:
+    folder = Path(cluster.log_dir).expanduser().absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise type(error)(
+            f"`log_dir` must be a folder that you may write, but {folder} is not: {error.strerror}."
+        ) from None
+    return folder

@@ -1,0 +1,25 @@
+"""The script that starts a supervisor or a worker: ``entry.py supervisor|worker ...``.
+
+It runs by its path, so that a supervisor need not import the package, with Optuna and NumPy.
+"""
+
+import importlib
+import json
+import os
+import sys
+import types
+
+PATH_VARIABLE = "OPTUNA_MN_PATH"
+
+
+def main() -> None:
+    role = sys.argv.pop(1)
+    sys.path[:] = json.loads(os.environ.pop(PATH_VARIABLE))
+    if role == "supervisor":
+        package = sys.modules["optuna_mn"] = types.ModuleType("optuna_mn")
+        package.__path__ = [os.path.dirname(os.path.dirname(__file__))]
+    importlib.import_module(f"optuna_mn._cluster.{role}").main()
+
+
+if __name__ == "__main__":
+    main()

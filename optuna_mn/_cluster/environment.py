@@ -1,0 +1,107 @@
+"""What a launcher and its ranks find in their environment, and how they reach the driver."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import socket
+import sys
+
+import psutil
+
+from optuna_mn._cluster import gpus
+from optuna_mn._cluster.allocation import Allocation, check_gpus, is_this_host, same_host
+from optuna_mn._cluster.cluster import Cluster
+from optuna_mn._cluster.entry import PATH_VARIABLE
+from optuna_mn._cluster.messages import Hello
+from optuna_mn._cluster.slots import Slots, hosts_of
+
+LOOPBACK = "127.0.0.1"
+
+_OF_THIS_PROCESS = re.compile(
+    r"HOST(NAME)?|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|SSH_(CLIENT|CONNECTION|TTY)"
+    r"|(LOCAL_|GROUP_|NODE_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*"
+    r"|PMIX?_(?!MCA_).*|OMPI_(COMM_WORLD|UNIVERSE)_.*|MPI_LOCAL.*|SLURMD_.*"
+    # srun would take these for its options.
+    r"|SLURM_(STEP|NTASKS|NPROCS|PROCID|LOCALID|GPU|TRES|CPU_BIND|CPUS_PER|DISTRIBUTION|PTY).*"
+    r"|SLURM_(NNODES|EXPORT_ENV|EXACT|EXCLUSIVE)|SRUN_CPUS_PER_TASK"
+)
+# A launcher needs these, and sets its own on each host.
+_OF_THE_LAUNCHER = re.compile(r"SLURM_.*|TMPDIR")
+
+
+def import_path() -> dict[str, str]:
+    return {PATH_VARIABLE: json.dumps([os.path.abspath(entry) for entry in sys.path])}
+
+
+def for_launcher() -> dict[str, str]:
+    kept = {k: v for k, v in os.environ.items() if not _OF_THIS_PROCESS.fullmatch(k)}
+    return kept | import_path()
+
+
+def driver_addresses(allocation: Allocation) -> list[str]:
+    """The addresses at which workers try to reach the driver, the likeliest first."""
+    if allocation.is_local:
+        return [LOOPBACK]
+    remote = next(host.name for host in allocation.hosts if not is_this_host(host.name))
+    found = []
+    # A node's name need not resolve. Connecting a UDP socket sends nothing, and picks the route.
+    with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((remote, 9))
+        found.append(probe.getsockname()[0])
+    for addresses in psutil.net_if_addrs().values():
+        found += [each.address for each in addresses if each.family == socket.AF_INET]
+    return [each for each in dict.fromkeys(found) if not each.startswith("127.")] or [LOOPBACK]
+
+
+def in_launched_order(slots: Slots, hellos: list[Hello]) -> Slots:
+    """A launcher may put the hosts in another order than it was given."""
+    hosts = hosts_of(slots)
+    each = len(slots) // len(hosts)
+    reported = [hello.hostname for hello in hellos[::each]]
+    known = [next((host for host in hosts if same_host(host, name)), None) for name in reported]
+    others = (host for host in hosts if host not in known)
+    order = [host or next(others) for host in known]
+    return (
+        tuple(sorted(slots, key=lambda s: order.index(s.host)))
+        if set(order) == set(hosts)
+        else slots
+    )
+
+
+def for_ranks(
+    cluster: Cluster, allocation: Allocation, slots: Slots, hellos: list[Hello], first_address: str
+) -> list[dict[str, str]]:
+    """For each rank, what it would see in a job of its trial's size."""
+    shared = {
+        name: value
+        for name, value in os.environ.items()
+        if not (_OF_THIS_PROCESS.fullmatch(name) or _OF_THE_LAUNCHER.fullmatch(name))
+    }
+    hosts = {host.name: host for host in allocation.hosts}
+    each = len(slots) // len(hosts_of(slots))
+    shared |= {
+        "WORLD_SIZE": str(len(slots)),
+        "LOCAL_WORLD_SIZE": str(each),
+        "MASTER_ADDR": LOOPBACK if each == len(slots) else first_address,
+        "MASTER_PORT": str(hellos[0].free_port),
+    }
+    # A rank's last words must reach its log even if it crashes.
+    shared.setdefault("PYTHONUNBUFFERED", "1")
+    envs = []
+    for rank, (slot, hello) in enumerate(zip(slots, hellos, strict=True)):
+        host, first = hosts[slot.host], rank - rank % each
+        env = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank % each)}
+        env["GROUP_RANK"] = str(rank // each)
+        env.setdefault("OMP_NUM_THREADS", str(max(1, (host.cores or hello.cores) // host.slots)))
+        given = hello.gpus
+        if gpus.VISIBLE in os.environ and not allocation.is_slurm and is_this_host(host.name):
+            given, env[gpus.VISIBLE] = gpus.visible(), ""
+        check_gpus(cluster, host.slots, len(given), host.name)
+        if given:
+            own = (given[device % len(given)] for _, device in slots[first : first + each])
+            env[gpus.VISIBLE] = ",".join(dict.fromkeys(own))
+        envs.append(env)
+    return envs

@@ -1,0 +1,81 @@
+"""The launcher's processes on the driver's host."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import signal
+import subprocess
+import tempfile
+
+import psutil
+
+from optuna_mn._cluster.launchers import CommandLine
+
+_TAIL_BYTES = 3000
+
+
+class Launched:
+    def __init__(self, command_lines: list[CommandLine], env: dict[str, str]) -> None:
+        self.command_line = shlex.join(command_lines[0][0])
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        # In sessions of their own, so that Ctrl-C reaches the driver alone, which passes it on.
+        self._processes = [
+            subprocess.Popen(
+                argv,
+                env=env | extra,
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=self._output,
+                start_new_session=True,
+            )
+            for argv, extra in command_lines
+        ]
+
+    @property
+    def any_has_exited(self) -> bool:
+        return any(map(_has_exited, self._processes))
+
+    @property
+    def all_have_exited(self) -> bool:
+        return all(map(_has_exited, self._processes))
+
+    def output(self) -> str:
+        descriptor = self._output.fileno()
+        start = max(0, os.fstat(descriptor).st_size - _TAIL_BYTES)
+        return os.pread(descriptor, _TAIL_BYTES, start).decode(errors="replace").strip()
+
+    def terminate(self) -> None:
+        """Ask the launcher to end its ranks, on whichever hosts they are."""
+        for process in self._processes:
+            os.kill(process.pid, signal.SIGTERM)
+
+    def kill(self) -> None:
+        """Kill the launcher, and what it has started on this host."""
+        for process in self._processes:
+            descendants = [] if _has_exited(process) else _descendants(process.pid)
+            for descendant in descendants:
+                with contextlib.suppress(psutil.Error):
+                    descendant.kill()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        self.kill()
+        for process in self._processes:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(1.0)
+        self._output.close()
+
+
+def _descendants(pid: int) -> list[psutil.Process]:
+    try:
+        return psutil.Process(pid).children(recursive=True)
+    except psutil.Error:
+        return []
+
+
+def _has_exited(process: subprocess.Popen[bytes]) -> bool:
+    """It is not reaped before `close`, so its id cannot go to another process meanwhile."""
+    return os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None

@@ -1,0 +1,129 @@
+"""What the driver and a rank's supervisor say to each other. It needs only the standard library."""
+
+from __future__ import annotations
+
+import dataclasses
+import signal
+
+from optuna_mn._cluster.metrics import Metric, Reading
+
+# The driver waits longer, so a cut-off worker has ended itself before its trial is run again.
+SUPERVISOR_PATIENCE = 10
+DRIVER_PATIENCE = 15
+# A worker prints its stack on this signal, without needing the GIL.
+DUMP_STACK = signal.SIGVTALRM
+LINK_VARIABLE = "OPTUNA_MN_LINK"
+
+
+@dataclasses.dataclass(frozen=True)
+class Hello:
+    """The first message on a supervisor's own connection."""
+
+    workers: int
+    rank: int
+    hostname: str
+    gpus: list[str]
+    cores: int
+    free_port: int
+
+
+@dataclasses.dataclass(frozen=True)
+class LinkHello:
+    """The first message on a second connection, which the supervisor hands to its child."""
+
+    workers: int
+    rank: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Start:
+    """From the driver: start the rank's process, with `env` laid over the supervisor's own."""
+
+    argv: list[str]
+    env: dict[str, str]
+    cwd: str
+    log: str
+    gets_link: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Watch:
+    """What to look for in the output of a command's first rank."""
+
+    metrics: tuple[Metric, ...]
+    step: Metric | None
+    most_reports: int
+
+
+@dataclasses.dataclass(frozen=True)
+class StartCommand(Start):
+    """From the driver: start a rank of a command, which cannot speak for itself."""
+
+    watch: Watch | None
+    look_every: float | None
+    """How often to look for new output and send `Printed`, in seconds."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Printed:
+    """A command's rank has written something."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Reports:
+    steps_and_values: list[tuple[int, float]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """What the output of a command's first rank came to. It is sent before `Gone`."""
+
+    last: list[Reading | None]
+    """For each metric."""
+    names: list[str]
+    """The names that were printed, if one that was wanted is missing."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Signal:
+    """From the driver: pass this on to the rank's process."""
+
+    signum: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Signalled:
+    """Ctrl-C or SIGTERM has reached this supervisor or its rank, and not through the driver."""
+
+    signum: int
+    rank: int | None = None
+    """The rank that it reached, if the sender may only have heard of it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Exited:
+    """The rank's process has ended by itself. A negative status is a signal."""
+
+    status: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Kill:
+    """From the driver: end the rank's process and all its descendants."""
+
+    log: str | None
+    """Where the rank's output has gone, if no longer to the file that `Start` named."""
+    dump_stack: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Killing:
+    """The answer to `Kill`, with the end of the rank's output."""
+
+    log: str
+    tail: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Gone:
+    """No process of the rank is left. The supervisor exits when the driver hangs up."""

@@ -1,0 +1,108 @@
+"""What the driver and the processes that run an objective say to each other."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from optuna_mn._cluster.workload import Logs
+from optuna_mn._failure import Failure
+from optuna_mn._job.context import StudyContext
+from optuna_mn._job.snapshot import Identity
+from optuna_mn._options import Limits
+from optuna_mn._outcome import Outcome
+
+MakeStudy = Callable[[str, StudyContext, Callable[[], None]], object]
+"""Makes `trial.study` from its name, its context, and what its `stop` does."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Load:
+    """The driver's first message to every rank."""
+
+    framework: str
+    backend: str | None
+    identity: Identity
+    make_study: MakeStudy
+    limits: Limits
+    logs: Logs
+    work: bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class Ready:
+    """From the first rank: all ranks have loaded the objective."""
+
+
+@dataclasses.dataclass(frozen=True)
+class CannotLoad:
+    traceback: str
+
+
+# The driver then sends the first rank an `Announcement` for each trial, and last a `Dismissal`.
+
+
+@dataclasses.dataclass(frozen=True)
+class Dismissal:
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """A pickled `TrialCall` or `StorageCall`, which the driver may be unable to read."""
+
+    pickled: bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class StorageCall:
+    method: str
+    args: tuple[Any, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Reply:
+    pickled: bytes = b""
+    failure: Failure | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class TimeOut:
+    """From the driver, which keeps the clocks, to every rank."""
+
+    trial: int
+    limit: str
+
+
+@dataclasses.dataclass(frozen=True)
+class StopSearch:
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Pulse:
+    """This rank's watchdog is still running."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Trouble:
+    """The trial's likely outcome, in case the workers are killed before they can agree on it."""
+
+    trial: int
+    outcome: Outcome
+
+
+@dataclasses.dataclass(frozen=True)
+class TrialEnded:
+    outcome: Outcome
+    stop_requested: bool = False
+    differing_call: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class GaveUp:
+    """The ranks cannot be brought back in step, and wait to be killed."""
+
+    cause: Outcome
+    report: str

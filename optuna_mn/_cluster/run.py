@@ -1,0 +1,96 @@
+"""One call of ``optimize`` in a driver, from its arguments to the error that it raises."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+
+import optuna
+
+from optuna_mn._cluster import protocol, shipping
+from optuna_mn._cluster.command import Command
+from optuna_mn._cluster.command_workload import CommandWorkload
+from optuna_mn._cluster.deployment import Deployment
+from optuna_mn._cluster.driver import Driver
+from optuna_mn._cluster.objective import ObjectiveWorkload
+from optuna_mn._cluster.stopping import StopSignals
+from optuna_mn._cluster.trials import Trials
+from optuna_mn._cluster.workload import Logs, Workload
+from optuna_mn._job.context import StudyContext
+from optuna_mn._job.ending import RECORD_TIME
+from optuna_mn._job.snapshot import Identity
+from optuna_mn._options import Limits, Work
+from optuna_mn._search.budget import Budget
+from optuna_mn._search.progress import Progress
+from optuna_mn._storage.folders import study_folder
+
+
+class ClusterRun:
+    def __init__(
+        self,
+        study: optuna.Study,
+        context: StudyContext,
+        deployment: Deployment,
+        work: Work,
+        limits: Limits,
+        make_study: protocol.MakeStudy,
+    ) -> None:
+        assert context.store is not None and context.snapshot is not None
+        self._store = store = context.store
+        self._snapshot = context.snapshot
+        self._deployment = deployment
+        self._limits = limits
+        self._search = context.make_search(store, limits.total_trials, work.callbacks, None)
+        self._catch = work.catch
+        self._budget = Budget(limits, time.monotonic())
+        cluster, identity = deployment.cluster, Identity.of(store.study)
+        logs = Logs(deployment.log_dir / study_folder(identity.name))
+        self._workload: Workload
+        if isinstance(work.objective, Command):
+            if deployment.grow_to is not None:
+                raise ValueError(
+                    "A `Command` cannot grow, since it does not say when its checkpoint is saved. "
+                    "Leave `grow_to` out."
+                )
+            self._workload = CommandWorkload(
+                work.objective, study, cluster.framework, logs, limits, work.catch
+            )
+            return
+        packed = shipping.pack(work, [study, store.study, *context.copy_of])
+        load = protocol.Load(
+            cluster.framework, cluster.backend, identity, make_study, limits, logs, packed
+        )
+        self._workload = ObjectiveWorkload(load, store, limits)
+
+    def run(self) -> None:
+        store, snapshot, limits = self._store, self._snapshot, self._limits
+        publisher, progress = snapshot.publisher(store.study), Progress(store, limits)
+        with StopSignals(store) as signals, store.optimizing():
+            with snapshot.reading_live(), contextlib.closing(progress):
+                progress.open()
+                error = self._drive(progress, signals)
+            if error is None and signals.failure is None:
+                store.refresh()
+            else:
+                store.try_refresh(RECORD_TIME)
+            snapshot.apply(publisher.changes())
+        if signals.failure:
+            raise signals.failure.rebuild() from None
+        if error is not None:
+            raise error
+
+    def stop(self) -> None:
+        self._budget.stop()
+
+    def _drive(self, progress: Progress, signals: StopSignals) -> BaseException | None:
+        deployment, slots = self._deployment, sum(self._deployment.allocation.slots.values())
+        trials = Trials(
+            self._search, self._budget, progress, self._catch, slots, lambda: bool(signals.failure)
+        )
+        try:
+            Driver(deployment, self._workload, trials, self._limits.failure_timeout, signals).run()
+        except BaseException as error:
+            self._store.abandon_after(error, None)
+            raise
+        trials.log_share()
+        return trials.error

@@ -1,0 +1,66 @@
+"""Ctrl-C and SIGTERM in the driver."""
+
+from __future__ import annotations
+
+import threading
+import time
+
+from optuna_mn._failure import Failure
+from optuna_mn._job.ending import RECORD_TIME
+from optuna_mn._lockstep.signals import Signals
+from optuna_mn._lockstep.watchdog.escalation import STORE_SECONDS
+from optuna_mn._lockstep.watchdog.watchdog import TICK
+from optuna_mn._outcome import Failed
+from optuna_mn._search.store import TrialStore
+
+
+class StopSignals:
+    """Interrupts the sampler or a callback, and stores the running trials before a kill can come.
+
+    An exception from another handler of the user's stops the search in the same way.
+    """
+
+    def __init__(self, store: TrialStore) -> None:
+        self.failure: Failure | None = None
+        self.signum: int | None = None
+        self._store = store
+        self._signals = Signals(self._on_stop, self._interrupt)
+        self._has_interrupted = False
+        self._closing = False
+        self._thread = threading.Thread(target=self._run, name="optuna_mn-watchdog", daemon=True)
+
+    def __enter__(self) -> StopSignals:
+        self._signals.install()
+        self._thread.start()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._closing = True
+        self._signals.wake()
+        self._thread.join()
+        self._signals.close()
+        self._take_deferred()
+
+    def _on_stop(self, signum: int) -> None:
+        if self.failure is None:
+            self.signum, self.failure = signum, Failure.of_signal(signum, None)
+
+    def _interrupt(self) -> None:
+        if self.failure and not self._has_interrupted:
+            self._has_interrupted = True
+            raise self.failure.rebuild()
+
+    def _take_deferred(self) -> None:
+        if (error := self._signals.take_deferred()) is not None and self.failure is None:
+            self.failure = Failure.of(error, None, interrupted=True)
+
+    def _run(self) -> None:
+        store_at = None
+        while not self._closing:
+            self._signals.listen(TICK)
+            self._take_deferred()
+            if self.failure:
+                # Until then, a trial whose ranks have all returned can still bring its value.
+                store_at = store_at or time.monotonic() + STORE_SECONDS
+                if time.monotonic() >= store_at:
+                    self._store.abandon(Failed(self.failure), RECORD_TIME)

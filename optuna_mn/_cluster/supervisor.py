@@ -1,0 +1,227 @@
+"""The small process that a launcher starts for each rank. It imports little, so it starts fast.
+
+It starts the rank's own process, tells the driver how that ended, and kills it with all its
+descendants when the driver says so or is gone. None of that depends on the rank or its GIL.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import psutil
+
+from optuna_mn._cluster import gpus, messages, terminal, wire
+from optuna_mn._cluster.command_rank import CommandRank
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_STOPPING = (signal.SIGINT, signal.SIGTERM)
+_TAIL_BYTES = 3000
+_TAIL_BYTES_WITH_STACK = 20_000
+_TIME_TO_DUMP = 0.3
+# A launcher kills the other supervisors when the first one exits, and they may not be done yet.
+_TIME_FOR_OTHERS = 0.5
+_CANNOT_RUN = 127
+
+
+def main() -> None:
+    workers, rank_variables, port, *addresses = sys.argv[1:]
+    key = bytes.fromhex(os.environ.pop(wire.KEY_VARIABLE))
+    rank = int(next(os.environ[name] for name in rank_variables.split(",") if name in os.environ))
+    try:
+        driver = wire.connect(addresses, int(port), key)
+        link = wire.connect([driver.socket.getpeername()[0]], int(port), key)
+    except OSError as error:
+        sys.exit(str(error))
+    wire.give_up_after(driver.socket, messages.SUPERVISOR_PATIENCE)
+    # While this stays bound, the kernel gives the port to nobody else, and the rank may bind it.
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("", 0))
+        hostname = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+        cores, free_port = len(os.sched_getaffinity(0)), reserved.getsockname()[1]
+        supervisor = Supervisor(driver, link.socket)
+        link.send(messages.LinkHello(int(workers), rank))
+        driver.send(messages.Hello(int(workers), rank, hostname, gpus.visible(), cores, free_port))
+        supervisor.run()
+
+
+class Supervisor:
+    def __init__(self, driver: wire.Connection, link: socket.socket) -> None:
+        self._driver = driver
+        self._link = link
+        self._child: subprocess.Popen[bytes] | None = None
+        self._command: CommandRank | None = None
+        self._log = ""
+        self._problem = ""
+        """Why the rank's process could not be started."""
+        self._signum: int | None = None
+        """The signal with which the rank has been told to stop."""
+        self._is_killing = False
+        self._signals, self._wakeup = socket.socketpair()
+
+    def run(self) -> None:
+        # Orphans among the rank's descendants then become our children, so none can hide.
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        self._wakeup.setblocking(False)
+        signal.set_wakeup_fd(self._wakeup.fileno())
+        for signum in (*_STOPPING, signal.SIGCHLD):
+            signal.signal(signum, lambda signum, frame: None)
+        try:
+            while True:
+                if wire.silent_for(self._driver.socket) > messages.SUPERVISOR_PATIENCE:
+                    raise TimeoutError("The driver's host has stopped answering.")
+                if self._signals.fileno() in self._wait():
+                    self._on_signals(self._signals.recv(256))
+                for message in self._driver.arrived():
+                    self._obey(message)
+                if self._command:
+                    self._command.advance(self._signum)
+        except (EOFError, OSError):
+            if not self._is_killing:
+                self._kill_all()
+                time.sleep(_TIME_FOR_OTHERS)
+        finally:
+            self._kill_all()
+            with contextlib.suppress(OSError):
+                if not (self._command or os.path.getsize(self._log)):
+                    os.remove(self._log)
+
+    def _wait(self) -> dict[int, int]:
+        poller, command = select.poll(), self._command
+        for source in (self._signals, self._driver.socket, command and command.open_terminal):
+            if source:
+                poller.register(source, select.POLLIN)
+        wait = command.milliseconds_to_wait() if command else None
+        return dict(poller.poll(1000 if wait is None else min(wait, 1000)))
+
+    def _on_signals(self, signums: bytes) -> None:
+        for signum in set(signums).intersection(_STOPPING):
+            self._signum = signum
+            self._driver.send(messages.Signalled(signum))
+        if (status := self._reap()) is None:
+            return
+        if self._command:
+            self._command.on_exit(status)
+        else:
+            self._driver.send(messages.Exited(status))
+
+    def _obey(self, message: object) -> None:
+        match message:
+            case messages.Start():
+                self._start(message)
+            # The rank shares our process group, so it has had any signal that we have had.
+            case messages.Signal(signum) if self._signum is None:
+                self._signum = signum
+                (self._command.signal if self._command else self._signal)(signum)
+            case messages.Kill(log, dump_stack):
+                if self._command:
+                    self._command.report_exit()
+                if (status := self._reap()) is not None:
+                    self._driver.send(messages.Exited(status))
+                if dump_stack:
+                    self._dump_stack()
+                path = log if log and os.path.exists(log) else self._log
+                size = _TAIL_BYTES_WITH_STACK if dump_stack else _TAIL_BYTES
+                self._driver.send(messages.Killing(path, self._last_output(path, size)))
+                self._is_killing = True
+                # A process that was already on its way out keeps its own status.
+                if (status := self._kill_all()) not in (None, -signal.SIGKILL):
+                    self._driver.send(messages.Exited(status))
+                if self._command:
+                    self._command.finish()
+                self._driver.send(messages.Gone())
+
+    def _start(self, start: messages.Start) -> None:
+        env = os.environ | start.env
+        if start.gets_link:
+            self._link.set_inheritable(True)
+            env[messages.LINK_VARIABLE] = str(self._link.fileno())
+        try:
+            os.makedirs(os.path.dirname(start.log), exist_ok=True)
+            with open(start.log, "ab") as log:
+                self._log, output = start.log, log.fileno()
+                if isinstance(start, messages.StartCommand):
+                    self._command = CommandRank(start, self._driver.send)
+                    if self._command.terminal:
+                        env, output = terminal.environment(env), self._command.terminal.theirs
+                self._child = subprocess.Popen(
+                    start.argv,
+                    cwd=start.cwd,
+                    env=env,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    # MPI's ranks reach their launcher through a descriptor that they inherit.
+                    close_fds=False,
+                    preexec_fn=functools.partial(_prctl, _PR_SET_PDEATHSIG, signal.SIGKILL),
+                )
+        except OSError as error:
+            self._problem = f"On {socket.gethostname()}: {error}"
+            print(self._problem, file=sys.stderr, flush=True)
+            self._driver.send(messages.Exited(_CANNOT_RUN))
+        self._link.close()
+        if self._command and self._command.terminal:
+            os.close(self._command.terminal.theirs)
+
+    def _last_output(self, path: str, size: int) -> str:
+        shown = self._command and self._command.terminal
+        return self._problem or (shown.tail() if shown else _tail(path, size))
+
+    def _signal(self, signum: int) -> None:
+        if self._child and self._child.returncode is None:
+            os.kill(self._child.pid, signum)
+
+    def _dump_stack(self) -> None:
+        """Have the rank write its main thread's stack to its log, even if it is stopped."""
+        if not self._child or self._child.returncode is not None:
+            return
+        # Any thread of a stopped process may be the first to wake and take a plain signal.
+        if tgkill := getattr(ctypes.CDLL(None), "tgkill", None):  # New in glibc 2.30.
+            tgkill(self._child.pid, self._child.pid, int(messages.DUMP_STACK))
+        else:
+            self._signal(messages.DUMP_STACK)
+        self._signal(signal.SIGCONT)
+        time.sleep(_TIME_TO_DUMP)
+
+    def _reap(self) -> int | None:
+        """Collect every child that has ended, and return the rank's status if it is among them."""
+        status = None
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if self._child and ended[0] == self._child.pid:
+                    status = self._child.returncode = os.waitstatus_to_exitcode(ended[1])
+        return status
+
+    def _kill_all(self) -> int | None:
+        """Return once no descendant is left, with the rank's status if it ended meanwhile."""
+        statuses = []
+        while descendants := psutil.Process().children(recursive=True):
+            for process in descendants:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            time.sleep(0.01)
+            statuses.append(self._reap())
+        return next((status for status in statuses if status is not None), None)
+
+
+def _prctl(option: int, value: int) -> None:
+    ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value))
+
+
+def _tail(path: str, size: int) -> str:
+    try:
+        with open(path, "rb") as log:
+            log.seek(max(0, os.path.getsize(path) - size))
+            return log.read(size).decode(errors="replace").strip()
+    except OSError:
+        return ""

@@ -1,0 +1,93 @@
+"""The terminal to which a command's first rank writes. It lives in that rank's supervisor.
+
+A C program holds its output back unless that goes to a terminal. The supervisor copies the output
+to the log and reads the metrics here, so only numbers cross to the driver.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import struct
+import termios
+import tty
+from collections.abc import Callable
+
+from optuna_mn._cluster import messages
+from optuna_mn._cluster.metrics import MetricReader, Reading
+
+# Wide enough that a progress bar does not cut its metrics off.
+_ROWS, _COLUMNS = 100, 240
+_CHUNK = 1 << 16
+_MOST_NAMES = 40
+
+
+class Terminal:
+    def __init__(self, watch: messages.Watch, log: str, send: Callable[[object], None]) -> None:
+        self._ours, self.theirs = os.openpty()
+        tty.setraw(self.theirs)
+        fcntl.ioctl(self.theirs, termios.TIOCSWINSZ, struct.pack("4H", _ROWS, _COLUMNS, 0, 0))
+        os.set_blocking(self._ours, False)
+        self.is_open = True
+        """It closes when the last process that could write to it has gone."""
+        self._watch = watch
+        self._log = open(log, "ab", buffering=0)  # noqa: SIM115
+        self._send = send
+        self._reader = MetricReader(watch.metrics, watch.step)
+        self._last: list[Reading | None] = [None] * len(watch.metrics)
+        self._reported: set[int] = set()
+
+    def fileno(self) -> int:
+        return self._ours
+
+    def copy(self) -> bool:
+        """Take some of the output that is waiting, and return whether there was any."""
+        data = bytearray()
+        try:
+            while len(data) < _CHUNK and (part := os.read(self._ours, _CHUNK)):
+                data += part
+        except OSError as error:
+            self.is_open = error.errno == errno.EAGAIN
+        if data:
+            # A full disk must not stop the trial.
+            with contextlib.suppress(OSError):
+                self._log.write(data)
+            self._pass_on(self._reader.feed(bytes(data)))
+        return bool(data)
+
+    def finish(self) -> None:
+        """No process is left to write. Tell the driver what the output came to."""
+        while self.copy():
+            pass
+        self.is_open = False
+        self._pass_on(self._reader.finish())
+        step = self._watch.step
+        lacks_a_name = None in self._last or (step is not None and not self._reported)
+        names = self._reader.names()[:_MOST_NAMES] if lacks_a_name else []
+        self._send(messages.Output(self._last, names))
+
+    def tail(self) -> str:
+        return self._reader.tail()
+
+    def _pass_on(self, readings: list[Reading]) -> None:
+        reports = []
+        for reading in readings:
+            self._last[reading.metric] = reading
+            step = len(self._reported) if self._watch.step is None else reading.step
+            if step is None or step in self._reported:
+                continue
+            if len(self._reported) < self._watch.most_reports:
+                self._reported.add(step)
+                reports.append((step, reading.value))
+        if reports:
+            self._send(messages.Reports(reports))
+
+
+def environment(env: dict[str, str]) -> dict[str, str]:
+    """`env`, describing this terminal and not the one from which the search was started."""
+    kind = env.get("TERM", "dumb")
+    size = {"LINES": str(_ROWS), "COLUMNS": str(_COLUMNS)}
+    # Rich draws no progress bar on a dumb terminal, and a pager would wait for a key.
+    return env | size | {"TERM": "xterm" if kind in ("dumb", "unknown") else kind, "PAGER": "cat"}

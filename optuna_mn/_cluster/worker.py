@@ -1,0 +1,203 @@
+"""A rank of the small job that runs an objective for the driver.
+
+The ranks run their trials as a group of any job does. What differs is that the first rank asks the
+driver, and that whatever would end a job asks the driver to kill these ranks.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import dataclasses
+import faulthandler
+import importlib
+import os
+import socket
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import psutil
+
+from optuna_mn._cluster import messages, protocol, shipping, wire
+from optuna_mn._cluster.link import DriverLink, as_number, wait_to_be_killed
+from optuna_mn._comm import transport_for, trial_comm_for
+from optuna_mn._comm.messenger import Messenger
+from optuna_mn._failure import Failure
+from optuna_mn._job.context import StudyContext
+from optuna_mn._job.rank_loop import Announcement, RankLoop
+from optuna_mn._job.snapshot import Snapshot
+from optuna_mn._lockstep.watchdog.watchdog import TICK, Watchdog
+from optuna_mn._log import logger
+from optuna_mn._outcome import Completed, Failed, Outcome
+from optuna_mn._trial_spec import TrialSpec
+
+_PULSE_INTERVAL = 10.0
+
+
+def main() -> None:
+    faulthandler.enable(all_threads=False)
+    faulthandler.register(messages.DUMP_STACK, all_threads=False)
+    opened = socket.socket(fileno=int(os.environ.pop(messages.LINK_VARIABLE)))
+    opened.set_inheritable(False)
+    link = DriverLink(wire.Connection(opened))
+    try:
+        worker = Worker(link, link.receive())
+    except Exception:
+        link.send(protocol.CannotLoad(traceback.format_exc(limit=-6)))
+        wait_to_be_killed()
+    worker.run()
+
+
+class Worker:
+    """Making one is collective. It owns the rank's watchdog."""
+
+    def __init__(self, link: DriverLink, load: protocol.Load) -> None:
+        comm = _join(load.framework, load.backend)
+        job = transport_for(comm)
+        snapshot = Snapshot(load.identity, link if job.rank == 0 else None)
+        context = StudyContext(comm, job, job, None, snapshot)
+        study = load.make_study(load.identity.name, context, self.stop)
+        work = shipping.unpack(load.work, study)
+        # The driver keeps a trial's clocks, since it knows how long it kept the trial waiting.
+        limits = dataclasses.replace(load.limits, trial_timeout=None, stall_timeout=None)
+        trial_comm = trial_comm_for(comm, job, job)
+        self._link = link
+        self._logs = load.logs
+        self._job = job
+        self._trial_comm = trial_comm
+        self._messenger = Messenger(job, TICK)
+        self._watchdog = Watchdog(job, job, trial_comm, self._messenger, limits, work.catch, self)
+        self._ranks = RankLoop(
+            study, context, work, limits, trial_comm, self._watchdog, self._switch_log
+        )
+        self._pulsed_at = 0.0
+        self._has_told_signal = False
+        self._told_trouble_of: int | None = None
+
+    def run(self) -> None:
+        self._watchdog.start()
+        self._messenger.start()
+        try:
+            self._job.barrier()
+            with self._ranks.running():
+                self._lead() if self._job.rank == 0 else self._ranks.follow()
+            self._trial_comm.close()
+            self._messenger.close()
+        except BaseException as error:
+            self._watchdog.give_up(error)
+        self._watchdog.close()
+
+    def stop(self) -> None:
+        if trial := self._watchdog.trial:
+            trial.stop_requested = True
+        self._link.send(protocol.StopSearch())
+
+    def tick(self, now: float, is_healthy: bool) -> None:
+        link, trial = self._link, self._watchdog.trial
+        link.poll()
+        if trial and link.time_out and link.time_out.trial == trial.number:
+            self._watchdog.time_out(trial, link.time_out.limit)
+        if self._watchdog.signal and not self._has_told_signal:
+            self._has_told_signal = link.try_send(_signalled(self._watchdog.signal))
+        alarm = trial.alarm if trial else None
+        is_news = alarm and not alarm.secondary and alarm.trial != self._told_trouble_of
+        if alarm and is_news and link.try_send(protocol.Trouble(alarm.trial, alarm.outcome)):
+            self._told_trouble_of = alarm.trial
+        if now - self._pulsed_at >= _PULSE_INTERVAL and link.try_send(protocol.Pulse()):
+            self._pulsed_at = now
+
+    def record(self, outcome: Outcome) -> None:
+        """The driver stores an interrupted trial by itself."""
+
+    def end(self, cause: Outcome, report: str, *, stand_in: bool) -> NoReturn:
+        logger.critical(f"Ending these workers: {report}")
+        cause = self._watchdog.known_outcome or cause
+        # Only the first rank's value counts.
+        if self._job.rank == 0 or not isinstance(cause, Completed):
+            self._link.send(protocol.GaveUp(_plain(cause), report))
+            wait_to_be_killed()
+        os._exit(1)
+
+    def _lead(self) -> None:
+        link = self._link
+        link.send(protocol.Ready())
+        while not self._watchdog.signal and isinstance(message := link.receive(), Announcement):
+            result = self._ranks.lead(message, link.answer)
+            # The trial can end before the watchdog of the rank that was signalled has said so.
+            if isinstance(result.outcome, Failed) and result.outcome.failure.signum:
+                self._watchdog.on_signal(result.outcome.failure)
+            if self._watchdog.signal:
+                link.send(_signalled(self._watchdog.signal))
+            _flush()
+            outcome = _plain(result.outcome)
+            link.send(protocol.TrialEnded(outcome, result.stop_requested, result.differing_call))
+            self._ranks.clean_up()
+        self._ranks.dismiss()
+
+    def _switch_log(self, spec: TrialSpec) -> None:
+        """Send this rank's output, C code's included, to the trial's file."""
+        _flush()
+        path = self._logs.of_trial(spec.number, self._job.rank)
+        try:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(path, "ab") as log:
+                os.dup2(log.fileno(), 1)
+                os.dup2(log.fileno(), 2)
+        except OSError as error:
+            logger.warning(f"The output of trial {spec.number} stays in this file: {error}")
+
+
+def _join(framework: str, backend: str | None) -> Any:
+    """Collective: the communicator of all these workers."""
+    if framework == "torch":
+        from optuna_mn._comm.torch import groups
+
+        return groups.world(backend)
+    from optuna_mn._comm.mpi.transport import MPI  # type: ignore[attr-defined]
+
+    if MPI.COMM_WORLD.size != int(size := os.environ["WORLD_SIZE"]):
+        raise RuntimeError(
+            f"{size} ranks were started, but MPI shows this one a world of {MPI.COMM_WORLD.size}. "
+            "Use the mpiexec of the MPI that `python -m mpi4py --mpi-lib-version` names, or under "
+            "Slurm choose from `srun --mpi=list`, as in `launcher_args=['--mpi=pmix']`."
+        )
+    MPI.COMM_WORLD.Barrier()
+    _unlink_shared_memory()
+    if framework == "mpi":
+        return MPI.COMM_WORLD
+    # The adapter lets Chainer load on today's NumPy.
+    importlib.import_module("optuna_mn.chainer")
+    import chainer
+    import chainermn
+
+    has_gpus = chainer.backends.cuda.available and os.environ.get("CUDA_VISIBLE_DEVICES")
+    return chainermn.create_communicator(backend or ("pure_nccl" if has_gpus else "naive"))
+
+
+def _unlink_shared_memory() -> None:
+    """MPICH removes its segments only at a clean exit, so each crash would leave megabytes."""
+    for mapping in psutil.Process().memory_maps():
+        if mapping.path.startswith("/dev/shm/mpich_"):
+            with contextlib.suppress(OSError):
+                os.remove(mapping.path)
+
+
+def _signalled(failure: Failure) -> messages.Signalled:
+    assert failure.signum is not None
+    return messages.Signalled(failure.signum, failure.rank)
+
+
+def _plain(outcome: Outcome) -> Outcome:
+    if not isinstance(outcome, Completed):
+        return outcome
+    value = outcome.value
+    is_list = isinstance(value, Sequence) and not isinstance(value, str)
+    return Completed(list(map(as_number, value)) if is_list else as_number(value))
+
+
+def _flush() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    ctypes.CDLL(None).fflush(None)

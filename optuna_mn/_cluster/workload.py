@@ -1,0 +1,36 @@
+"""What the driver needs from whatever its workers run."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+from typing import Protocol
+
+from optuna_mn._cluster.attempt import Attempt
+from optuna_mn._cluster.workers import Workers
+from optuna_mn._search.search import RunningTrial
+
+
+@dataclasses.dataclass(frozen=True)
+class Logs:
+    """The names of one study's log files."""
+
+    folder: Path
+
+    def of_trial(self, number: int, rank: int) -> str:
+        return str(self.folder / f"trial-{number}" / f"rank-{rank}.log")
+
+    def of_start(self, name: str, rank: int) -> str:
+        """For what workers print before their first trial. An empty one is removed."""
+        return str(self.folder / f"start-{name}-rank-{rank}.log")
+
+
+class Workload(Protocol):
+    def prepare(self, workers: Workers, envs: list[dict[str, str]]) -> None:
+        """All supervisors have connected. Have `workers.become_ready` called, now or later."""
+
+    def begin(self, workers: Workers, running: RunningTrial) -> Attempt:
+        """Run a trial on workers that are ready."""
+
+    def dismiss(self, workers: Workers) -> None:
+        """Let idle workers exit, and kill them if they do not."""

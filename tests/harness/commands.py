@@ -1,0 +1,53 @@
+"""Running searches over commands, and small programs to tune."""
+
+import json
+import sys
+import textwrap
+
+import optuna
+
+from harness import processes
+
+
+def trials_in(folder):
+    storage = optuna.storages.RDBStorage(f"sqlite:///{folder}/optuna-mn.db")
+    try:
+        [study] = storage.get_all_studies()
+        return storage.get_all_trials(study._study_id)
+    finally:
+        storage.engine.dispose()
+
+
+def failure_of(trial):
+    return trial.user_attrs["optuna_mn:failure"]
+
+
+def write(folder, name, text):
+    (folder / name).write_text(textwrap.dedent(text))
+
+
+def drive(folder, body, limit=90):
+    """Run `body` in a driver of its own. Return its output, and the study's trials."""
+    head = """
+        import json, re, resource, sys
+        import optuna, optuna_mn
+        from optuna_mn import Command
+
+        def make_study(framework="torch", ranks=2, ranks_per_trial=2, **options):
+            cluster = optuna_mn.Cluster(framework, ranks=ranks)
+            return optuna_mn.create_study(
+                storage="sqlite:///optuna-mn.db", comm=cluster, ranks_per_trial=ranks_per_trial,
+                checkpoint_dir="checkpoints", **options,
+            )
+
+        def scripts(*texts):
+            return lambda trial: ["sh", "-c", texts[trial.number]]
+    """
+    (folder / "driver.py").write_text(textwrap.dedent(head) + textwrap.dedent(body))
+    code, output = processes.run([sys.executable, "driver.py"], folder, limit)
+    assert code == 0, output
+    return output, trials_in(folder)
+
+
+def read_json(path):
+    return json.loads(path.read_text())

@@ -1,0 +1,190 @@
+"""A `Cluster` on three hosts, through Slurm and through mpiexec. Run by `make test-cluster`."""
+
+import itertools
+import os
+import signal
+import socket
+import sys
+import time
+
+import pytest
+from harness.hosts import ADDRESSES, OVER_TCP
+from harness.jobs import read_notes, states, stored_trials
+from harness.processes import ROOT, wait_until
+from test_allocation import epochs, growing, sizes
+
+pytestmark = pytest.mark.cluster
+
+
+@pytest.fixture
+def across(hosts, launcher, request):
+    """Starts `script(me, cluster)` as a driver on the first host, with two slots on each host."""
+
+    def start(how, framework, script):
+        env, prefix, arguments = dict(OVER_TCP), [], {"ranks": None}
+        if how == "srun":
+            env |= request.getfixturevalue("slurm").env
+            prefix = ["salloc", "--no-kill", "--nodes=3", "--gpus-per-node=2"]
+        else:
+            arguments |= {
+                "hosts": dict.fromkeys(ADDRESSES, 2),
+                "launcher_args": hosts.launcher_args,
+            }
+        return launcher(f"cluster-{framework}").start(
+            lambda me: script(me, me.cluster(**arguments)),
+            6,
+            argv=lambda *line: hosts.on("node1", *prefix, sys.executable, *line),
+            env=env,
+        )
+
+    return start
+
+
+@pytest.mark.parametrize(
+    ("how", "framework"), [("srun", "mpi"), ("srun", "torch"), ("hosts", "mpi")]
+)
+def test_trials_share_hosts_but_no_gpu_and_a_segfault_costs_one(across, how, framework):
+    def script(me, cluster):
+        def objective(trial, comm):
+            began, env = time.time(), os.environ
+            (me.folder / str(trial.number)).touch()
+            me.wait_for("1")
+            if (trial.number, me.rank) == (2, 1):
+                os.kill(os.getpid(), signal.SIGSEGV)
+            time.sleep(0.3)
+            place = (socket.gethostname(), env.get("CUDA_VISIBLE_DEVICES"))
+            me.note((place, began, time.time()))
+            return me.sum(1, comm)
+
+        me.study(comm=cluster, ranks_per_trial=3).optimize(objective, total_trials=6)
+
+    job = across(how, framework, script).finish(180)
+
+    assert job.value is None
+    assert [trial.value for trial in job.trials] == [3, 3, None, 3, 3, 3, 3]
+    assert "rank 1 (host node2) of trial 2 was killed by SIGSEGV" in job.failure(2)["message"]
+    uses = [use for notes in job.notes for use in notes]
+    gpus = ["0", "1"] if how == "srun" else [None]
+    assert {use[0] for use in uses} == set(itertools.product(ADDRESSES, gpus))
+    for one, other in itertools.combinations(uses, 2) if how == "srun" else ():
+        assert one[0] != other[0] or one[2] <= other[1] or other[2] <= one[1]
+
+
+@pytest.mark.parametrize(("how", "framework"), [("srun", "torch"), ("hosts", "mpi")])
+def test_a_trial_on_a_lost_host_resumes_on_the_others(across, hosts, tmp_path, how, framework):
+    def script(me, cluster):
+        def objective(trial, comm):
+            checkpoint = trial.checkpoint_dir / "epoch"
+            resumes = me.sum(checkpoint.exists(), comm) > 0
+            me.note((trial.number, socket.gethostname(), resumes, time.time()))
+            while trial.number == 0:
+                checkpoint.touch()
+                (me.folder / f"alive-{socket.gethostname()}").touch()
+                time.sleep(0.1)
+            return me.sum(1, comm)
+
+        study = me.study(comm=cluster, ranks_per_trial=4, checkpoint_dir="checkpoints")
+        study.optimize(objective, total_trials=3)
+
+    running = across(how, framework, script)
+    wait_until(lambda: not running.alive or all(read_notes(tmp_path, r) for r in range(4)), 120)
+    hosts.cut()
+    cut_at = time.time()
+    job = running.finish(120)
+
+    assert job.value is None
+    assert job.states == ["FAIL", "COMPLETE", "COMPLETE", "COMPLETE"]
+    assert (job.failure(0)["type"], job.failure(0)["host"]) == ("WorkerLostError", "node2")
+    first, retry = ([notes[index] for notes in job.notes[:4]] for index in (0, 1))
+    assert [note[1] for note in first] == ["node1", "node1", "node2", "node2"]
+    assert [note[:3] for note in retry] == [(1, f"node{n}", True) for n in (1, 1, 3, 3)]
+    assert (tmp_path / "alive-node2").stat().st_mtime < retry[0][3] < cut_at + 30
+
+
+def test_a_lost_host_disturbs_no_trial_on_another(across, hosts, tmp_path):
+    def script(me, cluster):
+        def objective(trial, comm):
+            (me.folder / f"running-{trial.number}").touch()
+            while not me.sum((me.folder / "lost").exists(), comm):
+                trial.should_prune()
+                time.sleep(0.1)
+            trial.set_user_attr("host", socket.gethostname())
+            return me.sum(1, comm)
+
+        hosts = {"node1": 4, "node2": 2}
+        wider = me.cluster(ranks=None, hosts=hosts, launcher_args=cluster.launcher_args)
+        first_ends = [lambda study, trial: (me.folder / "lost").touch()]
+        me.study(comm=wider, ranks_per_trial=2).optimize(
+            objective, total_trials=3, callbacks=first_ends
+        )
+
+    running = across("hosts", "mpi", script)
+    wait_until(lambda: not running.alive or (tmp_path / "running-2").exists(), 90)
+    hosts.cut()
+    job = running.finish(90)
+
+    assert job.value is None
+    assert sorted(job.states[:3]) == ["COMPLETE", "COMPLETE", "FAIL"]
+    failure = job.failure(job.states.index("FAIL"))
+    assert (failure["type"], failure["host"], failure["interrupted"]) == (
+        "WorkerLostError",
+        "node2",
+        True,
+    )
+    assert [t.user_attrs["host"] for t in job.trials if t.value == 2] == ["node1"] * 3
+
+
+@pytest.mark.parametrize(
+    ("how", "arguments", "words"),
+    [
+        ("srun", {"ranks": 7, "backend": "gloo"}, "the allocation has only 6 slot(s)"),
+        ("hosts", {"hosts": {"node1": 1, "nowhere": 1}}, "Workers could not start on nowhere"),
+    ],
+)
+def test_slots_that_are_not_there_use_up_no_trial(across, how, arguments, words):
+    def script(me, cluster):
+        changed = me.cluster(**{"ranks": None, "launcher_args": cluster.launcher_args} | arguments)
+        me.study(comm=changed, ranks_per_trial=1).optimize(lambda trial, comm: me.note("ran"), 4)
+
+    job = across(how, "torch", script).finish(90)
+
+    assert words in job.error.message
+    assert job.notes == [[]] * 6
+
+
+def test_the_batch_script_is_requeued_and_resumes(slurm, tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    submit = ["sbatch", "--parsable", "--export=ALL,GLOO_SOCKET_IFNAME=link0", "--gpus-per-node=1"]
+    job = slurm(*submit, "examples/slurm/cluster.sbatch", "--trials=3", cwd=tmp_path)
+    wait_until(lambda: list(tmp_path.glob("checkpoints/*/trial-1/latest.pt")), 120)
+    slurm("scontrol", "requeue", job)
+
+    def has_ended():
+        time.sleep(0.5)
+        return slurm.field(job, "JobState") in ("COMPLETED", "FAILED")
+
+    wait_until(has_ended, 240)
+    output = (tmp_path / f"slurm-{job}.out").read_text()
+    assert (slurm.field(job, "JobState"), slurm.field(job, "Restarts")) == ("COMPLETED", "1"), (
+        output
+    )
+    trials = stored_trials(f"sqlite:///{tmp_path}/digits.db")
+    [lost] = [trial for trial in trials if trial.state.name == "FAIL"]
+    assert lost.user_attrs["optuna_mn:failure"]["type"] == "SystemExit"
+    assert len(states(trials)) == 4
+    logs = "".join(log.read_text() for log in tmp_path.glob("optuna-mn-logs/*/*/rank-0.log"))
+    assert "Resuming at epoch" in logs
+
+
+def test_a_trial_grows_across_hosts(across):
+    def script(me, cluster):
+        def objective(trial, comm):
+            return epochs(me, trial, comm) + len(set(comm.allgather(socket.gethostname())))
+
+        growing(me, objective, cluster)
+
+    job = across("srun", "mpi", script).finish(90)
+
+    assert job.value is None
+    assert [(trial.value, sizes(trial)) for trial in job.trials] == [(2, [1, 4])]
+    assert [epoch for _, epoch, _ in job.notes[0]] == list(range(5))

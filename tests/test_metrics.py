@@ -1,0 +1,188 @@
+"""Reading metrics from a command's output."""
+
+import ast
+import itertools
+import math
+import random
+import re
+import sys
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+from optuna_mn._cluster import metrics
+from optuna_mn._cluster.metrics import MetricReader
+
+OUTPUT = Path(__file__).parent / "commands" / "output"
+
+
+def read(output, metric="loss", step=None, cuts=()):
+    data = output.encode() if isinstance(output, str) else output
+    reader = MetricReader(metric if isinstance(metric, list) else [metric], step)
+    edges = [0, *sorted(cuts), len(data)]
+    pieces = [data[a:b] for a, b in itertools.pairwise(edges)]
+    return [reading for piece in pieces for reading in reader.feed(piece)] + reader.finish()
+
+
+def values(*args, **kwargs):
+    return [reading.value for reading in read(*args, **kwargs)]
+
+
+@pytest.mark.parametrize(
+    ("program", "metric", "step", "expected"),
+    [
+        ("ddp", "val_loss", "epoch", [(0, 1.83116), (1, 1.257255), (2, 1.23155), (3, 1.205677)]),
+        ("c", "residual", "sweep", [(50, 112.964), (100, 34.21349), (150, 10.36078)]),
+        ("hydra", "val/loss", "Epoch", [(0, 0.36), (1, 0.1296), (2, 0.0467)]),
+        ("hydra", "loss", "Epoch", [(0, 0.72), (1, 0.2592), (2, 0.0933)]),
+        ("lightning-tqdm", "val_loss", "Epoch", [(0, 2.11), (1, 0.81), (2, 0.332)]),
+        # This bar also shows the sanity check's value, and each epoch's during the next one.
+        ("lightning-rich", "val_loss", "Epoch", [(0, 5.998), (1, 2.111), (2, 0.81), (2, 0.332)]),
+        ("transformers", "eval_loss", "epoch", [(1, 1.207), (2, 0.8496), (3, 0.4757)]),
+        ("transformers", "loss", "epoch", [(1, 1.347), (2, 1.111), (3, 0.7108)]),
+    ],
+)
+def test_what_real_programs_wrote_to_a_terminal(program, metric, step, expected):
+    output = (OUTPUT / f"{program}.txt").read_bytes()
+
+    for cuts in ((), range(len(output))):
+        assert [(r.step, r.value) for r in read(output, metric, step, cuts)] == expected
+
+
+FORMS = [
+    "{name}={number}",
+    "{name} = {number}",
+    "{name}: {number}",
+    "{name}:{number},",
+    "{name} {number}",
+    "{name}\t{number}.",
+    '{{"{name}": {number}, "lr": 5}}',
+    '{{"{name}":"{number}"}}',
+    '"{{\\"{name}\\": {number}}}"',
+    "{{'{name}': {number}}}",
+    "{{'{name}': '{number}'}}",
+    "{name}=tensor({number})",
+    "{name} tensor({number}, device='cuda:0')",
+    "{{'{name}': tensor([{number}])}}",
+    "{{'{name}': np.float64({number})}}",
+    "{name}: Array({number}, dtype=float32)",
+    "│ {name}    │    {number} │",
+    "\x1b[1;32m{name}\x1b[0m=\x1b[38;5;56m{number}\x1b[0m",
+    "época 3 ✓ {name}: {number}",
+]
+SPELLINGS = ["{!r}", "{:.4f}", "{:e}", "{:.2E}", "{:g}", "{:+.3f}", "{:.0f}", "{:,.2f}"]
+NEIGHBOURS = ["best_{}", "{}_step", "val/{}", "{}/train", "a.{}", "{}.mean", "--{}", "{}2", "é{}"]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_form_is_read_wherever_the_stream_is_cut(seed):
+    rng = random.Random(seed)
+    name = rng.choice(["loss", "val_loss", "val/top-1", "mAP@0.5", "f(x)", "val loss", "损失"])
+    output, expected = b"", []
+    for _ in range(150):
+        number = rng.choice([rng.gauss(0, 1) * 10 ** rng.randint(-9, 9)] * 8 + [math.nan, math.inf])
+        text = rng.choice(SPELLINGS).format(number)
+        shown = rng.choice([name, rng.choice(NEIGHBOURS).format(name)])
+        line = rng.choice(FORMS).format(name=shown, number=text) + rng.choice(["\n", "\r\n"])
+        output += rng.choice([b"", b"\xff\xfe ", b"[rank0] "]) + line.encode()
+        if shown == name:
+            expected.append(float(text.replace(",", "")))
+    cuts = rng.sample(range(len(output)), rng.choice([0, 10, 1000]))
+
+    assert len(expected) > 40
+    assert repr(values(output, name, cuts=cuts)) == repr(expected)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("loss= 0.15D-02", [0.0015]),
+        ("loss=.5 loss=5.", [0.5, 5]),
+        ("loss: -Infinity", [-math.inf]),
+        ("loss: 93.5%", [93.5]),
+        ("loss=1,acc=2", [1]),
+        ("loss info: 3", []),
+        ("loss 1.2.3", []),
+        ("loss=0,25", []),
+        ("loss: [0.3, 0.4]", []),
+        ("loss\n3", []),
+        ("Loss=3", []),
+        ("saved epoch=3-loss=0.25.ckpt", []),
+    ],
+)
+def test_spellings(line, expected):
+    assert values(line) == expected
+
+
+BAR = "\rEpoch 1: 50%|█  | 1/2 [00:00<00:00, 9.1it/s, loss={}]"
+
+
+@pytest.mark.parametrize(
+    ("output", "expected"),
+    [
+        ("loss=1\nloss=1\r\nloss=1\r\r\nloss=1", [1, 1, 1, 1]),
+        ("\rloss=1\rloss=1\rloss=2\rloss=2\n\rloss=2\rloss=1\n", [1, 2, 1]),
+        ("loss=inf\rloss=inf\rloss=3\r", [math.inf, 3]),
+        # What is printed above a bar counts each time, and the bar's old value does not come back.
+        (BAR.format(9) + ("\r   \rloss=1\n" + BAR.format(9)) * 2, [9, 1, 1]),
+        (BAR.format(9) + ("\r\x1b[2Kloss=1\n" + BAR.format(9)) * 2, [9, 1, 1]),
+    ],
+)
+def test_only_a_redrawn_line_is_dropped_when_its_value_repeats(output, expected):
+    assert values(output) == values(output, cuts=range(len(output.encode()))) == expected
+
+
+def test_the_step_comes_from_the_same_line_or_else_an_earlier_one():
+    output = "loss=9\nEpoch [2/9]\nloss=8\nloss=7 Epoch=3.5\nEpoch 4 loss 6 Epoch 1,000 loss 5\n"
+
+    assert [reading.step for reading in read(output, step="Epoch")] == [None, 2, 3, 4, 1000]
+
+
+def test_patterns_and_several_metrics():
+    output = "took 3 s\n\x1b[1mscore\x1b[0m is 0.5\nscore is unknown\nthe score is 7\n"
+    readings = read(output, [re.compile(r"^score is (\S+)$"), "took"])
+
+    assert [(r.metric, r.value, r.line) for r in readings] == [
+        (1, 3, "took 3 s"),
+        (0, 0.5, "score is 0.5"),
+    ]
+
+
+def test_a_long_line_loses_and_repeats_no_value():
+    output = "".join(f"best_loss=7 loss={i}.25 {'x' * (i % 90)} " for i in range(10_000))
+
+    found = values(output, cuts=range(0, len(output), 4093))
+
+    assert found == [i + 0.25 for i in range(10_000)]
+
+
+@pytest.mark.parametrize("filler", [b"x", b"\r", b" ", b"\xff", b"\x1b[", b"no metric here\n"])
+def test_memory_does_not_grow_with_the_output(filler):
+    reader, piece = MetricReader(["loss"]), filler * (65536 // len(filler))
+    tracemalloc.start()
+    try:
+        assert not any(reader.feed(piece) for _ in range(100))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+    assert peak < 2_000_000
+    assert [reading.value for reading in reader.feed(b"\nloss=2\n")] == [2]
+
+
+def test_it_knows_the_names_that_the_output_had():
+    reader = MetricReader(["val_loss"])
+    reader.feed((OUTPUT / "transformers.txt").read_bytes())
+
+    assert {"loss", "eval_loss", "epoch"} <= set(reader.names())
+    assert "'train_loss': '1.056'" in reader.tail()
+    assert not {"\r", "\x1b"} & set(reader.tail())
+
+
+def test_it_imports_only_the_standard_library():
+    nodes = list(ast.walk(ast.parse(Path(metrics.__file__).read_text())))
+    names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+
+    assert {name.split(".")[0] for name in names} <= sys.stdlib_module_names

@@ -1,0 +1,278 @@
+"""The driver's decisions about slots and hosts, with no process and no clock."""
+
+import random
+import socket
+from unittest import mock
+
+import optuna
+import pytest
+
+from optuna_mn import Cluster
+from optuna_mn._cluster import allocation, environment, growth, messages
+from optuna_mn._cluster.allocation import Host
+from optuna_mn._cluster.health import Health
+from optuna_mn._cluster.messages import Hello
+from optuna_mn._cluster.scheduler import Ask, Dismiss, Launch, Refuse, Scheduler, Use
+from optuna_mn._cluster.slots import Slot, SlotPool
+from optuna_mn._cluster.workers import State, Workers
+from optuna_mn._failure import Failure
+
+
+def shown(slots):
+    return slots and " ".join(f"{host}{device}" for host, device in slots)
+
+
+def test_a_trial_takes_few_hosts_in_equal_shares_and_leaves_whole_ones():
+    pool = SlotPool({"a": 4, "b": 2, "c": 4})
+
+    assert pool.sizes_that_fit() == [1, 2, 3, 4, 6, 8]
+    taken = [pool.take(size) for size in (1, 6, 5, 3, 1)]
+    assert list(map(shown, taken)) == ["b0", "a0 a1 a2 c0 c1 c2", None, "a3 b1 c3", None]
+    pool.retire(pool.slots_on("a"))
+    pool.give_back(taken[1])
+    assert (pool.free_count, pool.could_fit(6), pool.could_fit(4)) == (3, False, True)
+
+
+def test_workers_are_started_for_the_trials_that_are_wanted_and_then_used_again():
+    scheduler = Scheduler(SlotPool({"a": 2, "b": 2, "c": 2}), 2)
+
+    assert [(d.workers, shown(d.slots)) for d in scheduler.decide(2)] == [
+        (0, "a0 a1"),
+        (1, "b0 b1"),
+    ]
+    assert scheduler.decide(2) == []
+    scheduler.on_idle(1)
+    assert scheduler.decide(0) == []
+    assert scheduler.decide(2) == [Use(1)]
+    scheduler.on_idle(1)
+    scheduler.pool.retire(scheduler.pool.slots_on("b"))
+    scheduler.on_gone(0)
+    assert scheduler.decide(1) == [Dismiss(1), Launch(2, (Slot("a", 0), Slot("a", 1)))]
+
+
+class Simulation:
+    """Drives a scheduler with made-up workers, and checks what it gives out."""
+
+    def __init__(self, rng, hosts, size, trials):
+        self.rng, self.size, self.trials_left = rng, size, trials
+        self.scheduler = Scheduler(SlotPool(hosts), size, may_grow=True)
+        self.all_slots = sum(hosts.values())
+        self.hosts, self.lost = list(hosts), set()
+        self.slots, self.held, self.events, self.running = {}, set(), {}, {}
+        self.waiting_since, self.ended, self.started = {}, [], 0
+        self.slots_given, self.longest_wait, self.growths = 0, 0, 0
+
+    def run(self):
+        for _ in range(100_000):
+            while decisions := self.scheduler.decide(self.trials_left):
+                for decision in decisions:
+                    self.carry_out(decision)
+            if not self.events:
+                return
+            self.happen(self.rng.choice(list(self.events)))
+
+    def start(self):
+        self.trials_left, self.started = self.trials_left - 1, self.started + 1
+        return self.started
+
+    def carry_out(self, decision):
+        match decision:
+            case Launch(workers, slots):
+                shares = {sum(s.host == host for s in slots) for host in {s.host for s in slots}}
+                assert len(shares) == 1
+                assert len(set(slots)) == len(slots) and self.held.isdisjoint(slots)
+                assert self.lost.isdisjoint(slot.host for slot in slots)
+                self.held |= set(slots)
+                self.slots[workers], self.events[workers] = slots, "start"
+            case Use(workers, trial):
+                assert workers not in self.events
+                trial = trial or self.start()
+                wait = self.slots_given - self.waiting_since.pop(trial, self.slots_given)
+                self.longest_wait = max(self.longest_wait, wait)
+                self.slots_given += len(self.slots[workers])
+                self.running[workers], self.events[workers] = trial, "step"
+            case Dismiss(workers):
+                self.events[workers] = "go"
+            case Ask():
+                size = self.rng.choice([1, 1, 2, 3, 8, 8, 16, self.all_slots // 4, 5000])
+                self.waiting_since[trial := self.start()] = self.slots_given
+                self.scheduler.enqueue(trial, max(1, size))
+            case Refuse(trial, _):
+                self.ended.append(trial)
+
+    def happen(self, workers):
+        scheduler, event, luck = self.scheduler, self.events.pop(workers), self.rng.random()
+        if luck < 0.01 and len(self.lost) < len(self.hosts) // 3:
+            self.lost.add(host := self.slots[workers][0].host)
+            scheduler.pool.retire(scheduler.pool.slots_on(host))
+        if event == "go" or luck < 0.05:
+            self.ended += [self.running.pop(workers)] if workers in self.running else []
+            self.held -= set(self.slots.pop(workers))
+            scheduler.on_gone(workers)
+        elif (
+            event == "step"
+            and not self.trials_left
+            and (size := scheduler.larger_size(workers, 64))
+        ):
+            assert size in [len(self.slots[workers]) << n for n in range(1, 7)] and size <= 64
+            scheduler.grow(workers, self.running.pop(workers), size)
+            scheduler.on_left_to_grow(workers)
+            scheduler.on_stopping(workers)
+            self.events[workers], self.growths = "go", self.growths + 1
+        else:
+            self.ended += [self.running.pop(workers)] if event == "step" else []
+            scheduler.on_idle(workers)
+
+
+def test_no_slot_is_held_twice_no_trial_starves_and_every_trial_ends():
+    growths = 0
+    for seed in range(24):
+        rng = random.Random(seed)
+        hosts = {f"n{i}": rng.choice([2, 4, 8, 8]) for i in range(rng.choice([3, 12, 40]))}
+        hosts = hosts if seed > 1 else {f"n{i}": [8, 4, 4, 16][i % 4] for i in range(512)}
+        simulation = Simulation(rng, hosts, [None, 2][seed % 2], trials=400)
+
+        simulation.run()
+
+        assert sorted(simulation.ended) == list(range(1, 401)), seed
+        # Up to four trials wait, and each is overtaken by about one turn of all the slots.
+        assert simulation.longest_wait <= 8 * simulation.all_slots, seed
+        growths += simulation.growths
+    assert growths > 10
+
+
+def test_smaller_trials_fill_gaps_but_not_for_ever():
+    scheduler = Scheduler(SlotPool({"a": 2}), None)
+    scheduler.enqueue(0, 1)
+    [launch] = scheduler.decide(0)
+    scheduler.on_idle(launch.workers)
+    scheduler.enqueue(1, 2)
+    scheduler.enqueue(2, 1)
+    assert scheduler.decide(0) == [Use(0, 0), Launch(1, (Slot("a", 1),))]
+    scheduler.on_idle(1)
+    assert scheduler.decide(0) == [Use(1, 2)]
+    scheduler.on_idle(1)
+    scheduler.enqueue(3, 1)
+    assert scheduler.decide(0) == [Use(1, 3)]
+
+    scheduler.on_idle(1)
+    scheduler.enqueue(4, 1)
+    assert scheduler.decide(5) == []
+    scheduler.on_idle(0)
+    assert set(scheduler.decide(5)) == {Dismiss(0), Dismiss(1)}
+
+
+@pytest.mark.parametrize(
+    ("trials", "sizes"), [(1, [8]), (2, [4, 4]), (3, [2, 2, 2]), (5, [2, 2, 2])]
+)
+def test_the_last_trials_share_the_free_slots(trials, sizes):
+    scheduler, grown = Scheduler(SlotPool({"a": 4, "b": 4}), 1, may_grow=True), []
+    for launch in scheduler.decide(trials):
+        scheduler.on_idle(launch.workers)
+    for use in scheduler.decide(trials):
+        if size := scheduler.larger_size(use.workers, 8):
+            scheduler.grow(use.workers, use.workers, size)
+            scheduler.on_left_to_grow(use.workers)
+            scheduler.on_gone(use.workers)
+            grown.append(size)
+
+    assert grown == sizes
+
+
+def finished(state, reports):
+    values = dict.fromkeys(range(reports), 0.0)
+    return optuna.create_trial(
+        state=optuna.trial.TrialState[state], value=0.0, intermediate_values=values
+    )
+
+
+def test_growth_is_weighed_against_the_steps_that_other_trials_went_on_for():
+    others = [finished("PRUNED", 1), finished("PRUNED", 9), finished("COMPLETE", 27)]
+
+    assert [growth.steps_left(done, others) for done in (3, 9, 27, 40)] == [15, 18, 0, 40]
+    assert [growth.pays_off(10, 1, larger, restart_seconds=5) for larger in (2, 4)] == [False, True]
+
+
+def test_workers_are_gone_only_when_their_processes_are_or_after_a_minute():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname()) as tcp,
+    ):
+        for dies, seconds in [(True, 30), (False, 61)]:
+            workers, peer = Workers((Slot("a", 0),), mock.Mock(), 300, 30), mock.Mock(socket=tcp)
+            workers.attach(peer, Hello(0, 0, "a", [], 1, 0))
+            workers.kill()
+            workers.advance(0)
+            workers.receive(0, peer, messages.Killing("log", ""), 0)
+            waited = 0
+            while workers.state is not State.GONE:
+                if (waited := waited + 1) == 30 and dies:
+                    workers.receive(0, peer, messages.Gone(), 0)
+                workers.advance(1)
+
+            assert (waited, workers.fate.survivors) == (seconds, not dies)
+
+
+def lose(health, count, host="a"):
+    for index in range(count):
+        health.on_loss(Failure(0, host, "WorkerLostError", f"loss {index}"), [host])
+
+
+def test_five_losses_at_first_and_twenty_later_stop_new_trials_until_a_report():
+    health = Health()
+    for limit in (5, 20):
+        lose(health, limit - 1)
+        assert health.dead_end is None
+        lose(health, 1)
+        assert health.dead_end.message == "loss 0"
+        health.on_report(["b"])
+        assert health.dead_end is None
+
+
+@pytest.mark.parametrize(
+    ("events", "bad"),
+    [
+        ("lose lose lose lose lose report-b", ["a"]),
+        ("lose report-a lose lose lose lose result-b", ["a"]),
+        ("lose report-a lose lose lose lose report-b", []),
+        ("result-b lose lose lose lose lose", []),
+        ("lose lose lose lose result-a lose result-b", []),
+    ],
+)
+def test_a_host_is_bad_if_its_trials_keep_dying_while_others_get_further(events, bad):
+    health = Health()
+    for event in events.split():
+        kind, _, host = event.partition("-")
+        lose(health, 1) if kind == "lose" else getattr(health, f"on_{kind}")([host])
+
+    assert (health.take_bad_hosts(), health.take_bad_hosts()) == (bad, [])
+
+
+JOB = """JobId=7 JobName=tune
+   NumNodes=4 NumCPUs=41 NumTasks=4 CPUs/Task=1
+   JOB_GRES=gpu:9
+     Nodes=n[1-2] CPU_IDs=0-7,16-23 Mem=0 GRES=gpu:a100:4(IDX:0-3)
+     Nodes=m3 CPU_IDs=0-7 Mem=0 GRES=shard:4,gpu:1(IDX:2)
+     Nodes=cpu4 CPU_IDs=5 Mem=0 GRES=
+"""
+
+
+def test_slurms_descriptions_are_read():
+    nodes = allocation.parse_nodes(JOB, lambda names: {"n[1-2]": ["n1", "n2"]}.get(names, [names]))
+
+    assert nodes == [Host("n1", 4, 16), Host("n2", 4, 16), Host("m3", 1, 8), Host("cpu4", 0, 1)]
+    assert allocation.parse_counts("4(x2),3") == [4, 4, 3]
+
+
+@pytest.mark.parametrize(("ranks", "slots"), [(12, [6, 6]), (9, [8, 1]), (None, [8, 8, 8])])
+def test_fewer_ranks_than_slots_are_shared_equally_by_few_hosts(ranks, slots):
+    cluster = Cluster("mpi", ranks=ranks, hosts=dict.fromkeys("abc", 8))
+
+    assert list(allocation.discover(cluster).slots.values()) == slots
+
+
+def test_ranks_get_the_slots_of_the_hosts_that_they_were_really_started_on():
+    slots = (Slot("a", 0), Slot("10.0.0.2", 1), Slot("c.example", 2))
+    hellos = [Hello(0, rank, name, [], 1, 0) for rank, name in enumerate(["c", "a.example", "b"])]
+
+    assert environment.in_launched_order(slots, hellos) == (slots[2], slots[0], slots[1])
