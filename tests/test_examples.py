@@ -51,6 +51,7 @@ def test_no_example_is_left_out():
     tested = {
         "cluster_digits.py",
         "cluster_growth.py",
+        "transformers_resume.py",
         *GOOD_ENOUGH,
         *RESUMING,
         "chainermn_digits.py",
@@ -124,6 +125,23 @@ def test_a_stopped_example_resumes_from_its_checkpoint(name, tmp_path):
     assert 0 < float(epoch) <= 25
     trials = stored_trials(f"sqlite:///{tmp_path}/resume.db")
     assert sorted(states(trials)) == ["COMPLETE"] * 5 + ["FAIL"]
+
+
+@pytest.mark.extended
+def test_the_stopped_transformers_example_resumes(tmp_path):
+    line = command(EXAMPLES / "transformers_resume.py")
+    with processes.Launched(line, tmp_path) as first:
+        wait_until(lambda: list(tmp_path.glob("checkpoints/*/trial-0/*/trainer_state.json")), 120)
+        first.process.send_signal(signal.SIGTERM)
+        assert first.wait(60) != 0
+
+    code, output = processes.run(line, tmp_path, limit=180)
+
+    assert code == 0, output
+    assert len(re.findall(r"Rank [01] resumes from checkpoint-\d+", output)) == 2
+    assert best(output) > 0.4
+    stored = states(stored_trials(f"sqlite:///{tmp_path}/resume.db"))
+    assert (stored[:2], len(stored)) == (["FAIL", "COMPLETE"], 5)
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])

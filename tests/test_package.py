@@ -19,11 +19,12 @@ PUBLIC = {
     "optuna_mn.chainer": "MultiNodeAggregationEvaluator ChainerPruningExtension",
     "optuna_mn.torch": "world EpochOutputs distributed_all_gather",
     "optuna_mn.lightning": "PruningCallback trainer_kwargs",
+    "optuna_mn.transformers": "PruningCallback",
 }
 LAYERS = (
     "exceptions _passwords _log _stack _failure _outcome _placement _trial_spec _options "
     "_comm _evaluation _storage _search _lockstep _trial _job _cluster _study _creation "
-    "_chainermn chainer torch lightning __init__"
+    "_chainermn chainer torch lightning transformers __init__"
 )
 
 

@@ -1,0 +1,89 @@
+"""Pruning from a Hugging Face Trainer."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import optuna
+from optuna.trial import BaseTrial
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from optuna_mn._trial import MultiNodeTrial, context_of
+from optuna_mn._trial_spec import LeavesToGrow
+
+
+class PruningCallback(TrainerCallback):
+    """Reports a metric after each evaluation in training, and prunes on all ranks together.
+
+    Give it to the Trainer on every rank. The step is the Trainer's ``global_step``. ``train``
+    raises ``TrialPruned`` once that evaluation's checkpoint, if one is due, has been saved.
+
+    Args:
+        trial: The objective's trial.
+        monitor: The metric's name, such as ``"eval_loss"``. The ``eval_`` may be left out. Rank 0's
+            value counts.
+    """
+
+    def __init__(self, trial: BaseTrial, monitor: str) -> None:
+        self.monitor = monitor
+        self._trial = trial
+        self._is_training = False
+        self._unreported: dict[str, Any] | None = None
+        if isinstance(trial, MultiNodeTrial):
+            context_of(trial).leaves_cycles = True
+
+    def on_train_begin(self, args: TrainingArguments, *_: Any, **kwargs: Any) -> None:
+        if args.eval_strategy == "no":
+            raise ValueError(
+                "PruningCallback reports after each evaluation, but this Trainer has "
+                'eval_strategy="no". Pass "epoch" or "steps" to TrainingArguments.'
+            )
+        if isinstance(self._trial, MultiNodeTrial):
+            _check_size(args.world_size, len(context_of(self._trial).placement.ranks))
+        self._is_training, self._unreported = True, None
+
+    def on_evaluate(self, *_: Any, **kwargs: Any) -> None:
+        # With several data sets, one evaluation calls this once for each.
+        if self._is_training:
+            self._unreported = (self._unreported or {}) | kwargs["metrics"]
+
+    # The Trainer saves after `on_evaluate`, so the report waits for whatever it does next.
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._report(state)
+
+    on_epoch_begin = on_step_begin
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._is_training = False
+        # With nothing left to train, more ranks would be of no use.
+        with contextlib.suppress(LeavesToGrow):
+            self._report(state)
+
+    def _report(self, state: TrainerState) -> None:
+        metrics, self._unreported = self._unreported, None
+        if metrics is None:
+            return
+        value: Any = metrics.get(self.monitor, metrics.get(f"eval_{self.monitor}"))
+        if value is None and state.is_world_process_zero:
+            raise ValueError(
+                f"PruningCallback monitors {self.monitor!r}, but the evaluation gave "
+                f"{sorted(metrics)}. Use one of these, or return it from `compute_metrics`."
+            )
+        self._trial.report(value, state.global_step)
+        if self._trial.should_prune():
+            self._is_training = False
+            raise optuna.TrialPruned(f"Trial was pruned at step {state.global_step}.")
+
+
+def _check_size(trainers: int, trials: int) -> None:
+    if trainers != trials:
+        raise ValueError(
+            f"The Trainer runs on {trainers} process(es), but the trial has {trials}. Create the "
+            "study with `comm=optuna_mn.torch.world()`, make the TrainingArguments after that "
+            "call, and pass them `use_cpu=True` where there is no GPU."
+        )

@@ -1,0 +1,185 @@
+"""The Hugging Face Trainer inside a trial."""
+
+import os
+import signal
+import time
+
+import optuna
+import pytest
+import torch
+
+import optuna_mn
+
+SIZE, BATCH = 24, 8
+
+
+def samples(count):
+    tokens = torch.randint(1, 30, (count, 5), generator=torch.Generator().manual_seed(count))
+    # The first token is the sample's index.
+    tokens[:, 0] = torch.arange(count)
+    return [{"input_ids": row, "labels": int(row[1] % 2)} for row in tokens]
+
+
+def score(prediction):
+    logits, labels = map(torch.tensor, (prediction.predictions, prediction.label_ids))
+    return {"score": torch.nn.functional.cross_entropy(logits, labels).item()}
+
+
+def trainer_for(folder, ranks, callbacks=(), validation=None, **arguments):
+    import transformers
+
+    transformers.set_seed(0)
+    config = transformers.BertConfig(
+        vocab_size=30,
+        hidden_size=8,
+        intermediate_size=8,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        hidden_dropout_prob=0,
+        attention_probs_dropout_prob=0,
+        initializer_range=0.5,
+    )
+    defaults = {
+        "num_train_epochs": 3,
+        "per_device_train_batch_size": BATCH // ranks,
+        "learning_rate": 0.1,
+        "optim": "sgd",
+        # Otherwise the Trainer multiplies this model's loss by the number of ranks.
+        "average_tokens_across_devices": False,
+        "eval_strategy": "epoch",
+        "save_strategy": "epoch",
+        "use_cpu": True,
+        "disable_tqdm": True,
+        "ddp_find_unused_parameters": False,
+    }
+    return transformers.Trainer(
+        transformers.BertForSequenceClassification(config),
+        transformers.TrainingArguments(str(folder), **defaults | arguments),
+        train_dataset=samples(SIZE),
+        eval_dataset=validation or samples(7),
+        compute_metrics=score,
+        callbacks=list(callbacks),
+    )
+
+
+def train(trial, comm, at_step=lambda step: None):
+    """Resumes if it can, and notes which samples the trial's ranks have trained on."""
+    from transformers.trainer_utils import get_last_checkpoint
+
+    from optuna_mn.transformers import PruningCallback
+
+    def watch(model, args, kwargs):
+        if model.training:
+            at_step(trainer.state.global_step)
+            seen.extend(kwargs["input_ids"][:, 0].tolist())
+
+    trial.set_user_attr("folder", str(trial.checkpoint_dir))
+    trainer = trainer_for(trial.checkpoint_dir, comm.size(), [PruningCallback(trial, "score")])
+    seen = []
+    trainer.model.register_forward_pre_hook(watch, with_kwargs=True)
+    trainer.train(get_last_checkpoint(trial.checkpoint_dir))
+    trial.set_user_attr("seen", sorted(optuna_mn.gather(seen, comm)))
+    return trainer.evaluate()["eval_score"]
+
+
+class PruneSome(optuna.pruners.BasePruner):
+    def prune(self, study, trial):
+        return trial.params["fate"] == "pruned" and trial.last_step == 6
+
+
+def one_process_score(folder):
+    alone = trainer_for(folder, 1)
+    alone.train()
+    return alone.evaluate()["eval_score"]
+
+
+@pytest.mark.extended
+def test_a_search_in_two_groups_with_pruning_a_failure_and_a_resumed_trial(torchrun, tmp_path):
+    def script(me):
+        def objective(trial, comm):
+            def at_step(step):
+                if (fate, step, comm.rank()) == ("out of memory", 4, 1):
+                    raise torch.OutOfMemoryError
+                if (fate, step) == ("stopped", 4) and trial.number == 4:
+                    os.kill(os.getpid(), signal.SIGTERM)
+                    time.sleep(60)
+
+            fate = trial.suggest_categorical("fate", fates)
+            (me.folder / f"group-{me.rank // 2}").touch()
+            me.wait_for(f"group-{1 - me.rank // 2}")
+            return train(trial, comm, at_step)
+
+        fates = ["healthy", "pruned", "out of memory", "healthy too", "stopped"]
+        study = me.study(ranks_per_trial=2, checkpoint_dir="saved", pruner=PruneSome())
+        for fate in fates if me.rank == 0 else ():
+            study.enqueue_trial({"fate": fate})
+        study.optimize(objective, 4, catch=torch.OutOfMemoryError, failure_timeout=600)
+        with pytest.raises(SystemExit):
+            study.optimize(objective, 1, failure_timeout=600)
+        study.optimize(objective, 1)
+        after = trainer_for(me.folder / "after", 4)
+        return after.args.world_size, after.is_world_process_zero()
+
+    job = torchrun(script, 4, limit=240)
+
+    assert job.values == [(4, rank == 0) for rank in range(4)]
+    assert job.states == ["COMPLETE", "PRUNED", "FAIL", "COMPLETE", "FAIL", "COMPLETE"]
+    healthy, pruned, _, healthy_too, _, resumed = job.trials
+    assert job.failure(2)["type"] == "OutOfMemoryError"
+    assert sorted(os.listdir(pruned.user_attrs["folder"])) == ["checkpoint-3", "checkpoint-6"]
+    reports = [sorted(trial.intermediate_values) for trial in job.trials]
+    assert reports == [[3, 6, 9], [3, 6], [3], [3, 6, 9], [3], [6, 9]]
+    expected = one_process_score(tmp_path / "alone")
+    for trial, epochs in ((healthy, 3), (healthy_too, 3), (resumed, 2)):
+        assert trial.user_attrs["seen"] == sorted(list(range(SIZE)) * epochs)
+        assert trial.value == pytest.approx(expected, rel=1e-5)
+    assert abs(healthy.intermediate_values[3] - expected) > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("monitor", "arguments", "words"),
+    [
+        ("scroe", {}, "monitors 'scroe', but the evaluation gave ['epoch', 'eval_loss', "),
+        ("score", {"eval_strategy": "no"}, 'Pass "epoch" or "steps"'),
+        ("score", {"use_cpu": False}, "runs on 1 process(es), but the trial has 2"),
+    ],
+)
+def test_a_callback_that_cannot_work_says_why(torchrun, monitor, arguments, words):
+    def script(me):
+        from optuna_mn.transformers import PruningCallback
+
+        def objective(trial, comm):
+            trainer_for(me.folder, 2, [PruningCallback(trial, monitor)], **arguments).train()
+
+        me.study().optimize(objective, 1)
+
+    assert words in torchrun(script, 2, limit=120).error.message
+
+
+def test_pruning_between_steps_on_one_of_several_data_sets(torchrun):
+    def script(me):
+        from optuna_mn.transformers import PruningCallback
+
+        def objective(trial, comm):
+            trial.suggest_categorical("fate", ["pruned"])
+            trainer = trainer_for(
+                me.folder / "saved",
+                2,
+                [PruningCallback(trial, "eval_b_score")],
+                {"a": samples(3), "b": samples(7), "c": samples(4)},
+                eval_strategy="steps",
+                eval_steps=2,
+                save_strategy="steps",
+                save_steps=6,
+            )
+            trainer.evaluate()
+            trainer.train()
+
+        me.study(pruner=PruneSome()).optimize(objective, 1)
+
+    job = torchrun(script, 2, limit=120)
+
+    assert job.value is None
+    assert job.states == ["PRUNED"]
+    assert sorted(job.trials[0].intermediate_values) == [2, 4, 6]
+    assert (job.folder / "saved/checkpoint-6/trainer_state.json").exists()
