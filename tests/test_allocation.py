@@ -10,6 +10,7 @@ import pytest
 from harness import processes
 
 import optuna_mn
+from optuna_mn import _cli
 from optuna_mn._cluster import growth
 from optuna_mn._search import placements
 
@@ -243,3 +244,20 @@ def test_a_command_cannot_grow(tmp_path):
 
     with pytest.raises(ValueError, match="A `Command` cannot grow"):
         study.optimize(optuna_mn.Command(lambda trial: ["true"], metric="loss"), 1)
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    return lambda *words: (_cli.execute(words, ""), "".join(capsys.readouterr()))
+
+
+@pytest.mark.parametrize(
+    "size", ["0", "two", "{n~uniform(1,2)}", "{n~choice(1,x)}", "1{n~int(1,2)}"]
+)
+def test_a_size_that_is_no_whole_number_is_refused(cli, size):
+    code, output = cli(
+        "run", "--ranks-per-trial", size, "--minimize=a", "--", "echo", "{x~int(1,2)}"
+    )
+
+    assert (code, "--ranks-per-trial needs whole numbers above 0" in output) == (2, True)

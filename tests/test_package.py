@@ -24,7 +24,7 @@ PUBLIC = {
 LAYERS = (
     "exceptions _passwords _log _stack _failure _outcome _placement _trial_spec _options "
     "_comm _evaluation _storage _search _lockstep _trial _job _cluster _study _creation "
-    "_chainermn chainer torch lightning transformers __init__"
+    "_chainermn _cli chainer torch lightning transformers __init__ __main__"
 )
 
 

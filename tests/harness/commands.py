@@ -8,6 +8,8 @@ import optuna
 
 from harness import processes
 
+CLI = [sys.executable, "-m", "optuna_mn"]
+
 
 def trials_in(folder):
     storage = optuna.storages.RDBStorage(f"sqlite:///{folder}/optuna-mn.db")

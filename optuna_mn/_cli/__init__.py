@@ -1,0 +1,37 @@
+"""The ``optuna-mn`` command.
+
+A subcommand is a module with `add_parser(subparsers)`, which sets the default `execute`: a function
+that takes the options and returns the exit code, or raises `UsageError`.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+from optuna_mn._cli import run
+from optuna_mn._cli.usage import Parser, UsageError, attach_values
+from optuna_mn._passwords import scrub
+
+_SUBCOMMANDS = (run,)
+
+
+def execute(argv: Sequence[str], version: str) -> int:
+    parser = Parser(
+        prog="optuna-mn",
+        description="Optuna for trials that are trained by many processes on many nodes.",
+        epilog=run.EXAMPLE,
+    )
+    parser.add_argument("--version", action="version", version=f"optuna-mn {version}")
+    subparsers = parser.add_subparsers(required=True, dest="subcommand")
+    for subcommand in _SUBCOMMANDS:
+        subcommand.add_parser(subparsers)
+    try:
+        options = parser.parse_args(attach_values(argv, "--launcher-arg"))
+        code: int = options.execute(options)
+    except UsageError as error:
+        print(f"optuna-mn: error: {scrub(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return code

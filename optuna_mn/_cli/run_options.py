@@ -1,0 +1,167 @@
+"""The options of ``optuna-mn run``."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import re
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from optuna import pruners, samplers
+from optuna.exceptions import ExperimentalWarning
+
+from optuna_mn._cli.usage import UsageError
+from optuna_mn._cluster.arguments import python_module
+
+# Each one's class, and the packages that it needs beyond Optuna's own.
+SAMPLERS: dict[str, tuple[Callable[..., samplers.BaseSampler], tuple[str, ...]]] = {
+    "tpe": (samplers.TPESampler, ()),
+    "random": (samplers.RandomSampler, ()),
+    "grid": (samplers.BruteForceSampler, ()),
+    "qmc": (samplers.QMCSampler, ("scipy",)),
+    "cmaes": (samplers.CmaEsSampler, ("cmaes",)),
+    "gp": (samplers.GPSampler, ("scipy", "torch")),
+    "nsgaii": (samplers.NSGAIISampler, ()),
+}
+PRUNERS: dict[str, Callable[[], pruners.BasePruner]] = {
+    "none": pruners.NopPruner,
+    "median": pruners.MedianPruner,
+    "halving": pruners.SuccessiveHalvingPruner,
+    "hyperband": pruners.HyperbandPruner,
+}
+_AMOUNT = r"\d+(?:\.\d+)?"
+_SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_SCRIPTS = (".py", ".sh", ".r", ".jl", ".lua", ".pl", ".rb", ".js")
+
+
+class Goal(NamedTuple):
+    direction: Literal["minimize", "maximize"]
+    metric: str
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("what to tune").add_argument
+    goals: dict[str, Any] = {"dest": "goals", "action": "append", "metavar": "NAME"}
+    add(
+        "--minimize",
+        type=lambda name: Goal("minimize", name),
+        help="a number that the first rank prints; repeat it for several objectives",
+        **goals,
+    )
+    add("--maximize", type=lambda name: Goal("maximize", name), help="likewise", **goals)
+    add("--step", metavar="NAME", help="a printed number to use as the step (default: a count)")
+
+    add = parser.add_argument_group("how to search").add_argument
+    add("--trials", type=_count, metavar="N", help="the study's total, so the same line resumes")
+    time: dict[str, Any] = {"type": _duration, "metavar": "TIME"}
+    add("--timeout", help="start no trial after this: 90, 30m, 2h or 1:30:00", **time)
+    add("--trial-timeout", help="fail a trial that takes longer", **time)
+    add("--stall-timeout", help="fail a trial that prints nothing for this long", **time)
+    add("--sampler", choices=SAMPLERS, type=str.lower, default="tpe", help="(default: tpe)")
+    add("--pruner", choices=PRUNERS, type=str.lower, default="none", help="(default: none)")
+    add("--seed", type=_seed, metavar="N", help="the sampler's seed")
+
+    add = parser.add_argument_group("where to run").add_argument
+    add("--ranks", type=_count, metavar="N", help="the slots to use (default: all GPUs, or cores)")
+    add("--ranks-per-trial", metavar="N", default="1", help="or a placeholder (default: 1)")
+    add("--hosts", type=_hosts, metavar="a:8,b:8", help="hosts and their slots, outside Slurm")
+    add(
+        "--framework",
+        choices=("torch", "mpi"),
+        type=str.lower,
+        default="torch",
+        help="start the ranks as torchrun or as mpiexec would (default: torch)",
+    )
+    add("--backend", metavar="NAME", help="torch's backend; with gloo, ranks may share a GPU")
+    add(
+        "--launcher-arg",
+        dest="launcher_args",
+        action="append",
+        default=[],
+        metavar="ARG",
+        help="one more argument for srun or mpiexec; may be repeated",
+    )
+
+    add = parser.add_argument_group("where things go").add_argument
+    shown = "(default: %(default)s)"
+    add("--storage", metavar="URL", default="sqlite:///optuna-mn.db", help=shown)
+    add("--study-name", metavar="NAME", help="(default: the script's name)")
+    add("--checkpoint-dir", metavar="DIR", default="optuna-mn-checkpoints", help=shown)
+    add(
+        "--keep-checkpoints",
+        type=_count,
+        metavar="K",
+        help="delete the folders of all but the K best trials (default: keep all)",
+    )
+    add("--log-dir", metavar="DIR", default="optuna-mn-logs", help=shown)
+
+    parser.add_argument(
+        "--dry-run",
+        action="store_true",
+        help="print the slots, the search space and one sample command",
+    )
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="what each rank runs")
+
+
+def make_sampler(name: str, seed: int | None) -> samplers.BaseSampler:
+    make, packages = SAMPLERS[name]
+    if missing := [package for package in packages if not importlib.util.find_spec(package)]:
+        raise UsageError(
+            f"--sampler {name} needs more packages: `pip install {' '.join(missing)}`."
+        )
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ExperimentalWarning)
+        return make(seed=seed)
+
+
+def default_study_name(command: Sequence[str]) -> str:
+    if module := python_module(command):
+        return module
+    for before, argument in zip(["", *command], command, strict=False):
+        is_option = argument.startswith("-") or before.startswith("--") or "=" in argument
+        if argument.lower().endswith(_SCRIPTS) and not is_option:
+            return Path(argument).stem
+    return Path(command[0]).stem
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**32:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to {2**32 - 1}")
+    return int(text)
+
+
+def _duration(text: str) -> float:
+    seconds = 0.0
+    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):
+        parts = zip(clock.groups("0"), (86400, 3600, 60, 1), strict=True)
+        seconds = sum(int(number) * unit for number, unit in parts)
+    elif re.fullmatch(rf"(?:{_AMOUNT}[a-z]+ ?)*(?:{_AMOUNT})?", text):
+        amounts = re.findall(rf"({_AMOUNT})([a-z]*)", text)
+        if all(unit in _SECONDS for _, unit in amounts) and (len(amounts) < 2 or amounts[-1][1]):
+            seconds = sum(float(number) * _SECONDS[unit] for number, unit in amounts)
+    if seconds == 0:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a time above 0, such as 90 (seconds), 30m, 2h or 1:30:00"
+        )
+    return seconds
+
+
+def _hosts(text: str) -> dict[str, int]:
+    hosts: dict[str, int] = {}
+    for item in text.split(","):
+        host, _, slots = item.strip().rpartition(":")
+        if not host or host in hosts:
+            raise argparse.ArgumentTypeError(
+                f"{item!r} in {text!r} must name a new host and its slots, as in node1:8,node2:8"
+            )
+        hosts[host] = _count(slots)
+    return hosts

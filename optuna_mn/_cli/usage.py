@@ -1,0 +1,54 @@
+"""Turning a user's mistake into one message."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+from optuna.exceptions import OptunaError
+
+# The library's errors name its arguments, and each of these is an option here.
+_ARGUMENT = re.compile(
+    r"`(ranks|ranks_per_trial|hosts|backend|storage|log_dir|checkpoint_dir)(?=[`=])"
+)
+
+
+class UsageError(Exception):
+    """Its message is printed with no traceback, and the exit code is 2."""
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(allow_abbrev=False, formatter_class=formatter, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message.rstrip('.')}. See `{self.prog} --help`.")
+
+
+@contextlib.contextmanager
+def users_input() -> Iterator[None]:
+    """For the steps that check what the user typed, whose errors give the cause and the fix."""
+    try:
+        yield
+    except (ValueError, OSError, ImportError, RuntimeError, OptunaError) as error:
+        raise UsageError(_ARGUMENT.sub(_as_option, str(error))) from None
+
+
+def _as_option(match: re.Match[str]) -> str:
+    return "`--" + match[1].replace("_", "-")
+
+
+def attach_values(arguments: Sequence[str], option: str) -> list[str]:
+    """Write ``option -x`` as ``option=-x``, since argparse takes the value for another option."""
+    attached: list[str] = []
+    rest = iter(arguments)
+    for argument in rest:
+        if argument == "--":
+            return [*attached, argument, *rest]
+        value = next(rest, None) if argument == option else None
+        attached.append(argument if value is None else f"{option}={value}")
+    return attached

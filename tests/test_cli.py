@@ -1,0 +1,332 @@
+"""`optuna-mn run`, as a user types it."""
+
+import contextlib
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import optuna
+import psutil
+import pytest
+from harness import processes
+from harness.commands import CLI, failure_of, read_json, trials_in, write
+from harness.jobs import states
+from harness.processes import BIN, ROOT, wait_until
+
+import optuna_mn
+from optuna_mn import _cli
+from optuna_mn._cli import run_options
+
+EXAMPLES = ROOT / "examples" / "command"
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch, capsys):
+    """Runs a line that starts no rank, in this process."""
+    monkeypatch.chdir(tmp_path)
+
+    def execute(line):
+        try:
+            code = _cli.execute(shlex.split(line), optuna_mn.__version__)
+        except SystemExit as stop:
+            code = stop.code
+        return code, "".join(capsys.readouterr())
+
+    return execute
+
+
+def run(line, folder, limit=90):
+    return processes.run([*CLI, "run", *shlex.split(line)], folder, limit)
+
+
+def typed_in(path):
+    """The first `optuna-mn run` line of a page, or of a file's opening comment."""
+    line = re.search(r"^[ *]*(optuna-mn run (?:.*\\\n)*.*)", path.read_text(), re.MULTILINE)[1]
+    return re.sub(r"\\\n[ *]*", "", line)
+
+
+def test_help_shows_a_whole_example_that_is_accepted(here, tmp_path):
+    code, output = here("run --help")
+    example = output[output.index("  optuna-mn run --ranks") :].replace("\\\n", "")
+    (tmp_path / "train.py").touch()
+
+    assert code == 0
+    assert here("--version") == (0, f"optuna-mn {optuna_mn.__version__}\n")
+    assert here(example.replace("optuna-mn run", "run --dry-run --ranks 4"))[0] == 0
+
+
+def test_a_dry_run_shows_the_plan_and_writes_nothing(here, tmp_path):
+    code, output = here(
+        "run --dry-run --hosts a:8,b:8 --ranks-per-trial 4 --launcher-arg -v --maximize x -- "
+        "echo '{n~int(3,3)} of {ranks}' -- --trials"
+    )
+
+    assert code == 0
+    assert output.splitlines() == [
+        "Slots: 8 on a, 8 on b",
+        "Each trial takes 4 of them.",
+        "Search space:",
+        "  n ~ int(3, 3)",
+        "A sample command:",
+        "  echo '3 of 4' -- --trials",
+    ]
+    assert list(tmp_path.iterdir()) == []
+
+
+GOOD = "-- echo {x~int(0,9)}"
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("--minimize y", "command is missing"),
+        (GOOD, "--minimize val_loss"),
+        ("echo {x~int(0,9)} --minimize y", "Options go before"),
+        ("--minimize y -- echo 1", "no search space in `echo 1`"),
+        ("--minimize y -- echo --x={x~int(9,0)}", "'--x={x~int(9,0)}'"),
+        ("--minimize y -- torchrun train.py {x~int(0,9)}", "Leave out torchrun"),
+        ("--minimize y -- no-such-program {x~int(0,9)}", "does not exist"),
+        (f"--minimize y= {GOOD}", "only the name"),
+        (f"--minimise=y {GOOD}", "--minimise"),
+        (f"--minimize y --trials 0 {GOOD}", "whole number above 0"),
+        (f"--minimize y --seed -1 {GOOD}", "from 0 to"),
+        (f"--minimize y --timeout 1:30 {GOOD}", "1:30:00"),
+        (f"--minimize y --hosts a,b {GOOD}", "node1:8,node2:8"),
+        (f"--minimize y --hosts a:1,a:2 {GOOD}", "a new host"),
+        (f"--minimize y --pruner mean {GOOD}", "median"),
+        (f"--minimize y --maximize z --pruner median {GOOD}", "Leave --pruner out"),
+        ("--minimize y --sampler grid -- echo {x~uniform(0,1)}", "{x~choice(a,b,c)}"),
+        (f"--minimize y --ranks 2 --ranks-per-trial 3 {GOOD}", "`--ranks-per-trial` can be 1, 2"),
+        (f"--minimize y --hosts a:1 --ranks 2 {GOOD}", "Leave `--ranks` out"),
+        (f"--minimize y --storage study.db {GOOD}", "sqlite:///study.db"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_exit_code_2(here, line, cause, tmp_path):
+    code, output = here(f"run {line}")
+
+    assert (code, len(output.splitlines())) == (2, 1)
+    assert cause in output
+    assert list(tmp_path.glob("*.db")) == []
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [("90", 90), ("0.5s", 0.5), ("1h30m", 5400), ("1:30:00", 5400), ("2-00:00:01", 172801)],
+)
+def test_times(text, seconds):
+    assert run_options._duration(text) == seconds
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        ("python -u src/train.py --config other.py", "train"),
+        ("python3 -u -m package.train", "package.train"),
+        ("env A=b.py uv run fit.py", "fit"),
+        ("./solver --mesh mesh.py", "solver"),
+    ],
+)
+def test_the_study_is_named_after_the_script(command, name):
+    assert run_options.default_study_name(command.split()) == name
+
+
+@pytest.mark.parametrize("name", run_options.SAMPLERS)
+def test_every_sampler_takes_the_seed(name):
+    def first():
+        study = optuna.create_study(sampler=run_options.make_sampler(name, 3))
+        return study.ask().suggest_int("x", 0, 10**4)
+
+    assert first() == first()
+
+
+def test_a_search_ends_with_a_command_to_paste_and_its_study_keeps_its_purpose(here, tmp_path):
+    write(
+        tmp_path,
+        "train.py",
+        """
+        import json, sys
+        json.dump(sys.argv[1:], open(f"arguments-{sys.argv[1]}.json", "w"))
+        print("loss:", sys.argv[2], "other: 1")
+        """,
+    )
+    awkward = shlex.quote("""{text~choice("it's $(touch made); x")}""")
+    line = "--ranks 2 --trials 3 --minimize loss -- python train.py {trial} {x~uniform(0,1)} "
+    line += awkward + " {checkpoint_dir}"
+
+    code, output = run(line, tmp_path)
+
+    assert code == 0, output
+    best = min(trials_in(tmp_path), key=lambda trial: trial.value)
+    assert best.value == best.params["x"]
+    assert (output.count("finished with value"), output.count("from this line")) == (3, 1)
+    assert "3/3" in output
+    assert output.endswith("optuna-dashboard sqlite:///optuna-mn.db\n")
+    pasted = re.search(rf"Best trial {best.number}: loss={best.value!r}\n(.*)", output)[1]
+    record = tmp_path / f"arguments-{best.number}.json"
+    first = read_json(record)
+    record.unlink()
+    assert processes.run(["sh", "-c", pasted], tmp_path)[0] == 0
+    assert read_json(record) == first
+    assert first[2] == "it's $(touch made); x"
+    assert not (tmp_path / "made").exists()
+
+    for old, new, what in [
+        ("--minimize loss", "--minimize other", "metric"),
+        ("--minimize", "--maximize", "direction"),
+        ("{trial}", "{trial} --fast", "command"),
+        ("uniform(0,1)", "int(0,1)", "command"),
+    ]:
+        code, output = here(f"run {line.replace(old, new)}")
+        assert code == 2
+        assert f"'train' was made for another {what}" in output
+        assert "--study-name" in output
+    code, output = here(f"run {line.replace('(0,1)', '(5,6)')}")
+    assert (code, pasted in output) == (0, True)
+    shutil.rmtree(tmp_path / "optuna-mn-checkpoints")
+    code, output = here(f"run {line}")
+    assert (code, f"rerun-of-trial-{best.number}" in output) == (0, True)
+
+
+def test_a_misspelt_metric_is_found_out_and_the_corrected_line_runs(tmp_path):
+    line = "--ranks 2 --trials 2 --minimize val_los -- echo val_loss={x~uniform(0,1)} acc: 1"
+
+    code, output = run(line, tmp_path)
+
+    assert code == 2, output
+    assert re.search(r"optuna-mn: error: .*'val_los'.*did print: val_loss, acc\.", output)
+    assert "Traceback" not in output
+    assert states(trials_in(tmp_path)) in (["FAIL"] * 5, ["FAIL"] * 6)
+    code, output = run(line.replace("val_los ", "val_loss --step epoch "), tmp_path)
+    assert code == 0, output
+    assert output.count("printed no step 'epoch'") == 1
+
+
+@pytest.mark.extended
+def test_a_command_that_always_fails_stops_the_search(tmp_path):
+    code, output = run(
+        "--ranks 2 --trials 50 --minimize y -- sh -c 'echo no data; exit 3' {x~int(0,9)}", tmp_path
+    )
+
+    assert code == 1, output
+    assert re.search(r"the search has stopped: .* exited with code 3.*\nno data", output)
+    assert "Traceback" not in output
+
+
+@pytest.mark.extended
+def test_a_search_of_two_objectives_ends_at_its_timeout_with_its_pareto_front(tmp_path):
+    line = "--timeout 5 --minimize a --maximize b -- echo a={x~choice(1)} b={trial}"
+
+    code, output = run(line, tmp_path)
+
+    assert code == 0, output
+    last = trials_in(tmp_path)[-1].number
+    assert re.findall("Pareto.*", output) == [f"Pareto-optimal trial {last}: a=1.0, b={last}.0"]
+
+
+STOPPABLE = """
+    trap 'exit 0' INT TERM
+    echo "$1" >> folders-$RANK
+    echo loss=$2
+    if [ $(wc -l < folders-$RANK) = 2 ]; then
+        echo $$ > pid.$RANK && mv pid.$RANK waiting-$RANK
+        sleep 600 & wait
+    fi
+"""
+STOPPABLE_LINE = (
+    "--ranks 2 --ranks-per-trial 2 --trials 3 --minimize loss -- "
+    "sh stoppable.sh {checkpoint_dir} {x~uniform(0,1)}"
+)
+
+
+@pytest.mark.parametrize(
+    "how", ["Ctrl-C", "pre-emption", pytest.param("SIGTERM", marks=pytest.mark.extended)]
+)
+def test_a_stopped_search_carries_on_though_its_command_exited_0(how, tmp_path):
+    write(tmp_path, "stoppable.sh", STOPPABLE)
+
+    with processes.Launched([*CLI, "run", *shlex.split(STOPPABLE_LINE)], tmp_path) as first:
+        wait_until(lambda: len(list(tmp_path.glob("waiting-*"))) == 2)
+        if how == "pre-emption":
+            # The commands hear first, then their supervisors, and the driver a while later.
+            pids = [int(path.read_text()) for path in tmp_path.glob("waiting-*")]
+            others = [each for each in first.survivors() if each.pid != first.process.pid]
+            for process in sorted(others, key=lambda each: each.pid not in pids):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.terminate()
+            time.sleep(0.3)
+        first.process.send_signal(signal.SIGINT if how == "Ctrl-C" else signal.SIGTERM)
+        code = first.wait(60)
+
+    assert code == (130 if how == "Ctrl-C" else 143), first.output
+    assert "Run the same line again" in first.output
+    assert "Traceback" not in first.output
+    assert states(trials_in(tmp_path)) == ["COMPLETE", "FAIL", "WAITING"]
+    assert failure_of(trials_in(tmp_path)[1])["interrupted"]
+
+    code, output = run(STOPPABLE_LINE, tmp_path)
+
+    assert code == 0, output
+    trials = trials_in(tmp_path)
+    assert states(trials) == ["COMPLETE", "FAIL", "COMPLETE", "COMPLETE"]
+    assert (trials[2].params, trials[2].intermediate_values) == (trials[1].params, {})
+    folders = (tmp_path / "folders-0").read_text().split()
+    assert [folders.index(folder) for folder in folders] == [0, 1, 1, 3]
+
+
+@pytest.mark.extended
+def test_the_c_example_is_tuned_by_the_line_at_its_top(tmp_path):
+    assert processes.run([BIN / "mpicc", EXAMPLES / "relax.c", "-o", "relax"], tmp_path)[0] == 0
+    line = typed_in(EXAMPLES / "relax.c").removeprefix("optuna-mn run")
+
+    code, output = run(f"--seed 0 {line}", tmp_path, limit=300)
+
+    assert code == 0, output
+    assert len(trials_in(tmp_path)) == 20
+    assert set(states(trials_in(tmp_path))) == {"COMPLETE", "PRUNED"}
+
+
+def test_the_manual_and_the_example_show_the_same_line():
+    assert typed_in(ROOT / "docs/commands.md") == typed_in(EXAMPLES / "train.py")
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_readmes_line_works_as_typed_once_installed(source, tmp_path):
+    copy, site, work = tmp_path / "copy", tmp_path / "site", tmp_path / "work"
+    shutil.copytree(ROOT / "optuna_mn", copy / "optuna_mn")
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, copy)
+    if source == "git":
+        identity = "-c user.name=test -c user.email=test@localhost"
+        for line in ("init", "add .", f"{identity} commit -m copy"):
+            subprocess.run(["git", *line.split()], cwd=copy, check=True, capture_output=True)
+        target = f"git+file://{copy}"
+    else:
+        build = [sys.executable, "-m", "build", "--no-isolation", "--wheel", "-o", tmp_path, copy]
+        assert processes.run(build, tmp_path)[0] == 0
+        [target] = tmp_path.glob("*.whl")
+    options = ["--no-deps", "--no-index", "--no-build-isolation", "--target", site]
+    code, output = processes.run(
+        [sys.executable, "-m", "pip", "install", *options, target], tmp_path
+    )
+    assert code == 0, output
+    work.mkdir()
+    write(
+        work,
+        "train.py",
+        """
+        import os, sys
+        print("installed in", os.environ["PYTHONPATH"], "val_loss:", sys.argv[2])
+        """,
+    )
+    env = {"PYTHONPATH": str(site), "PATH": f"{site / 'bin'}:{processes.ENV['PATH']}"}
+
+    code, output = processes.run(["sh", "-c", typed_in(ROOT / "README.md")], work, env=env)
+
+    assert code == 0, output
+    assert "Best trial" in output
+    assert (site / "bin" / "optuna-mn").exists()
