@@ -13,7 +13,7 @@ from harness.processes import ROOT
 
 PUBLIC = {
     "optuna_mn": "create_study load_study MultiNodeStudy MultiNodeTrial ChainerMNStudy "
-    "Cluster Command WorkerLostError "
+    "Cluster Command WorkerLostError plot_allocation "
     "ChainerMNTrial shard gather mean AverageMeter LockstepError TrialTimeoutError RemoteError "
     "DatabaseOutageError __version__",
     "optuna_mn.chainer": "MultiNodeAggregationEvaluator ChainerPruningExtension",
@@ -23,7 +23,7 @@ PUBLIC = {
 }
 LAYERS = (
     "exceptions _passwords _log _stack _failure _outcome _placement _trial_spec _options "
-    "_comm _evaluation _storage _search _lockstep _trial _job _cluster _study _creation "
+    "_comm _evaluation _storage _search _lockstep _trial _job _cluster _plot _study _creation "
     "_chainermn _cli chainer torch lightning transformers __init__ __main__"
 )
 
