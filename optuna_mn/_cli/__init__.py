@@ -9,11 +9,11 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 
-from optuna_mn._cli import run
+from optuna_mn._cli import run, status
 from optuna_mn._cli.usage import Parser, UsageError, attach_values
 from optuna_mn._passwords import scrub
 
-_SUBCOMMANDS = (run,)
+_SUBCOMMANDS = (run, status)
 
 
 def execute(argv: Sequence[str], version: str) -> int:
