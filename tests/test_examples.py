@@ -51,9 +51,12 @@ def test_no_example_is_left_out():
     tested = {
         "cluster_digits.py",
         "cluster_growth.py",
+        "jax_cluster.py",
+        "torch_fsdp.py",
         "transformers_resume.py",
         *GOOD_ENOUGH,
         *RESUMING,
+        "search_then_train.py",
         "chainermn_digits.py",
     }
 
@@ -85,6 +88,18 @@ def test_an_example_on_a_cluster(name, arguments, is_good, tmp_path):
 
     assert code == 0, output
     assert is_good(best(output))
+
+
+@pytest.mark.extended
+def test_the_example_that_ends_with_a_model(tmp_path):
+    code, output = processes.run(command(EXAMPLES / "search_then_train.py"), tmp_path)
+
+    assert code == 0, output
+    assert best(output) > 0.8
+    assert f"{best(output):.4f} loaded" in output
+    ranked = sorted(stored_trials(f"sqlite:///{tmp_path}/digits.db"), key=lambda t: -t.value)
+    kept = {path.parent.name for path in tmp_path.glob("checkpoints/*/*/model.pt")}
+    assert (len(ranked), kept) == (8, {f"trial-{trial.number}" for trial in ranked[:3]})
 
 
 @pytest.mark.extended
@@ -125,6 +140,15 @@ def test_a_stopped_example_resumes_from_its_checkpoint(name, tmp_path):
     assert 0 < float(epoch) <= 25
     trials = stored_trials(f"sqlite:///{tmp_path}/resume.db")
     assert sorted(states(trials)) == ["COMPLETE"] * 5 + ["FAIL"]
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["jax_cluster.py", "torch_fsdp.py"])
+def test_a_sharded_example(name, tmp_path):
+    code, output = processes.run(command(EXAMPLES / name), tmp_path)
+
+    assert code == 0, output
+    assert best(output) > 0.7
 
 
 @pytest.mark.extended
