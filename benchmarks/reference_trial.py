@@ -3,6 +3,7 @@
 reference_trial.py CONTENDER STORAGE TRIALS EPOCHS PRIOR_TRIALS
 """
 
+import gc
 import random
 import runpy
 import sys
@@ -31,6 +32,31 @@ def objective(trial, comm=None):
         # The answer is ignored, so that every trial does the same work.
         trial.should_prune()
     return loss
+
+
+def in_a_worker(trial, comm):
+    """The first rank measures from its first trial's start to the start of one more."""
+    global began
+    if trial.number == 0:
+        gc.collect()
+        began = time.perf_counter()
+    if trial.number == trials:
+        trial.set_user_attr("idle", 1000 * (time.perf_counter() - began - trained) / trials)
+    return objective(trial)
+
+
+class Broadcasting:
+    """The least that two ranks can do: plain Optuna on rank 0, and two collectives a call."""
+
+    def __init__(self, comm, trial=None):
+        self._comm, self._trial = comm, trial
+
+    def __getattr__(self, method):
+        def call(*args):
+            self._comm.Barrier()
+            return self._comm.bcast(self._trial and getattr(self._trial, method)(*args))
+
+        return call
 
 
 def plain_study(name):
@@ -63,6 +89,17 @@ def prepare():
         fill(study)
         return 0, lambda: study.optimize(objective, trials)
 
+    if contender == "bare":
+        from mpi4py.MPI import COMM_WORLD
+
+        def shared(trial):
+            return objective(Broadcasting(COMM_WORLD, trial))
+
+        if COMM_WORLD.rank != 0:
+            return 1, lambda: [shared(None) for _ in range(trials)]
+        study = optuna.create_study(**plain_study(name))
+        return 0, lambda: study.optimize(shared, trials)
+
     if contender == "old":
         # Only the bridge that lets Chainer import: this environment has no optuna-mn.
         runpy.run_path(f"{Path(__file__).parents[1]}/optuna_mn/chainer/_compat.py")
@@ -90,6 +127,13 @@ def prepare():
 
     import optuna_mn
 
+    if contender == "cluster":
+        study = optuna_mn.create_study(**plain_study(name), comm=optuna_mn.Cluster("mpi", ranks=2))
+        gc.collect()
+        study.optimize(in_a_worker, trials + 1)
+        print("result", study.trials[-1].user_attrs["idle"])
+        sys.exit()
+
     comm = None
     if contender == "ours-torch":
         import optuna_mn.torch
@@ -102,6 +146,8 @@ def prepare():
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)
 rank, search = prepare()
+# The imports leave a full collection due, which would otherwise land in some runs and not others.
+gc.collect()
 began = time.perf_counter()
 search()
 if rank == 0:

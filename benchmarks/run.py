@@ -1,4 +1,4 @@
-"""All benchmarks, or those named: run.py [idle] [growth] [groups] [guard] [gather].
+"""All benchmarks, or those named: run.py [NAME ...]. `main` lists the names.
 
 Contenders take turns within one run, and the figures are medians over the rounds.
 """
@@ -15,6 +15,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent / "tests"))
 
+import on_a_cluster  # noqa: E402
 from harness import postgres, processes  # noqa: E402
 
 OLD = Path(sys.prefix) / "old" / "bin"
@@ -22,8 +23,16 @@ LABELS = {"ours": "optuna-mn", "plain": "plain Optuna", "old": "old integration"
 
 
 class Bench:
-    def __init__(self, server, folder, rounds):
-        self.server, self.folder, self.rounds = server, folder, rounds
+    recovery = on_a_cluster.recovery
+    scale = on_a_cluster.scale
+    tail = on_a_cluster.tail
+    search = on_a_cluster.search
+    asynchronous = on_a_cluster.asynchronous
+    synchronous = on_a_cluster.synchronous
+
+    def __init__(self, server, folder, args):
+        self.server, self.folder = server, folder
+        self.rounds, self.seeds, self.epoch = args.rounds, args.seeds, args.epoch
 
     def output(self, line):
         code, output = processes.run(line, self.folder, limit=900)
@@ -43,7 +52,8 @@ class Bench:
         script = (HERE / "reference_trial.py", contender, url, trials, epochs, prior)
         if contender == "old":
             return self.result([OLD / "mpiexec", "-n", ranks, OLD / "python", *script])
-        launcher = {"plain": "alone", "ours": "mpich"}.get(contender, "torchrun")
+        launchers = {"plain": "alone", "cluster": "alone", "ours": "mpich", "bare": "mpich"}
+        launcher = launchers.get(contender, "torchrun")
         return self.result(processes.command(launcher, ranks, *script))
 
     def idle(self):
@@ -66,6 +76,31 @@ class Bench:
         print(f"\ntorchrun: {ours:.1f}; TorchDistributedTrial {theirs:.0f}, {theirs / ours:.1f} x")
         plot(ms, storages, floor)
 
+    def cluster(self):
+        cases = [("plain", "memory"), ("ours", "PostgreSQL"), ("cluster", "PostgreSQL")]
+        floor, *ours = self.medians(cases)
+        for label, ms in zip(("In a job", "On a Cluster"), ours, strict=True):
+            print(f"{label}: {ms:.1f} idle ms, {ms / floor:.2f} times the floor of {floor:.1f}")
+
+    def crowded(self):
+        """Ten busy processes share the cores, as data loaders would."""
+        cases = [(contender, "memory") for contender in ("plain", "bare", "ours")]
+        cases.append(("ours", "PostgreSQL"))
+        with contextlib.ExitStack() as hogs:
+            for _ in range(10):
+                hogs.enter_context(
+                    processes.Launched(["sh", "-c", "while :; do :; done"], self.folder)
+                )
+            crowded = self.medians(cases, trials=15)
+        for case, ms, quiet in zip(cases, crowded, self.medians(cases, trials=15), strict=True):
+            print(f"{case}: {ms:.0f} idle ms when crowded, {ms / quiet:.1f} times {quiet:.1f}")
+
+    def medians(self, cases, **size):
+        rounds = [
+            [self.idle_time(c, self.url(s), **size) for c, s in cases] for _ in range(self.rounds)
+        ]
+        return list(map(statistics.median, zip(*rounds, strict=True)))
+
     def growth(self):
         print("| On PostgreSQL | optuna-mn | Old integration | Floor | Old ÷ ours | Ours ÷ floor |")
         print("|---|--:|--:|--:|--:|--:|")
@@ -87,6 +122,30 @@ class Bench:
                 ratios = f"{old / ours:.1f} | {ours / floor:.2f}"
                 print(f"| {label} | {ours:.1f} | {old:.0f} | {floor:.1f} | {ratios} |", flush=True)
 
+    def big(self):
+        def measure(part, url, *rest, ranks=2):
+            script = (HERE / "big_study.py", part, url, *rest)
+            return self.result(processes.command("mpich", ranks, *script))
+
+        def empty_trial(storage, prior):
+            url = self.url(storage)
+            self.output(processes.command("alone", 1, HERE / "big_study.py", "fill", url, prior))
+            return measure("empty", url)
+
+        for storage in ("PostgreSQL", "SQLite"):
+            small, big = (empty_trial(storage, prior) for prior in (500, 50_000))
+            print(f"{storage}, ms per trial: {small:.1f} among 500, {big:.1f} among 50,000", end="")
+            print(f", {big / small:.2f} x")
+            ours, theirs = (
+                measure("reports", self.url(storage), by) for by in ("sql", "interface")
+            )
+            print(
+                f"  With reports: {ours:.1f} by sql.py, {theirs:.0f} by Optuna's interface", end=""
+            )
+            print(f", {theirs / ours:.1f} x")
+            share = measure("sleep", self.url(storage), ranks=4)
+            print(f"  A sleeping first rank: {share:.1%} of a core", flush=True)
+
     def groups(self):
         def rate(groups):
             script = (HERE / "groups.py", self.url("PostgreSQL"), 20 * groups)
@@ -100,6 +159,9 @@ class Bench:
 
     def gather(self):
         print(self.output(processes.command("mpich", 2, HERE / "gather.py")))
+
+    def command(self):
+        print(self.output(processes.command("alone", 1, HERE / "command.py")))
 
 
 def plot(ms, storages, floor):
@@ -123,10 +185,14 @@ def plot(ms, storages, floor):
 
 
 def main():
-    everything = ["guard", "gather", "idle", "growth", "groups"]
+    everything = ["guard", "gather", "idle", "growth", "big", "groups", "command"]
+    everything += ["cluster", "crowded", "recovery", "scale", "tail"]
+    everything += ["search", "asynchronous", "synchronous"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=everything)
-    parser.add_argument("--rounds", type=int, default=2, help="for `idle`")
+    parser.add_argument("--rounds", type=int, default=2, help="for `idle`, `cluster` and `crowded`")
+    parser.add_argument("--seeds", type=int, default=4, help="for `search` and the two after it")
+    parser.add_argument("--epoch", type=float, default=3.0, help="its seconds, for those three")
     args = parser.parse_args()
     if not set(args.names) <= set(everything):
         parser.error(f"choose from {everything}")
@@ -134,7 +200,7 @@ def main():
         parser.error(postgres.HOW_TO_GET_ONE)
     with contextlib.closing(postgres.Postgres()) as server, tempfile.TemporaryDirectory() as folder:
         for name in args.names:
-            getattr(Bench(server, folder, args.rounds), name)()
+            getattr(Bench(server, folder, args), name)()
             print(flush=True)
 
 

@@ -1,0 +1,130 @@
+"""500 trials on a `Cluster`, under seeded kills, stops and signals to its workers and its driver.
+
+It fails unless the total is exact, nothing is left running, and the driver does not grow. The
+variable SEED chooses the faults.
+"""
+
+import collections
+import contextlib
+import os
+import random
+import signal
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+
+from harness import processes
+from harness.jobs import states, stored_trials
+
+TOTAL = 500
+# The first driver is spared for this long, so that growth in it would show.
+SPARED_FOR = 350
+TO_WORKERS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGTERM, signal.SIGINT, signal.SIGSTOP)
+TO_DRIVER = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGSTOP)
+
+
+def drive():
+    import optuna
+
+    import optuna_mn
+    from optuna_mn._cluster import workers
+
+    def objective(trial, comm):
+        x = trial.suggest_float("x", 0, 1)
+        for step in range(4):
+            time.sleep(0.03)
+            trial.report(comm.allreduce(x), step)
+        return x
+
+    def measure(study, trial):
+        me = psutil.Process()
+        with open("usage", "a") as file:
+            print(me.pid, me.memory_info().rss >> 10, me.num_threads(), me.num_fds(), file=file)
+
+    # A worker that is stopped while it loads would hold its slots for a quarter of an hour.
+    workers.TIME_TO_LOAD = 10
+    optuna_mn.create_study(
+        study_name="chaos",
+        storage="sqlite:///chaos.db",
+        load_if_exists=True,
+        sampler=optuna.samplers.RandomSampler(),
+        comm=optuna_mn.Cluster("mpi", ranks=6),
+        ranks_per_trial=2,
+        heartbeat_interval=1,
+    ).optimize(
+        objective, total_trials=TOTAL, callbacks=[measure], stall_timeout=2, failure_timeout=0.2
+    )
+
+
+def usage(folder):
+    lines = (folder / "usage").read_text().splitlines() if (folder / "usage").exists() else []
+    return [tuple(map(int, line.split())) for line in lines]
+
+
+def strike(rng, driver, may_hit_driver, counts):
+    if may_hit_driver and rng.random() < 0.4:
+        signum = min(TO_DRIVER, key=lambda each: counts["driver", each.name])
+        counts["driver", signum.name] += 1
+        driver.send_signal(signum)
+        if signum == signal.SIGSTOP:
+            time.sleep(3)
+            driver.resume()
+    elif children := driver.children(recursive=True):
+        victim, signum = rng.choice(children), rng.choice(TO_WORKERS)
+        role = next(
+            (word for word in ("worker", "supervisor") if victim.cmdline()[2:3] == [word]),
+            "launcher",
+        )
+        # Only the driver can end a stopped supervisor, and the driver may be killed next.
+        if signum != signal.SIGSTOP or role == "worker":
+            counts[role, signum.name] += 1
+            victim.send_signal(signum)
+
+
+def main(folder, seed):
+    rng, counts, code = random.Random(seed), collections.Counter(), None
+    while code != 0:
+        with processes.Launched([sys.executable, __file__, "drive"], folder) as launched:
+            trials_before = len(usage(folder))
+            processes.wait_until(
+                lambda n=trials_before: (
+                    len(usage(folder)) > n or launched.process.poll() is not None
+                )
+            )
+            while launched.process.poll() is None:
+                with contextlib.suppress(psutil.Error):
+                    driver = psutil.Process(launched.process.pid)
+                    strike(rng, driver, len(usage(folder)) > SPARED_FOR, counts)
+                time.sleep(rng.uniform(0.5, 3))
+            # This fails if a process outlives the driver by five seconds.
+            code = launched.wait(1)
+            assert code in (0, 143, -2, -9, -15), launched.output
+        counts["driver", "started"] += 1
+
+    ends = collections.Counter(states(stored_trials(f"sqlite:///{folder}/chaos.db")))
+    rows = usage(folder)
+    first = [row[1:] for row in rows if row[0] == rows[0][0]]
+    early, late = (list(zip(*part, strict=True)) for part in (first[50:150], first[-100:]))
+    memory = (statistics.median(late[0]) - statistics.median(early[0])) / 1024
+    threads, files = (max(late[column]) - max(early[column]) for column in (1, 2))
+    print(*(f"{who} {what}: {n}" for (who, what), n in sorted(counts.items())), sep="\n")
+    print(
+        dict(ends),
+        f"Over {len(first)} trials: {memory:+.1f} MB, {threads:+} threads, {files:+} files",
+    )
+    assert (ends["COMPLETE"], ends["RUNNING"]) == (TOTAL, 0)
+    # Each set of workers that is still exiting holds one file.
+    assert memory < 5 and threads <= 0 and files <= 3
+
+
+if sys.argv[1:] == ["drive"]:
+    drive()
+else:
+    with tempfile.TemporaryDirectory() as temporary:
+        main(Path(temporary), int(os.environ.get("SEED", 0)))
