@@ -164,6 +164,17 @@ def functions_of_a_study_or_trial(*modules):
 
 
 @pytest.mark.extended
+def test_the_reference_names_every_function_that_takes_a_trial_or_a_study():
+    parts = "artifacts importance pruners samplers search_space storages study terminator trial"
+    modules = ["optuna", *(f"optuna.{part}" for part in parts.split())]
+    found = functions_of_a_study_or_trial(*modules, "optuna_dashboard", "optuna_dashboard.artifact")
+    reference = (processes.ROOT / "docs/api.md").read_text()
+
+    assert len(found) > 10
+    assert [name for name in found if name.rpartition(".")[2] not in reference] == []
+
+
+@pytest.mark.extended
 def test_every_plot_and_optunas_callbacks_take_the_study(mpich):
     def script(me):
         def objective(trial, comm):
