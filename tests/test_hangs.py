@@ -142,7 +142,8 @@ def test_a_handler_that_raises_at_any_moment_never_ends_the_job(mpich):
 
         def arm(trial, comm):
             if me.rank == 1:
-                signal.setitimer(signal.ITIMER_REAL, 1e-5 * (1 + trial.number))
+                # The last trial stops the timer, which could otherwise go off after `optimize`.
+                signal.setitimer(signal.ITIMER_REAL, 1e-5 * ((1 + trial.number) % 100))
             return objective(trial, comm)
 
         study = me.study(storage=None, sampler=optuna.samplers.RandomSampler())

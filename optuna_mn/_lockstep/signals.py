@@ -74,8 +74,15 @@ class Signals:
         self._interrupted_at: float | None = None
 
     def install(self) -> None:
-        if not self.available:
-            return
+        try:
+            if self.available:
+                self._install()
+        except BaseException:
+            # A handler of the user's has raised before it was wrapped.
+            self.close()
+            raise
+
+    def _install(self) -> None:
         _installed.append(self)
         # Python's handlers wait for the main thread to leave C code. This descriptor does not.
         self._previous_fd = signal.set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
@@ -103,17 +110,19 @@ class Signals:
         if self not in _installed:
             return
         signal.set_wakeup_fd(self._previous_fd)
-        for signum in _ALL:
-            if signum in self._previous:
-                signal.signal(signum, self._previous[signum])
-            elif self._owns(handler := _signal.getsignal(signum)):
-                signal.signal(signum, handler.replaced)
-        _installed.remove(self)
+        try:
+            for signum in _ALL:
+                if signum in self._previous:
+                    signal.signal(signum, self._previous[signum])
+                elif self._owns(handler := _signal.getsignal(signum)):
+                    signal.signal(signum, handler.replaced)
+        finally:
+            # A handler that is back in place may raise. Ours that remain then pass signals on.
+            _installed.remove(self)
 
     def close(self) -> None:
-        self.restore()
-        self._reader.close()
-        self._writer.close()
+        with self._reader, self._writer:
+            self.restore()
 
     def listen(self, seconds: float) -> None:
         """For the watchdog's thread: sleep until a signal comes or `wake` is called."""
