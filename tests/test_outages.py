@@ -113,7 +113,11 @@ def test_a_connection_dropped_while_idle(mpich, server, database, given_as):
 @pytest.mark.parametrize("state", ["COMPLETE", pytest.param("FAIL", marks=pytest.mark.extended)])
 def test_past_the_limit_the_trial_is_saved_and_the_next_run_adds_it(mpich, server, database, state):
     def script(me):
-        worker.OUTAGE_LIMIT = 1.5
+        def shorten_the_limit():
+            me.wait_for("hurry")
+            worker.OUTAGE_LIMIT = 1.5
+
+        threading.Thread(target=shorten_the_limit, daemon=True).start()
         train_until_released(me, storage=database)
 
     running = mpich.start(script, 2)
@@ -122,6 +126,9 @@ def test_past_the_limit_the_trial_is_saved_and_the_next_run_adds_it(mpich, serve
     try:
         if state == "COMPLETE":
             (mpich.folder / "released").touch()
+            wait_until(lambda: list(mpich.folder.glob("unstored-*.json")))
+        # Only now, since the server alone may take longer than the short limit to stop.
+        (mpich.folder / "hurry").touch()
         job = running.finish()
     finally:
         server.start()

@@ -27,6 +27,7 @@ from optuna_mn._search.recovery import Recovery
 from optuna_mn._storage import rescue
 from optuna_mn._storage.retries import Retry
 from optuna_mn._storage.write_behind import worker
+from optuna_mn._storage.write_behind.worker import OUTAGE_LIMIT
 
 pytestmark = pytest.mark.filterwarnings("ignore:Heartbeat of storage")
 
@@ -215,16 +216,48 @@ def test_a_full_disk_under_sqlite():
 
 
 def test_a_server_that_stays_read_only(server, database, monkeypatch):
-    monkeypatch.setattr(worker, "OUTAGE_LIMIT", 1.0)
+    def objective(trial):
+        value = train(trial)
+        server.set_read_only(True)
+        monkeypatch.setattr(worker, "OUTAGE_LIMIT", 1.0)
+        return value
 
     try:
         with pytest.raises(DatabaseOutageError, match=r"read-only.*Trial 0 is saved in"):
-            optimize(open_study(database), lambda t: (train(t), server.set_read_only(True))[0])
+            optimize(open_study(database), objective)
     finally:
+        monkeypatch.setattr(worker, "OUTAGE_LIMIT", OUTAGE_LIMIT)
         server.set_read_only(False)
 
     optimize(study := open_study(database), train, 0)
     assert results(study) == [0]
+
+
+class NotingSampler(optuna.samplers.RandomSampler):
+    """Writes to a trial as it ends, as samplers with constraints do."""
+
+    def after_trial(self, study, trial, state, values):
+        study._storage.set_trial_system_attr(trial._trial_id, "noted", True)
+
+
+@pytest.mark.parametrize("sampler", [optuna.samplers.RandomSampler, NotingSampler])
+def test_a_result_returned_after_the_limit_is_saved_as_complete(sampler, monkeypatch):
+    def objective(trial):
+        value = train(trial)
+        dashboard.execute("BEGIN EXCLUSIVE")
+        monkeypatch.setattr(worker, "OUTAGE_LIMIT", 0.2)
+        wait_until(lambda: trial.study._storage.worker.has_given_up)
+        return value
+
+    with (
+        contextlib.closing(sqlite3.connect("study.db")) as dashboard,
+        pytest.raises(DatabaseOutageError, match="Trial 0 is saved in"),
+    ):
+        optimize(open_study(SQLITE, sampler=sampler()), objective)
+
+    monkeypatch.setattr(worker, "OUTAGE_LIMIT", OUTAGE_LIMIT)
+    optimize(study := open_study(SQLITE), train, 0)
+    assert (states(study.trials), results(study)) == (["COMPLETE"], [0])
 
 
 def test_abandoning_saves_every_trial_while_the_main_thread_waits_to_store_one():

@@ -195,27 +195,28 @@ def test_the_queue_is_bounded(connect, monkeypatch):
 
 def test_a_worker_that_was_only_kept_from_running_is_no_outage(connect, monkeypatch):
     """As when an epoch holds the GIL for longer than the limit, with the worker in mid-read."""
-    monkeypatch.setattr(worker, "OUTAGE_LIMIT", 0.5)
     held_up, released = threading.Event(), threading.Event()
     with buffered(connect()) as study:
         trial, backend = study.ask(), study._storage.backend
         read = backend.read
         backend.read = lambda *args: held_up.set() or (released.wait() and read(*args))
         assert held_up.wait(10)
-        time.sleep(0.6)
-        trial.report(0, 0)
+        with monkeypatch.context() as briefly:
+            briefly.setattr(worker, "OUTAGE_LIMIT", 0.5)
+            time.sleep(0.6)
+            trial.report(0, 0)
         released.set()
 
         assert study.tell(trial, 1.0).intermediate_values == {0: 0}
 
 
 def test_a_connection_that_hangs_is_an_outage(connect, monkeypatch, tmp_path):
-    monkeypatch.setattr(worker, "OUTAGE_LIMIT", 0.5)
     monkeypatch.chdir(tmp_path)
     released = threading.Event()
     with buffered(connect()) as study:
         trial = study.ask()
         study._storage.backend.store = lambda *args: released.wait()
+        monkeypatch.setattr(worker, "OUTAGE_LIMIT", 0.5)
 
         with pytest.raises(DatabaseOutageError, match=r"no reply.*Trial 0 is saved in"):
             study.tell(trial, 1.0)
