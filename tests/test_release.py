@@ -1,14 +1,21 @@
-"""What release 0.1.0 offered keeps working, and what it stored keeps opening."""
+"""What each release offered keeps working, and what it stored keeps opening."""
 
 import json
 import pickle
+import shlex
 import shutil
 
 import optuna
 import pytest
-from harness.jobs import states
+from harness import processes
+from harness.commands import CLI, trials_in
+from harness.jobs import states, stored_trials
 from harness.processes import ROOT
-from harness.surface import surface
+from harness.searching import journal
+from harness.surface import command_line, surface
+
+import optuna_mn
+from optuna_mn._search import placements
 
 RELEASE = ROOT / "tests/release"
 STORED = ["COMPLETE", "FAIL", "RUNNING", "FAIL", "WAITING"]
@@ -28,8 +35,9 @@ def takes_every_call(new, old):
     )
 
 
-def test_every_released_name_and_signature_remains():
-    released, today = json.loads((RELEASE / "surface-0.1.0.json").read_text()), surface()
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_every_released_name_and_signature_remains(release):
+    released, today = json.loads((RELEASE / f"surface-{release}.json").read_text()), surface()
 
     assert len(released) > 100
     assert released.keys() - today.keys() == set()
@@ -39,6 +47,22 @@ def test_every_released_name_and_signature_remains():
         if parameters is not None and not takes_every_call(today[name], parameters)
     }
     assert changed == {}
+
+
+def test_every_released_option_remains_with_its_default_and_its_choices():
+    released, today = json.loads((RELEASE / "options-0.2.0.json").read_text()), command_line()
+
+    assert len(released) > 30
+    assert released.keys() - today.keys() == set()
+    for name, old in released.items():
+        assert set(old["choices"] or ()) <= set(today[name]["choices"] or ()), name
+        assert today[name] | {"choices": old["choices"]} == old, name
+    assert [name for name in today.keys() - released.keys() if is_demanded(name, today)] == []
+
+
+def is_demanded(name, options):
+    """Whether a line of a released subcommand would be refused without this option."""
+    return options[name]["required"] and name.split()[1] in ("run", "status")
 
 
 @pytest.fixture
@@ -84,5 +108,89 @@ def test_a_released_pickle_loads_and_goes_on(format_1, name):
 
     assert type(study) is optuna.Study
     assert (states(study.trials), study.user_attrs) == (STORED, {"release": "0.1.0"})
+    study.optimize(lambda trial: trial.suggest_float("x", 0, 1), 1)
+    assert study.trials[4].value == study.trials[3].params["x"]
+
+
+@pytest.fixture
+def by_0_2_0(tmp_path, monkeypatch):
+    shutil.copytree(RELEASE / "format_1_by_0_2_0", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_a_released_line_carries_on_its_study_and_resumes_its_retry(by_0_2_0):
+    before = trials_in(by_0_2_0)
+
+    code, output = processes.run([*CLI, *shlex.split((by_0_2_0 / "line.txt").read_text())], ".")
+
+    assert code == 0, output
+    after = trials_in(by_0_2_0)
+    assert states(before) == ["COMPLETE", "COMPLETE", "FAIL", "WAITING"]
+    assert (after[:3], states(after[3:])) == (before[:3], ["COMPLETE"] * 2)
+    assert (after[3].params, after[3].value) == (before[2].params, before[2].params["x"])
+    [folder] = by_0_2_0.glob("optuna-mn-checkpoints/*")
+    assert list(folder.glob("*/resumed")) == [folder / "trial-2/resumed"]
+
+
+PLACED = ["COMPLETE", "FAIL", "COMPLETE", "FAIL", "WAITING"]
+
+
+def has_its_weights(trial, comm):
+    weights = trial.checkpoint_dir / "weights"
+    x = trial.suggest_float("x", 0, 1)
+    return weights.exists() and weights.read_text() == repr(x)
+
+
+def test_a_released_clusters_study_keeps_its_placements_and_resumes(mpi_cluster, by_0_2_0):
+    def script(me):
+        study = me.study(
+            study_name="placed", storage=url, load_if_exists=True, checkpoint_dir="checkpoints"
+        )
+        study.optimize(has_its_weights, total_trials=3)
+        best = study.checkpoint_dir_of(study.trials[2]) / "weights"
+        return best.read_text(), len(optuna_mn.plot_allocation(study).data)
+
+    url = f"sqlite:///{by_0_2_0}/cluster.db"
+    before = stored_trials(url)
+    job = mpi_cluster(script, 1)
+
+    assert job.value == (repr(before[2].value), 2)
+    assert states(before) == PLACED
+    assert [trial.system_attrs.get("optuna_mn:died") for trial in before[:3]] == [None, True, True]
+    slots = [[each.slots for each in placements.stretches_of(trial, 0)] for trial in before]
+    one, two = (("node1", 0),), (("node1", 0), ("node1", 1))
+    assert slots == [[one, two], [one], [one], [one], []]
+    *old, retry = stored_trials(url)
+    assert (old, retry.params, retry.value) == (before[:4], before[3].params, 1)
+
+
+def test_a_released_journal_goes_on_beside_its_checkpoint_folders(mpich, by_0_2_0):
+    def script(me):
+        study = optuna_mn.load_study(
+            study_name="journal", storage=journal("study.log"), checkpoint_dir="checkpoints"
+        )
+        study.optimize(has_its_weights, total_trials=3)
+        return [study.checkpoint_dir_of(trial) for trial in study.trials]
+
+    def stored():
+        return optuna.load_study(study_name="journal", storage=journal("study.log")).trials
+
+    before = stored()
+    *folders, new = mpich(script, 2).value
+
+    assert states(before) == ["COMPLETE", "FAIL", "PRUNED"]
+    assert before[1].user_attrs["optuna_mn:failure"]["message"] == "caught"
+    assert (stored()[:3], states(stored()[3:])) == (before, ["COMPLETE"])
+    weights = [float((folder / "weights").read_text()) for folder in folders]
+    assert weights == [trial.intermediate_values[0] for trial in before]
+    assert new == folders[0].with_name("trial-3")
+
+
+@pytest.mark.parametrize("name", ["study.pickle", "delegate.pickle"])
+def test_a_pickle_of_a_released_clusters_study_loads_and_goes_on(by_0_2_0, name):
+    study = pickle.loads((by_0_2_0 / name).read_bytes())
+
+    assert (type(study), states(study.trials)) == (optuna.Study, PLACED)
     study.optimize(lambda trial: trial.suggest_float("x", 0, 1), 1)
     assert study.trials[4].value == study.trials[3].params["x"]

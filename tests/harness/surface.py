@@ -1,11 +1,16 @@
-"""The public names and signatures of the installed package, as plain data."""
+"""The installed package's public names, signatures and options, as plain data."""
 
+import argparse
 import importlib
 import inspect
+from unittest import mock
 
 import optuna
 
-MODULES = ("optuna_mn", "optuna_mn.chainer", "optuna_mn.torch", "optuna_mn.lightning")
+from optuna_mn import _cli
+
+ADAPTERS = ("chainer", "torch", "lightning", "transformers")
+MODULES = ("optuna_mn", *(f"optuna_mn.{name}" for name in ADAPTERS))
 # The old ChainerMN integration had these, so scripts use them despite their spelling.
 PUBLIC_ANYWAY = ("__call__", "_call_with_mpi", "_trial_id")
 
@@ -42,3 +47,27 @@ def surface():
                 is_ours = inspect.isfunction(attribute) and "optuna_mn" in attribute.__module__
                 found[f"{path}.{member}"] = parameters(attribute) if is_ours else None
     return found
+
+
+def options_of(parser, prefix):
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for name, subcommand in action.choices.items():
+                yield from options_of(subcommand, f"{prefix} {name}")
+            continue
+        facts = {
+            "values": action.nargs,
+            "repeats": isinstance(action, argparse._AppendAction),
+            "required": action.required,
+            "default": None if action.default is argparse.SUPPRESS else action.default,
+            "choices": action.choices and sorted(action.choices),
+        }
+        for spelling in action.option_strings or [action.dest]:
+            yield f"{prefix} {spelling}", facts
+
+
+def command_line():
+    """For each option of `optuna-mn` and its subcommands, what it takes and its default."""
+    with mock.patch.object(_cli.Parser, "parse_args", autospec=True) as parse_args:
+        _cli.execute([], "")
+    return dict(options_of(parse_args.call_args.args[0], "optuna-mn"))
