@@ -99,6 +99,11 @@ def cluster(request, launcher):
     return launcher(request.param)
 
 
+@pytest.fixture(params=["mpich", "cluster-mpi"])
+def either_mode(request, launcher):
+    return launcher(request.param)
+
+
 @pytest.fixture
 def mpi_cluster(launcher):
     return launcher("cluster-mpi")

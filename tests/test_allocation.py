@@ -9,16 +9,12 @@ import optuna
 import pytest
 from harness import processes
 from harness.commands import CLI
+from harness.growing import epochs, growing, sizes
 from harness.jobs import states, stored_trials
 
 import optuna_mn
 from optuna_mn import _cli
-from optuna_mn._cluster import growth
 from optuna_mn._search import placements
-
-
-def sizes(trial):
-    return [len(stretch.slots) for stretch in placements.stretches_of(trial, time.time())]
 
 
 def test_each_trial_has_the_size_that_its_function_suggests(mpi_cluster):
@@ -75,32 +71,6 @@ def test_growth_that_cannot_work_is_refused(tmp_path, arguments, message):
 
     with pytest.raises((ValueError, TypeError), match=message):
         optuna_mn.create_study(comm=cluster, ranks_per_trial=2, **arguments)
-
-
-def growing(me, objective, cluster=None, **options):
-    """One trial that grows whenever it can, however short its epochs are."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(growth, "pays_off", lambda *args: True)
-        study = me.study(
-            comm=cluster or me.cluster(),
-            ranks_per_trial=1,
-            grow_to=me.size,
-            checkpoint_dir="checkpoints",
-            pruner=optuna.pruners.NopPruner(),
-        )
-        study.optimize(objective, **{"total_trials": 1} | options)
-
-
-def epochs(me, trial, comm):
-    latest = trial.checkpoint_dir / "epoch"
-    for epoch in range(int(latest.read_text()) if latest.exists() else 0, 5):
-        me.note((trial.number, epoch, me.sum(1, comm)))
-        time.sleep(0.15)
-        if me.rank == 0:
-            latest.write_text(str(epoch + 1))
-        trial.report(epoch, epoch)
-        trial.should_prune()
-    return 0
 
 
 def test_a_trial_grows_and_stays_the_same_trial(mpi_cluster):

@@ -5,9 +5,9 @@ import itertools
 import numpy as np
 import optuna
 import pytest
+from harness.chainer_training import communicator
 from sklearn.datasets import load_digits
 from sklearn.metrics import f1_score, roc_auc_score
-from test_chainermn import communicator
 
 from optuna_mn import shard
 from optuna_mn.chainer import ChainerPruningExtension, MultiNodeAggregationEvaluator

@@ -3,29 +3,13 @@
 import sys
 import types
 
-import numpy as np
 import optuna
 import pytest
 from harness import processes
+from harness.chainer_training import communicator, shared_study, train
 
 import optuna_mn
 from optuna_mn import ChainerMNStudy, ChainerMNTrial
-
-
-def communicator():
-    import optuna_mn.chainer  # noqa: F401
-
-    import chainermn  # isort: skip
-
-    return chainermn.create_communicator("naive")
-
-
-def shared_study(me, **arguments):
-    """As scripts for the old integration do it: every rank opens the study."""
-    if me.rank == 0:
-        optuna.create_study(study_name="test", storage=me.url)
-    me.comm.barrier()
-    return optuna.load_study(study_name="test", storage=me.url, **arguments)
 
 
 def test_an_old_script_runs_and_gets_plain_optunas_trials(either_mpi):
@@ -96,23 +80,6 @@ def test_a_trial_built_directly(either_mpi):
 
     attrs = {"search_space": {"x": [2]}, "grid_id": 0, "mine": 0}
     assert either_mpi(script).value == ((2, 7), 0, attrs, {"behind": "our back"})
-
-
-def train(me, trial, comm):
-    """Real data-parallel training. In trial 0, rank 1 runs out of memory in mid-epoch."""
-    import chainer
-    import chainermn
-
-    model = chainer.links.Classifier(chainer.links.Linear(2, 2))
-    optimizer = chainermn.create_multi_node_optimizer(chainer.optimizers.SGD(0.5), comm)
-    optimizer.setup(model)
-    x = np.random.default_rng(me.rank).normal(size=(64, 2)).astype("f")
-    for step in range(30):
-        if (trial.number, comm.rank, step) == (0, 1, 5):
-            raise MemoryError
-        optimizer.update(model, x, (x[:, 0] > 0).astype("i"))
-    me.note(model.predictor.W.array.tolist())
-    return optuna_mn.mean(model.accuracy, comm)
 
 
 def test_running_out_of_memory_during_the_gradient_allreduce_costs_one_trial(either_mpi):

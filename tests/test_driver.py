@@ -13,7 +13,7 @@ import pytest
 from harness import processes
 from harness.jobs import states
 from harness.processes import OPENMPI
-from test_lockstep import SEARCHES, mixed, two_objectives
+from harness.reference_searches import SEARCHES, mixed, two_objectives
 
 import optuna_mn
 from optuna_mn._cluster import shipping, wire
@@ -221,7 +221,7 @@ def test_a_worker_sees_a_job_of_its_trials_size_and_only_its_gpus(cluster):
 @pytest.mark.extended
 def test_chainermn_workers_train_together(launcher):
     def script(me):
-        from test_chainermn import train
+        from harness.chainer_training import train
 
         study = me.study()
         study.optimize(lambda trial, comm: train(me, trial, comm), 2, catch=MemoryError)

@@ -8,10 +8,10 @@ import sys
 import time
 
 import pytest
+from harness.growing import epochs, growing, sizes
 from harness.hosts import ADDRESSES, OVER_TCP
 from harness.jobs import read_notes, states, stored_trials
 from harness.processes import ROOT, wait_until
-from test_allocation import epochs, growing, sizes
 
 pytestmark = pytest.mark.cluster
 

@@ -9,9 +9,9 @@ import time
 
 import optuna
 import pytest
+from harness.faults import second_trial
 from harness.jobs import read_notes
 from harness.processes import command, wait_until
-from test_failures import second_trial
 
 import optuna_mn
 

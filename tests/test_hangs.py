@@ -337,7 +337,7 @@ def test_a_signal_to_one_rank_as_optimize_closes_ends_all(mpich_or_torch, owner)
 @pytest.mark.parametrize("inside", ["aggregate", "_call_with_mpi"])
 def test_a_trial_call_that_rank_0_makes_alone_is_an_error_on_every_rank(mpich, inside):
     def script(me):
-        from test_chainermn import communicator, shared_study
+        from harness.chainer_training import communicator, shared_study
 
         from optuna_mn.chainer import MultiNodeAggregationEvaluator
 

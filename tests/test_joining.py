@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from harness import processes
+from harness.postgres import free_port
 from harness.processes import BIN, Launched, wait_until
 
 from optuna_mn._comm import launcher
@@ -14,11 +15,6 @@ from optuna_mn._comm import launcher
 SAY_RANK = "import optuna_mn.torch as t; w = t.world(); print(f'rank {w.rank} of {w.size}\\n')"
 STEP = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0"}
 SHELL = STEP | {"SLURM_PTY_PORT": "4000"}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 @pytest.mark.parametrize(

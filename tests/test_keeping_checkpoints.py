@@ -27,11 +27,6 @@ LOST = Failed(Failure.of(KeyboardInterrupt(), 0))
 FAILED = Failed(Failure.of(MemoryError(), 0, catch=(MemoryError,)))
 
 
-@pytest.fixture(params=["mpich", "cluster-mpi"])
-def either_mode(request, launcher):
-    return launcher(request.param)
-
-
 @pytest.fixture(autouse=True)
 def in_its_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

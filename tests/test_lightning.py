@@ -9,29 +9,12 @@ import lightning
 import optuna
 import pytest
 import torch
+from harness.lightning_training import Module
 
 import optuna_mn
 from optuna_mn.lightning import PruningCallback, trainer_kwargs
 
 SIZE = 24
-
-
-class Module(lightning.LightningModule):
-    def __init__(self, score=0.0, at_step=lambda step: None):
-        super().__init__()
-        self.layer = torch.nn.Linear(1, 1)
-        self.score, self.at_step, self.seen = score, at_step, []
-
-    def training_step(self, batch):
-        self.seen += batch.tolist()
-        self.at_step(self.global_step)
-        return self.layer(batch[:, None].float()).sum()
-
-    def validation_step(self, batch):
-        self.log("score", self.score, sync_dist=True)
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.01)
 
 
 def fit(trial, module, monitor="score", ckpt_path=None, **arguments):

@@ -15,11 +15,6 @@ from harness.searching import extended
 import optuna_mn
 
 
-@pytest.fixture(params=["mpich", "cluster-mpi"])
-def either_mode(request, launcher):
-    return launcher(request.param)
-
-
 def parabola(trial, comm):
     return trial.suggest_float("x", -1, 1) ** 2
 

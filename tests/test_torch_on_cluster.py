@@ -7,8 +7,8 @@ import sys
 
 import pytest
 import torch
-from test_torch_groups import train_on_a_mesh
-from test_trial_environment import CHILD
+from harness.children import CHILD
+from harness.mesh_training import train_on_a_mesh
 
 import optuna_mn
 
@@ -61,7 +61,7 @@ def test_lightning_resumes_from_last_after_its_worker_died(launcher):
     def script(me):
         def objective(trial, comm):
             import lightning
-            from test_lightning import Module
+            from harness.lightning_training import Module
 
             from optuna_mn.lightning import trainer_kwargs
 

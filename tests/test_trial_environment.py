@@ -5,19 +5,11 @@ import subprocess
 import sys
 
 import pytest
+from harness.children import CHILD
 
 import optuna_mn
 
 NAMES = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"]
-
-CHILD = """
-import sys, torch, torch.distributed as dist
-dist.init_process_group("gloo")
-value = torch.tensor(float(sys.argv[1]))
-dist.all_reduce(value)
-print(value.item() / dist.get_world_size(), dist.get_world_size())
-dist.destroy_process_group()
-"""
 
 
 def meet_the_other_group(me):

@@ -19,11 +19,6 @@ from optuna.exceptions import UpdateFinishedTrialError
 import optuna_mn
 
 
-@pytest.fixture(params=["mpich", "cluster-mpi"])
-def either_mode(request, launcher):
-    return launcher(request.param)
-
-
 def upload(trial, folder):
     store = FileSystemArtifactStore(folder)
     return upload_artifact(artifact_store=store, file_path=__file__, study_or_trial=trial)
