@@ -1,4 +1,4 @@
-"""Every use of a private name of Optuna's. ``tests/test_optuna_internals.py`` pins each one."""
+"""Every use of a private name of Optuna's. ``test_optuna_internals.py`` pins each one."""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ from harness.processes import BIN, ROOT
 
 import optuna_mn
 
-PROGRAMS = ROOT / "tests" / "commands"
+PROGRAMS = ROOT / "tests" / "cluster" / "programs"
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import pytest
 from optuna_mn._cluster import metrics
 from optuna_mn._cluster.metrics import MetricReader
 
-OUTPUT = Path(__file__).parent / "commands" / "output"
+OUTPUT = Path(__file__).parent / "output"
 
 
 def read(output, metric="loss", step=None, cuts=()):

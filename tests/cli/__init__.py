@@ -1,0 +1,1 @@
+"""The `optuna-mn` command."""

@@ -1,0 +1,1 @@
+"""Searches on a `Cluster`, with real workers."""

@@ -1,0 +1,1 @@
+"""ChainerMN, PyTorch, Lightning and Hugging Face, and the examples that use them."""

@@ -1,0 +1,1 @@
+"""Searches in jobs that mpiexec, torchrun or Slurm has launched."""

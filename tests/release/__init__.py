@@ -1,0 +1,1 @@
+"""What releases have offered and stored, and how the package is built."""

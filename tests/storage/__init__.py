@@ -1,0 +1,1 @@
+"""Databases and journals, and what goes wrong with them."""

@@ -1,0 +1,1 @@
+"""Decisions and parsers, tested in pytest's own process."""
