@@ -15,8 +15,8 @@ import optuna
 
 import optuna_mn
 from optuna_mn._cluster import launchers, messages, protocol, wire
-from optuna_mn._job.rank_loop import Announcement
 from optuna_mn._outcome import Completed
+from optuna_mn._ranks.rank_loop import Announcement
 from optuna_mn._trial_spec import TrialCall
 
 TRIALS, SIZE, STEPS = 256, 8, 40

@@ -10,8 +10,8 @@ from optuna.distributions import BaseDistribution
 from optuna.trial import BaseTrial, FrozenTrial, Trial, TrialState
 
 from optuna_mn._comm import transport_for
-from optuna_mn._job.context import StudyContext
 from optuna_mn._log import by_rank, logger
+from optuna_mn._ranks.context import StudyContext
 from optuna_mn._search import answers
 from optuna_mn._search.store import TrialStore
 from optuna_mn._storage import opening

@@ -18,10 +18,10 @@ from optuna_mn._cluster.deployment import deploy, with_growth
 from optuna_mn._comm import Transport, or_default, transport_for
 from optuna_mn._comm.alone import Alone
 from optuna_mn._job import groups
-from optuna_mn._job.context import StudyContext
-from optuna_mn._job.snapshot import share_snapshot
 from optuna_mn._log import logger
 from optuna_mn._options import check_number
+from optuna_mn._ranks.context import StudyContext
+from optuna_mn._ranks.snapshot import share_snapshot
 from optuna_mn._search import checkpoints
 from optuna_mn._search.keeping import Keep
 from optuna_mn._search.store import TrialStore

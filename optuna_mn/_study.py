@@ -24,11 +24,11 @@ from optuna_mn._cluster.rerun import SendingResult, deployment_for, sent_result
 from optuna_mn._cluster.run import ClusterRun
 from optuna_mn._comm import or_default, transport_for
 from optuna_mn._comm.alone import Alone
-from optuna_mn._job import results
-from optuna_mn._job.context import StudyContext
 from optuna_mn._job.run import JobRun
-from optuna_mn._job.snapshot import share_snapshot
 from optuna_mn._options import Callback, Limits, Objective, Work, check_number
+from optuna_mn._ranks import results
+from optuna_mn._ranks.context import StudyContext
+from optuna_mn._ranks.snapshot import share_snapshot
 from optuna_mn._search import checkpoints, lookup
 from optuna_mn._search.rerun import Rerun
 from optuna_mn._search.store import TrialStore

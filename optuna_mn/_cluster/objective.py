@@ -17,12 +17,12 @@ from optuna_mn._cluster.attempt import Attempt, Ended
 from optuna_mn._cluster.slots import hosts_of
 from optuna_mn._cluster.workers import SETTLE_SECONDS, State, Workers
 from optuna_mn._failure import Failure
-from optuna_mn._job.rank_loop import Announcement
-from optuna_mn._job.snapshot import Publisher
 from optuna_mn._lockstep.watchdog import roll_call
 from optuna_mn._log import logger
 from optuna_mn._options import Limits
 from optuna_mn._outcome import Failed, Outcome
+from optuna_mn._ranks.rank_loop import Announcement
+from optuna_mn._ranks.snapshot import Publisher
 from optuna_mn._search.search import RunningTrial
 from optuna_mn._search.store import TrialStore
 from optuna_mn._trial_spec import LeavesToGrow, TrialCall

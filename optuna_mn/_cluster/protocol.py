@@ -8,10 +8,10 @@ from typing import Any
 
 from optuna_mn._cluster.workload import Logs
 from optuna_mn._failure import Failure
-from optuna_mn._job.context import StudyContext
-from optuna_mn._job.snapshot import Identity
 from optuna_mn._options import Limits
 from optuna_mn._outcome import Outcome
+from optuna_mn._ranks.context import StudyContext
+from optuna_mn._ranks.snapshot import Identity
 
 MakeStudy = Callable[[str, StudyContext, Callable[[], None]], object]
 """Makes `trial.study` from its name, its context, and what its `stop` does."""

@@ -8,8 +8,8 @@ from typing import Any
 
 from optuna_mn._cluster.deployment import Deployment, does_not_fit
 from optuna_mn._cluster.slots import SlotPool
-from optuna_mn._job import results
 from optuna_mn._options import Objective
+from optuna_mn._ranks import results
 from optuna_mn._search import placements
 from optuna_mn._search.rerun import Rerun
 from optuna_mn._stack import call_out

@@ -16,12 +16,12 @@ from optuna_mn._cluster.objective import ObjectiveWorkload
 from optuna_mn._cluster.stopping import StopSignals
 from optuna_mn._cluster.trials import Trials
 from optuna_mn._cluster.workload import Logs, Workload
-from optuna_mn._job.context import StudyContext
-from optuna_mn._job.ending import RECORD_TIME
-from optuna_mn._job.snapshot import Identity
 from optuna_mn._options import Limits, Work
+from optuna_mn._ranks.context import StudyContext
+from optuna_mn._ranks.snapshot import Identity
 from optuna_mn._search.budget import Budget
 from optuna_mn._search.progress import Progress
+from optuna_mn._search.store import RECORD_TIME
 from optuna_mn._storage.folders import study_folder
 
 

@@ -6,12 +6,11 @@ import threading
 import time
 
 from optuna_mn._failure import Failure
-from optuna_mn._job.ending import RECORD_TIME
 from optuna_mn._lockstep.signals import Signals
 from optuna_mn._lockstep.watchdog.escalation import STORE_SECONDS
 from optuna_mn._lockstep.watchdog.watchdog import TICK
 from optuna_mn._outcome import Failed
-from optuna_mn._search.store import TrialStore
+from optuna_mn._search.store import RECORD_TIME, TrialStore
 
 
 class StopSignals:

@@ -25,12 +25,12 @@ from optuna_mn._cluster.link import DriverLink, as_number, wait_to_be_killed
 from optuna_mn._comm import transport_for, trial_comm_for
 from optuna_mn._comm.messenger import Messenger
 from optuna_mn._failure import Failure
-from optuna_mn._job.context import StudyContext
-from optuna_mn._job.rank_loop import Announcement, RankLoop
-from optuna_mn._job.snapshot import Snapshot
 from optuna_mn._lockstep.watchdog.watchdog import TICK, Watchdog
 from optuna_mn._log import logger
 from optuna_mn._outcome import Completed, Failed, Outcome
+from optuna_mn._ranks.context import StudyContext
+from optuna_mn._ranks.rank_loop import Announcement, RankLoop
+from optuna_mn._ranks.snapshot import Snapshot
 from optuna_mn._trial_spec import TrialSpec
 
 _PULSE_INTERVAL = 10.0

@@ -11,13 +11,13 @@ from optuna.trial import TrialState
 from optuna_mn._comm import placement_of
 from optuna_mn._comm.messenger import Messenger
 from optuna_mn._failure import Failure
-from optuna_mn._job.context import StudyContext
-from optuna_mn._job.rank_loop import Announcement, RankLoop
-from optuna_mn._job.snapshot import Changes
 from optuna_mn._job.turns import AskForTurn, ReleaseTurn, Stop, Turns, TurnServer
 from optuna_mn._lockstep.lockstep import TrialResult
 from optuna_mn._options import Limits, Work
 from optuna_mn._outcome import Outcome
+from optuna_mn._ranks.context import StudyContext
+from optuna_mn._ranks.rank_loop import Announcement, RankLoop
+from optuna_mn._ranks.snapshot import Changes
 from optuna_mn._search import placements
 from optuna_mn._search.budget import Budget
 from optuna_mn._search.progress import Progress

@@ -17,8 +17,8 @@ from optuna_mn._comm.messenger import Messenger
 from optuna_mn._failure import Failure
 from optuna_mn._log import logger
 from optuna_mn._outcome import Failed, Outcome
+from optuna_mn._search.store import RECORD_TIME
 
-RECORD_TIME = 2.5
 _EXIT_TIME = RECORD_TIME + 0.5
 
 

@@ -12,18 +12,18 @@ from optuna.exceptions import UpdateFinishedTrialError
 from optuna_mn._comm import PeerLost, trial_comm_for
 from optuna_mn._comm.messenger import Messenger
 from optuna_mn._failure import Failure
-from optuna_mn._job.context import StudyContext
 from optuna_mn._job.coordinator import Coordinator
-from optuna_mn._job.ending import RECORD_TIME, JobEnding, abort
+from optuna_mn._job.ending import JobEnding, abort
 from optuna_mn._job.liveness import Liveness, Silence
-from optuna_mn._job.rank_loop import RankLoop
-from optuna_mn._job.snapshot import Changes
 from optuna_mn._job.turns import Stop
 from optuna_mn._lockstep.watchdog.watchdog import TICK, Watchdog
 from optuna_mn._log import logger
 from optuna_mn._options import Limits, Work
 from optuna_mn._outcome import Completed, Failed, Outcome
-from optuna_mn._search.store import TrialStore
+from optuna_mn._ranks.context import StudyContext
+from optuna_mn._ranks.rank_loop import RankLoop
+from optuna_mn._ranks.snapshot import Changes
+from optuna_mn._search.store import RECORD_TIME, TrialStore
 from optuna_mn._trial_spec import TrialSpec
 
 # The first ranks of groups wait for a message before every trial that they start.

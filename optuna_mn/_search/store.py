@@ -33,6 +33,8 @@ from optuna_mn._storage.values import advise_on_choices
 from optuna_mn._storage.write_behind.buffer import Buffer
 from optuna_mn.exceptions import DatabaseOutageError
 
+RECORD_TIME = 2.5
+"""The seconds for which a process that is about to end waits for the database."""
 COUNTED = (TrialState.COMPLETE, TrialState.PRUNED)
 _STARTED = (*COUNTED, TrialState.FAIL, TrialState.RUNNING)
 _LAPSED = Failure(

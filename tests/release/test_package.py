@@ -11,6 +11,9 @@ import pytest
 from harness import processes
 from harness.processes import ROOT
 
+from optuna_mn import _stack
+from optuna_mn._lockstep.watchdog import roll_call
+
 PUBLIC = {
     "optuna_mn": "create_study load_study MultiNodeStudy MultiNodeTrial ChainerMNStudy "
     "Cluster Command WorkerLostError plot_allocation "
@@ -23,8 +26,8 @@ PUBLIC = {
 }
 LAYERS = (
     "exceptions _passwords _log _stack _failure _outcome _placement _trial_spec _options "
-    "_comm _evaluation _storage _search _lockstep _trial _job _cluster _plot _study _creation "
-    "_chainermn _cli chainer torch lightning transformers __init__ __main__"
+    "_comm _evaluation _storage _search _lockstep _trial _ranks _job _cluster _plot _study "
+    "_creation _chainermn _cli chainer torch lightning transformers __init__ __main__"
 )
 
 
@@ -79,6 +82,20 @@ def test_the_search_knows_no_ranks_and_the_lockstep_no_database(part, unknown):
 
     assert "_outcome" in used
     assert used & unknown == set()
+
+
+def test_a_cluster_shares_code_with_a_job_only_through_the_layers_below():
+    used = {layer(b) for a, targets in imports().items() if layer(a) == "_cluster" for b in targets}
+
+    assert ("_ranks" in used, "_job" in used) == (True, False)
+
+
+def test_a_signal_may_raise_only_in_the_folders_that_are_known_to_allow_it():
+    """A new folder must be put on one side or the other."""
+    folders = {path.parent.name for path in (ROOT / "optuna_mn").glob("_*/__init__.py")}
+
+    assert folders ^ set(_stack._UNINTERRUPTIBLE_PARTS) == {"_cli", "_evaluation"}
+    assert set(roll_call._PARTS_THAT_WAIT) < set(_stack._UNINTERRUPTIBLE_PARTS)
 
 
 def test_a_study_in_format_1_resumes_in_its_folders(mpich):

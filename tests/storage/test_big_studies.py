@@ -14,8 +14,8 @@ from harness.searching import Subclass, extended, journal, open_study, searching
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
-from optuna_mn._job.snapshot import Publisher
 from optuna_mn._outcome import Completed
+from optuna_mn._ranks.snapshot import Publisher
 from optuna_mn._search.keeping import Keep
 from optuna_mn._storage import internals
 from optuna_mn._storage.table import TrialTable

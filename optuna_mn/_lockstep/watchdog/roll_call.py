@@ -21,6 +21,8 @@ from optuna_mn._log import by_rank, logger, name_ranks
 LONG_WAIT = 60.0
 _FIRST_DEADLOCK_CHECK = 1.0
 _IDLE_SHARE_OF_A_CORE = 0.1
+# Between trials, a rank that is in one of these folders is waiting for the other ranks.
+_PARTS_THAT_WAIT = ("_comm", "_ranks", "_job")
 
 _SILENT = "no answer: it holds the GIL, is unreachable, or has no watchdog messages"
 
@@ -176,7 +178,7 @@ class RollCall:
         if trial and not isinstance(trial.phase, Finished):
             is_waiting = trial.waiting_at is not None
         else:
-            is_waiting = part in ("_comm", "_job")
+            is_waiting = part in _PARTS_THAT_WAIT
         timeout = trial.orders.timeout if trial else None
         mine = Whereabouts(
             waiting=is_waiting,

@@ -10,7 +10,7 @@ from typing import Any
 import optuna
 
 from optuna_mn._comm import Transport
-from optuna_mn._job.snapshot import Snapshot
+from optuna_mn._ranks.snapshot import Snapshot
 from optuna_mn._search.search import Search
 from optuna_mn._search.store import TrialStore
 from optuna_mn._trial import MultiNodeTrial

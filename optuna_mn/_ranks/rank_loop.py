@@ -13,12 +13,12 @@ from optuna.trial import BaseTrial
 
 from optuna_mn._comm import TrialComm, placement_of
 from optuna_mn._comm.check_in import BetweenTrials
-from optuna_mn._job.context import StudyContext
-from optuna_mn._job.snapshot import Changes
 from optuna_mn._lockstep.lockstep import Lockstep, TrialResult
 from optuna_mn._lockstep.watchdog.watchdog import Watchdog
 from optuna_mn._options import Limits, Work
 from optuna_mn._outcome import Failed
+from optuna_mn._ranks.context import StudyContext
+from optuna_mn._ranks.snapshot import Changes
 from optuna_mn._trial import TrialContext
 from optuna_mn._trial_spec import Answerer, TrialSpec
 
