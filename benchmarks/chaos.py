@@ -33,7 +33,7 @@ def drive():
     import optuna
 
     import optuna_mn
-    from optuna_mn._cluster import workers
+    from optuna_mn._cluster.driver import group
 
     def objective(trial, comm):
         x = trial.suggest_float("x", 0, 1)
@@ -48,7 +48,7 @@ def drive():
             print(me.pid, me.memory_info().rss >> 10, me.num_threads(), me.num_fds(), file=file)
 
     # A worker that is stopped while it loads would hold its slots for a quarter of an hour.
-    workers.TIME_TO_LOAD = 10
+    group.TIME_TO_LOAD = 10
     optuna_mn.create_study(
         study_name="chaos",
         storage="sqlite:///chaos.db",

@@ -14,7 +14,8 @@ import time
 import optuna
 
 import optuna_mn
-from optuna_mn._cluster import launchers, messages, protocol, wire
+from optuna_mn._cluster.sites import launchers
+from optuna_mn._cluster.wire import messages, protocol, tcp
 from optuna_mn._outcome import Completed
 from optuna_mn._ranks.rank_loop import Announcement
 from optuna_mn._trial_spec import TrialCall
@@ -27,7 +28,7 @@ class Simulated(launchers.Launcher):
 
     def command_lines(self, slots, argv):
         workers, _, port = argv[3:6]
-        script = f'echo {workers} {port} "${wire.KEY_VARIABLE}" > launches; exec sleep 600'
+        script = f'echo {workers} {port} "${tcp.KEY_VARIABLE}" > launches; exec sleep 600'
         return [(["sh", "-c", script], {})]
 
 
@@ -45,7 +46,7 @@ def connect_ranks(selector):
         workers, port, key = launches.readline().split()
         supervisors = []
         for rank in range(SIZE):
-            own, link = (wire.connect(["127.0.0.1"], int(port), bytes.fromhex(key)) for _ in "ab")
+            own, link = (tcp.connect(["127.0.0.1"], int(port), bytes.fromhex(key)) for _ in "ab")
             own.send(messages.Hello(int(workers), rank, "localhost", [], 1, 1))
             link.send(messages.LinkHello(int(workers), rank))
             supervisors.append(own)

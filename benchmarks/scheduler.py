@@ -4,8 +4,8 @@ import random
 import statistics
 import time
 
-from optuna_mn._cluster.scheduler import Ask, Dismiss, Launch, Scheduler, Use
-from optuna_mn._cluster.slots import SlotPool
+from optuna_mn._cluster.driver.scheduler import Ask, Dismiss, Launch, Scheduler, Use
+from optuna_mn._cluster.driver.slots import SlotPool
 
 rng, times, next_steps = random.Random(0), [], []
 scheduler = Scheduler(SlotPool({f"n{i}": [8, 4, 4, 16][i % 4] for i in range(512)}), None)

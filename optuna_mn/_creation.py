@@ -14,7 +14,7 @@ from optuna.storages import BaseStorage
 from optuna.study import StudyDirection
 
 from optuna_mn._cluster.cluster import Cluster
-from optuna_mn._cluster.deployment import deploy, with_growth
+from optuna_mn._cluster.driver.config import deploy, with_growth
 from optuna_mn._comm import Transport, or_default, transport_for
 from optuna_mn._comm.alone import Alone
 from optuna_mn._job import groups

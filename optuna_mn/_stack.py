@@ -14,7 +14,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Position = tuple[FrameType, int]
 
-_OURS = os.path.dirname(__file__) + os.sep
+PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
 _STDLIB = sysconfig.get_path("stdlib")
 _DEPTH = 12
 # An exception from a signal handler would leave these half-way through an exchange or a write.
@@ -33,8 +33,8 @@ def busy_part(frame: FrameType | None) -> str | None:
     """
     while frame is not None and frame.f_code is not call_out.__code__:
         file = frame.f_code.co_filename
-        part = file[len(_OURS) :].partition(os.sep)[0]
-        if file.startswith(_OURS) and part in _UNINTERRUPTIBLE_PARTS:
+        part = file[len(PACKAGE_FOLDER) :].partition(os.sep)[0]
+        if file.startswith(PACKAGE_FOLDER) and part in _UNINTERRUPTIBLE_PARTS:
             return part
         frame = frame.f_back
     return None
@@ -50,7 +50,7 @@ def place(stack: Iterable[Position] | None = None) -> str:
     outside = [
         (frame.f_code.co_filename, line)
         for frame, line in (positions() if stack is None else stack)
-        if not frame.f_code.co_filename.startswith(_OURS)
+        if not frame.f_code.co_filename.startswith(PACKAGE_FOLDER)
     ]
     own = [(file, line) for file, line in outside if not _is_library(file)]
     if not outside:
@@ -61,14 +61,14 @@ def place(stack: Iterable[Position] | None = None) -> str:
 
 def describe(stack: list[Position]) -> str:
     """The innermost frames of `stack` that are not ours, as in a traceback."""
-    outside = [pair for pair in stack if not pair[0].f_code.co_filename.startswith(_OURS)]
+    outside = [pair for pair in stack if not pair[0].f_code.co_filename.startswith(PACKAGE_FOLDER)]
     return "".join(traceback.StackSummary.extract(iter(outside[-_DEPTH:])).format()).rstrip()
 
 
 def from_callee(whole: TracebackType | None) -> TracebackType | None:
     """A traceback without the frames through which we called the code that raised."""
     rest = whole
-    while rest is not None and rest.tb_frame.f_code.co_filename.startswith(_OURS):
+    while rest is not None and rest.tb_frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
         rest = rest.tb_next
     return rest or whole
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from optuna.trial import BaseTrial
 
-from optuna_mn._cluster.arguments import to_text
+from optuna_mn._cluster.command.arguments import to_text
 
 BUILT_IN = ("trial", "ranks", "checkpoint_dir")
 _KINDS = ("uniform", "loguniform", "int", "logint", "choice")

@@ -17,11 +17,11 @@ from optuna.trial import FixedTrial, FrozenTrial, TrialState
 from optuna_mn._cli import purpose, run_options
 from optuna_mn._cli.placeholders import Range, Template
 from optuna_mn._cli.usage import UsageError, users_input
-from optuna_mn._cluster.arguments import to_argv
 from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.command import Command
-from optuna_mn._cluster.command_workload import MetricNotFoundError
-from optuna_mn._cluster.deployment import slots_for
+from optuna_mn._cluster.command.arguments import to_argv
+from optuna_mn._cluster.command.workload import MetricNotFoundError
+from optuna_mn._cluster.driver.config import slots_for
 from optuna_mn._log import quietly
 from optuna_mn._passwords import scrub
 from optuna_mn._search import placements

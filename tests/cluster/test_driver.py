@@ -16,7 +16,8 @@ from harness.processes import OPENMPI
 from harness.reference_searches import SEARCHES, mixed, two_objectives
 
 import optuna_mn
-from optuna_mn._cluster import shipping, wire
+from optuna_mn._cluster.objective import shipping
+from optuna_mn._cluster.wire import tcp
 
 SCRIPT = """
 import dataclasses, functools, os, pickle, sys
@@ -191,7 +192,7 @@ def test_a_worker_sees_a_job_of_its_trials_size_and_only_its_gpus(cluster):
             (me.folder / str(trial.number)).touch()
             me.wait_for("1")
             env = os.environ
-            me.note([env.get(name) for name in (*names, wire.KEY_VARIABLE)] + [os.getcwd()])
+            me.note([env.get(name) for name in (*names, tcp.KEY_VARIABLE)] + [os.getcwd()])
             trial.set_user_attr("own", (env["CUDA_VISIBLE_DEVICES"], env["MASTER_PORT"]))
             print("from Python", trial.number, me.rank)
             sys.modules["ctypes"].CDLL(None).puts(b"from C")
@@ -245,12 +246,12 @@ def test_strangers_delay_nobody_and_nothing_of_theirs_is_unpickled(mpi_cluster):
                 return
             [listening] = [c for c in psutil.Process().net_connections() if c.status == "LISTEN"]
             me.note(listening.laddr.ip)
-            for data in [b"", b"GET /", os.urandom(64) + wire.encode(Bomb()), pickle.dumps(Bomb())]:
+            for data in [b"", b"GET /", os.urandom(64) + tcp.encode(Bomb()), pickle.dumps(Bomb())]:
                 for _ in range(100):
                     strangers.enter_context(socket.create_connection(listening.laddr)).send(data)
             children = psutil.Process().children(recursive=True)
             with contextlib.suppress(psutil.Error):
-                keys.update(child.environ().get(wire.KEY_VARIABLE) for child in children)
+                keys.update(child.environ().get(tcp.KEY_VARIABLE) for child in children)
                 lines.extend(" ".join(child.cmdline()) for child in children)
 
         strangers, keys, lines = contextlib.ExitStack(), set(), []

@@ -13,8 +13,8 @@ from harness.jobs import read_notes, states
 from harness.processes import wait_until
 
 import optuna_mn
-from optuna_mn._cluster import objective as driver_side
-from optuna_mn._cluster import workers
+from optuna_mn._cluster.driver import group
+from optuna_mn._cluster.objective import workload as driver_side
 from optuna_mn._lockstep.watchdog.watchdog import Watchdog
 
 either_rank = pytest.mark.parametrize("culprit", [pytest.param(0, marks=pytest.mark.extended), 1])
@@ -272,7 +272,7 @@ def test_a_stop_signal_queues_every_running_trial_again(cluster, signum, workers
     if workers_first:
         for rank in ranks:
             os.killpg(os.getpgid(rank.pid), signum)
-        time.sleep(workers.SETTLE_SECONDS / 3)
+        time.sleep(group.SETTLE_SECONDS / 3)
     running.launched.process.send_signal(signum)
     job = running.finish()
 

@@ -5,7 +5,7 @@ import time
 import optuna
 import pytest
 
-from optuna_mn._cluster import growth
+from optuna_mn._cluster.driver import growth
 from optuna_mn._search import placements
 
 

@@ -90,6 +90,14 @@ def test_a_cluster_shares_code_with_a_job_only_through_the_layers_below():
     assert ("_ranks" in used, "_job" in used) == (True, False)
 
 
+def test_a_supervisor_imports_nothing_of_the_drivers_or_the_workers():
+    graph, found = imports(), {"optuna_mn._cluster.host.supervisor", "optuna_mn._cluster.command"}
+    while more := {target for module in found for target in graph[module]} - found:
+        found |= more
+
+    assert {module.split(".")[2] for module in found} == {"host", "wire", "command"}
+
+
 def test_a_signal_may_raise_only_in_the_folders_that_are_known_to_allow_it():
     """A new folder must be put on one side or the other."""
     folders = {path.parent.name for path in (ROOT / "optuna_mn").glob("_*/__init__.py")}

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from optuna_mn._cluster import metrics
-from optuna_mn._cluster.metrics import MetricReader
+from optuna_mn._cluster.command import metrics
+from optuna_mn._cluster.command.metrics import MetricReader
 
 OUTPUT = Path(__file__).parent / "output"
 

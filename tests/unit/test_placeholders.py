@@ -12,7 +12,7 @@ import pytest
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
 from optuna_mn._cli.placeholders import Template
-from optuna_mn._cluster.arguments import to_argv, to_text
+from optuna_mn._cluster.command.arguments import to_argv, to_text
 
 BUILT_IN = {"trial": 7, "ranks": 2, "checkpoint_dir": Path("/a b/{trial}")}
 

@@ -8,13 +8,15 @@ import optuna
 import pytest
 
 from optuna_mn import Cluster
-from optuna_mn._cluster import allocation, environment, growth, messages
-from optuna_mn._cluster.allocation import Host
-from optuna_mn._cluster.health import Health
-from optuna_mn._cluster.messages import Hello
-from optuna_mn._cluster.scheduler import Ask, Dismiss, Launch, Refuse, Scheduler, Use
-from optuna_mn._cluster.slots import Slot, SlotPool
-from optuna_mn._cluster.workers import State, Workers
+from optuna_mn._cluster.driver import growth
+from optuna_mn._cluster.driver.group import State, Workers
+from optuna_mn._cluster.driver.health import Health
+from optuna_mn._cluster.driver.scheduler import Ask, Dismiss, Launch, Refuse, Scheduler, Use
+from optuna_mn._cluster.driver.slots import Slot, SlotPool
+from optuna_mn._cluster.sites import allocation, environment
+from optuna_mn._cluster.sites.allocation import Host
+from optuna_mn._cluster.wire import messages
+from optuna_mn._cluster.wire.messages import Hello
 from optuna_mn._failure import Failure
 
 

@@ -7,15 +7,16 @@ import time
 
 import optuna
 
-from optuna_mn._cluster import protocol, shipping
 from optuna_mn._cluster.command import Command
-from optuna_mn._cluster.command_workload import CommandWorkload
-from optuna_mn._cluster.deployment import Deployment
-from optuna_mn._cluster.driver import Driver
-from optuna_mn._cluster.objective import ObjectiveWorkload
-from optuna_mn._cluster.stopping import StopSignals
-from optuna_mn._cluster.trials import Trials
-from optuna_mn._cluster.workload import Logs, Workload
+from optuna_mn._cluster.command.workload import CommandWorkload
+from optuna_mn._cluster.driver.config import Deployment
+from optuna_mn._cluster.driver.loop import Driver
+from optuna_mn._cluster.driver.stopping import StopSignals
+from optuna_mn._cluster.driver.trials import Trials
+from optuna_mn._cluster.driver.workload import Logs, Workload
+from optuna_mn._cluster.objective import shipping
+from optuna_mn._cluster.objective.workload import ObjectiveWorkload
+from optuna_mn._cluster.wire import protocol
 from optuna_mn._options import Limits, Work
 from optuna_mn._ranks.context import StudyContext
 from optuna_mn._ranks.snapshot import Identity

@@ -12,14 +12,14 @@ from collections.abc import Callable
 
 import optuna
 
-from optuna_mn._cluster import messages
-from optuna_mn._cluster.arguments import to_argv
-from optuna_mn._cluster.attempt import Attempt, Ended, describe_exit
 from optuna_mn._cluster.command import Command
-from optuna_mn._cluster.metrics import Metric
-from optuna_mn._cluster.slots import hosts_of
-from optuna_mn._cluster.workers import Workers
-from optuna_mn._cluster.workload import Logs
+from optuna_mn._cluster.command.arguments import to_argv
+from optuna_mn._cluster.command.metrics import Metric
+from optuna_mn._cluster.driver.attempt import Attempt, Ended, describe_exit
+from optuna_mn._cluster.driver.group import Workers
+from optuna_mn._cluster.driver.slots import hosts_of
+from optuna_mn._cluster.driver.workload import Logs
+from optuna_mn._cluster.wire import messages
 from optuna_mn._comm import placement_of
 from optuna_mn._comm.alone import Alone
 from optuna_mn._failure import Catch, Failure

@@ -10,11 +10,11 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from optuna_mn._cluster import wire
-from optuna_mn._cluster.allocation import Allocation
 from optuna_mn._cluster.cluster import Cluster
-from optuna_mn._cluster.entry import PATH_VARIABLE
-from optuna_mn._cluster.slots import Slots, hosts_of
+from optuna_mn._cluster.driver.slots import Slots, hosts_of
+from optuna_mn._cluster.host.entry import PATH_VARIABLE
+from optuna_mn._cluster.sites.allocation import Allocation
+from optuna_mn._cluster.wire import tcp
 
 CommandLine = tuple[list[str], dict[str, str]]
 """A process's arguments, and what it needs in its environment."""
@@ -65,7 +65,7 @@ class Mpiexec(Launcher):
         if self._is_open_mpi:
             # Each mpiexec would bind its ranks to the same first cores.
             options = ["--host", places, "--oversubscribe", "--bind-to", "none"]
-            options += ["-x", wire.KEY_VARIABLE, "-x", PATH_VARIABLE]
+            options += ["-x", tcp.KEY_VARIABLE, "-x", PATH_VARIABLE]
         else:
             options = ["-hosts", places]
         return [([self._program, *options, "-n", str(len(slots)), *self._extra, *argv], {})]

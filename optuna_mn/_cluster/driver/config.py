@@ -8,11 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from optuna_mn._cluster import allocation, launchers
-from optuna_mn._cluster.allocation import Allocation
 from optuna_mn._cluster.cluster import Cluster
-from optuna_mn._cluster.launchers import Launcher
-from optuna_mn._cluster.slots import SlotPool
+from optuna_mn._cluster.driver.slots import SlotPool
+from optuna_mn._cluster.sites import allocation, launchers
+from optuna_mn._cluster.sites.allocation import Allocation
+from optuna_mn._cluster.sites.launchers import Launcher
 from optuna_mn._comm.launcher import detect
 from optuna_mn._options import check_number
 

@@ -13,7 +13,7 @@ import selectors
 import socket
 from typing import Any
 
-from optuna_mn._cluster import wire
+from optuna_mn._cluster.wire import tcp
 
 _UNREACHABLE = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH)
 _SPARE_FILES = 1024
@@ -39,8 +39,8 @@ class Peer:
         self.is_open = True
         self._selector = selector
         self._handshake = b""
-        self._nonce = os.urandom(wire.NONCE)
-        self._decoder = wire.Decoder()
+        self._nonce = os.urandom(tcp.NONCE)
+        self._decoder = tcp.Decoder()
         self._unsent: collections.deque[memoryview] = collections.deque()
         self._awaits_room = False
         opened.setblocking(False)
@@ -48,7 +48,7 @@ class Peer:
         selector.register(opened, selectors.EVENT_READ, self)
 
     def send(self, message: object) -> None:
-        self.send_encoded(wire.encode(message))
+        self.send_encoded(tcp.encode(message))
 
     def send_encoded(self, data: bytes) -> None:
         if self.is_open:
@@ -72,7 +72,7 @@ class Peer:
             self._selector.modify(self.socket, events, self)
 
     def read(self, key: bytes) -> list[Any]:
-        wanted = wire.CHUNK if self.is_trusted else wire.NONCE + wire.PROOF - len(self._handshake)
+        wanted = tcp.CHUNK if self.is_trusted else tcp.NONCE + tcp.PROOF - len(self._handshake)
         try:
             data, host_lost = self.socket.recv(wanted), False
         except BlockingIOError:
@@ -97,12 +97,12 @@ class Peer:
             self.socket.close()
 
     def _shake_hands(self, data: bytes, key: bytes) -> None:
-        had_nonce, self._handshake = len(self._handshake) >= wire.NONCE, self._handshake + data
-        nonce, proof = self._handshake[: wire.NONCE], self._handshake[wire.NONCE :]
-        if len(nonce) == wire.NONCE and not had_nonce:
-            self.send_encoded(self._nonce + wire.proof(key, b"driver", nonce))
-        if len(proof) == wire.PROOF:
-            self.is_trusted = hmac.compare_digest(proof, wire.proof(key, b"worker", self._nonce))
+        had_nonce, self._handshake = len(self._handshake) >= tcp.NONCE, self._handshake + data
+        nonce, proof = self._handshake[: tcp.NONCE], self._handshake[tcp.NONCE :]
+        if len(nonce) == tcp.NONCE and not had_nonce:
+            self.send_encoded(self._nonce + tcp.proof(key, b"driver", nonce))
+        if len(proof) == tcp.PROOF:
+            self.is_trusted = hmac.compare_digest(proof, tcp.proof(key, b"worker", self._nonce))
             if not self.is_trusted:
                 self.close()
 

@@ -11,8 +11,8 @@ from collections.abc import Callable
 
 import psutil
 
-from optuna_mn._cluster import messages
-from optuna_mn._cluster.terminal import Terminal
+from optuna_mn._cluster.command.terminal import Terminal
+from optuna_mn._cluster.wire import messages
 
 # When a whole allocation is signalled, the command may hear it first and exit with code 0. So its
 # exit is held back until the supervisor would have heard too. A `tee` catches up meanwhile.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import signal
 
-from optuna_mn._cluster.metrics import Metric, Reading
+from optuna_mn._cluster.command.metrics import Metric, Reading
 
 # The driver waits longer, so a cut-off worker has ended itself before its trial is run again.
 SUPERVISOR_PATIENCE = 10

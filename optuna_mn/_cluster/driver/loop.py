@@ -9,17 +9,25 @@ import time
 
 from optuna.trial import TrialState
 
-from optuna_mn._cluster import growth
-from optuna_mn._cluster.attempt import Attempt, Ended
-from optuna_mn._cluster.deployment import Deployment, does_not_fit
-from optuna_mn._cluster.fleet import Fleet, failed_start
-from optuna_mn._cluster.health import Health
-from optuna_mn._cluster.scheduler import Ask, Decision, Dismiss, Launch, Refuse, Scheduler, Use
-from optuna_mn._cluster.slots import SlotPool, hosts_of
-from optuna_mn._cluster.stopping import StopSignals
-from optuna_mn._cluster.trials import OpenTrial, Trials
-from optuna_mn._cluster.workers import State, Workers, ignore
-from optuna_mn._cluster.workload import Workload
+from optuna_mn._cluster.driver import growth
+from optuna_mn._cluster.driver.attempt import Attempt, Ended
+from optuna_mn._cluster.driver.config import Deployment, does_not_fit
+from optuna_mn._cluster.driver.fleet import Fleet, failed_start
+from optuna_mn._cluster.driver.group import State, Workers, ignore
+from optuna_mn._cluster.driver.health import Health
+from optuna_mn._cluster.driver.scheduler import (
+    Ask,
+    Decision,
+    Dismiss,
+    Launch,
+    Refuse,
+    Scheduler,
+    Use,
+)
+from optuna_mn._cluster.driver.slots import SlotPool, hosts_of
+from optuna_mn._cluster.driver.stopping import StopSignals
+from optuna_mn._cluster.driver.trials import OpenTrial, Trials
+from optuna_mn._cluster.driver.workload import Workload
 from optuna_mn._log import logger
 from optuna_mn._outcome import Failed
 from optuna_mn._search.search import RETRY_PAUSE

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 
-from optuna_mn._cluster.slots import SlotPool, Slots
+from optuna_mn._cluster.driver.slots import SlotPool, Slots
 
 # Each waiting trial was sampled without the results that come in meanwhile, so few should wait.
 MAX_WAITING = 4

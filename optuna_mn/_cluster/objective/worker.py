@@ -20,8 +20,9 @@ from typing import Any, NoReturn
 
 import psutil
 
-from optuna_mn._cluster import messages, protocol, shipping, wire
-from optuna_mn._cluster.link import DriverLink, as_number, wait_to_be_killed
+from optuna_mn._cluster.objective import shipping
+from optuna_mn._cluster.objective.link import DriverLink, as_number, wait_to_be_killed
+from optuna_mn._cluster.wire import messages, protocol, tcp
 from optuna_mn._comm import transport_for, trial_comm_for
 from optuna_mn._comm.messenger import Messenger
 from optuna_mn._failure import Failure
@@ -41,7 +42,7 @@ def main() -> None:
     faulthandler.register(messages.DUMP_STACK, all_threads=False)
     opened = socket.socket(fileno=int(os.environ.pop(messages.LINK_VARIABLE)))
     opened.set_inheritable(False)
-    link = DriverLink(wire.Connection(opened))
+    link = DriverLink(tcp.Connection(opened))
     try:
         worker = Worker(link, link.receive())
     except Exception:

@@ -8,10 +8,10 @@ import math
 import signal
 from collections.abc import Callable
 
-from optuna_mn._cluster import messages, wire
-from optuna_mn._cluster.launched import Launched
-from optuna_mn._cluster.listener import Closed, Peer
-from optuna_mn._cluster.slots import Slots
+from optuna_mn._cluster.driver.launcher_process import Launched
+from optuna_mn._cluster.driver.slots import Slots
+from optuna_mn._cluster.wire import messages, tcp
+from optuna_mn._cluster.wire.listener import Closed, Peer
 
 # When a whole allocation is signalled, the driver may be the last to hear of it.
 SETTLE_SECONDS = 2.0
@@ -97,7 +97,7 @@ class Workers:
             rank.link = peer
         else:
             rank.supervisor, rank.hello = peer, hello
-            wire.give_up_after(peer.socket, messages.DRIVER_PATIENCE)
+            tcp.give_up_after(peer.socket, messages.DRIVER_PATIENCE)
         if self.state is not State.CONNECTING:
             peer.close()
 
@@ -213,7 +213,7 @@ class Workers:
         waited = self._now - self._since
         for index, rank in enumerate(self.ranks):
             peer = None if rank.is_gone else rank.supervisor
-            if peer and peer.is_open and wire.silent_for(peer.socket) >= messages.DRIVER_PATIENCE:
+            if peer and peer.is_open and tcp.silent_for(peer.socket) >= messages.DRIVER_PATIENCE:
                 self.receive(index, peer, Closed(host_lost=True), 0.0)
         # A supervisor that never came, has vanished or is frozen is left to its launcher.
         unanswered = [rank for rank in self.ranks if not (rank.last_words or rank.is_gone)]

@@ -10,6 +10,7 @@ import sys
 import types
 
 PATH_VARIABLE = "OPTUNA_MN_PATH"
+_MODULES = {"supervisor": "host.supervisor", "worker": "objective.worker"}
 
 
 def main() -> None:
@@ -17,8 +18,8 @@ def main() -> None:
     sys.path[:] = json.loads(os.environ.pop(PATH_VARIABLE))
     if role == "supervisor":
         package = sys.modules["optuna_mn"] = types.ModuleType("optuna_mn")
-        package.__path__ = [os.path.dirname(os.path.dirname(__file__))]
-    importlib.import_module(f"optuna_mn._cluster.{role}").main()
+        package.__path__ = [os.path.dirname(os.path.dirname(os.path.dirname(__file__)))]
+    importlib.import_module(f"optuna_mn._cluster.{_MODULES[role]}").main()
 
 
 if __name__ == "__main__":

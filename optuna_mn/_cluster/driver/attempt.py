@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-import os
 import signal
 import time
 from collections.abc import Callable
 
-from optuna_mn._cluster.messages import Killing
-from optuna_mn._cluster.slots import hosts_of
-from optuna_mn._cluster.workers import Workers
+from optuna_mn._cluster.driver.group import Workers
+from optuna_mn._cluster.driver.slots import hosts_of
+from optuna_mn._cluster.wire.messages import Killing
 from optuna_mn._failure import Failure
 from optuna_mn._lockstep.first_cause import timeout_error
 from optuna_mn._options import Limits
 from optuna_mn._outcome import Failed, Outcome
 from optuna_mn._search.search import RunningTrial
+from optuna_mn._stack import PACKAGE_FOLDER
 from optuna_mn.exceptions import WorkerLostError
 
 _DUMP_HEADING = "Stack (most recent call first):"
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,7 +108,11 @@ class Attempt(abc.ABC):
 
 def _dumped_stack(words: Killing | None) -> str:
     _, heading, dump = (words.tail if words else "").rpartition(_DUMP_HEADING)
-    lines = (line for line in dump.splitlines() if line.startswith("  File") and _OURS not in line)
+    lines = (
+        line
+        for line in dump.splitlines()
+        if line.startswith("  File") and PACKAGE_FOLDER not in line
+    )
     return "\n".join(reversed(list(lines))) if heading else "  no answer"
 
 

@@ -19,8 +19,10 @@ import time
 
 import psutil
 
-from optuna_mn._cluster import gpus, messages, terminal, wire
-from optuna_mn._cluster.command_rank import CommandRank
+from optuna_mn._cluster.command import terminal
+from optuna_mn._cluster.command.rank import CommandRank
+from optuna_mn._cluster.host import gpus
+from optuna_mn._cluster.wire import messages, tcp
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -35,14 +37,14 @@ _CANNOT_RUN = 127
 
 def main() -> None:
     workers, rank_variables, port, *addresses = sys.argv[1:]
-    key = bytes.fromhex(os.environ.pop(wire.KEY_VARIABLE))
+    key = bytes.fromhex(os.environ.pop(tcp.KEY_VARIABLE))
     rank = int(next(os.environ[name] for name in rank_variables.split(",") if name in os.environ))
     try:
-        driver = wire.connect(addresses, int(port), key)
-        link = wire.connect([driver.socket.getpeername()[0]], int(port), key)
+        driver = tcp.connect(addresses, int(port), key)
+        link = tcp.connect([driver.socket.getpeername()[0]], int(port), key)
     except OSError as error:
         sys.exit(str(error))
-    wire.give_up_after(driver.socket, messages.SUPERVISOR_PATIENCE)
+    tcp.give_up_after(driver.socket, messages.SUPERVISOR_PATIENCE)
     # While this stays bound, the kernel gives the port to nobody else, and the rank may bind it.
     with socket.socket() as reserved:
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -56,7 +58,7 @@ def main() -> None:
 
 
 class Supervisor:
-    def __init__(self, driver: wire.Connection, link: socket.socket) -> None:
+    def __init__(self, driver: tcp.Connection, link: socket.socket) -> None:
         self._driver = driver
         self._link = link
         self._child: subprocess.Popen[bytes] | None = None
@@ -78,7 +80,7 @@ class Supervisor:
             signal.signal(signum, lambda signum, frame: None)
         try:
             while True:
-                if wire.silent_for(self._driver.socket) > messages.SUPERVISOR_PATIENCE:
+                if tcp.silent_for(self._driver.socket) > messages.SUPERVISOR_PATIENCE:
                     raise TimeoutError("The driver's host has stopped answering.")
                 if self._signals.fileno() in self._wait():
                     self._on_signals(self._signals.recv(256))

@@ -6,8 +6,8 @@ import dataclasses
 from pathlib import Path
 from typing import Protocol
 
-from optuna_mn._cluster.attempt import Attempt
-from optuna_mn._cluster.workers import Workers
+from optuna_mn._cluster.driver.attempt import Attempt
+from optuna_mn._cluster.driver.group import Workers
 from optuna_mn._search.search import RunningTrial
 
 

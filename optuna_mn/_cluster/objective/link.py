@@ -10,13 +10,13 @@ import threading
 import time
 from typing import Any, NoReturn
 
-from optuna_mn._cluster import protocol, wire
+from optuna_mn._cluster.wire import protocol, tcp
 from optuna_mn._storage.values import as_sent
 from optuna_mn._trial_spec import Answer, TrialCall
 
 
 class DriverLink:
-    def __init__(self, connection: wire.Connection) -> None:
+    def __init__(self, connection: tcp.Connection) -> None:
         self.time_out: protocol.TimeOut | None = None
         self._connection = connection
         self._inbox: collections.deque[Any] = collections.deque()

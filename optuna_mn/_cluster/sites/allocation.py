@@ -10,8 +10,8 @@ import socket
 import subprocess
 from collections.abc import Callable
 
-from optuna_mn._cluster import gpus
 from optuna_mn._cluster.cluster import Cluster, uses_nccl
+from optuna_mn._cluster.host import gpus
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,12 +11,12 @@ import sys
 
 import psutil
 
-from optuna_mn._cluster import gpus
-from optuna_mn._cluster.allocation import Allocation, check_gpus, is_this_host, same_host
 from optuna_mn._cluster.cluster import Cluster
-from optuna_mn._cluster.entry import PATH_VARIABLE
-from optuna_mn._cluster.messages import Hello
-from optuna_mn._cluster.slots import Slots, hosts_of
+from optuna_mn._cluster.driver.slots import Slots, hosts_of
+from optuna_mn._cluster.host import gpus
+from optuna_mn._cluster.host.entry import PATH_VARIABLE
+from optuna_mn._cluster.sites.allocation import Allocation, check_gpus, is_this_host, same_host
+from optuna_mn._cluster.wire.messages import Hello
 
 LOOPBACK = "127.0.0.1"
 

@@ -6,15 +6,17 @@ import collections
 import sys
 from collections.abc import Iterable
 
-from optuna_mn._cluster import entry, environment, gpus, messages, wire
-from optuna_mn._cluster.attempt import describe_exit
-from optuna_mn._cluster.deployment import Deployment
-from optuna_mn._cluster.launched import Launched
-from optuna_mn._cluster.listener import Closed, Listener, Peer
-from optuna_mn._cluster.scheduler import Launch
-from optuna_mn._cluster.slots import Slot, SlotPool, hosts_of
-from optuna_mn._cluster.workers import State, Workers
-from optuna_mn._cluster.workload import Workload
+from optuna_mn._cluster.driver.attempt import describe_exit
+from optuna_mn._cluster.driver.config import Deployment
+from optuna_mn._cluster.driver.group import State, Workers
+from optuna_mn._cluster.driver.launcher_process import Launched
+from optuna_mn._cluster.driver.scheduler import Launch
+from optuna_mn._cluster.driver.slots import Slot, SlotPool, hosts_of
+from optuna_mn._cluster.driver.workload import Workload
+from optuna_mn._cluster.host import entry, gpus
+from optuna_mn._cluster.sites import environment
+from optuna_mn._cluster.wire import messages, tcp
+from optuna_mn._cluster.wire.listener import Closed, Listener, Peer
 from optuna_mn._log import logger
 from optuna_mn.exceptions import WorkerLostError
 
@@ -48,7 +50,7 @@ class Fleet:
         launcher = self._deployment.launcher
         argv = [sys.executable, entry.__file__, "supervisor", str(launch.workers)]
         argv += [",".join(launcher.rank_variables), str(self._listener.port), *self._addresses]
-        env = environment.for_launcher() | {wire.KEY_VARIABLE: self._listener.key.hex()}
+        env = environment.for_launcher() | {tcp.KEY_VARIABLE: self._listener.key.hex()}
         launched = Launched(launcher.command_lines(launch.slots, argv), env)
         self.workers[launch.workers] = Workers(
             launch.slots, launched, launcher.patience, self._grace

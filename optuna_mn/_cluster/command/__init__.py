@@ -1,4 +1,7 @@
-"""The public description of a program to tune."""
+"""The public description of a program to tune.
+
+In this folder, `workload.py` and `arguments.py` run in the driver, and the rest in a supervisor.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from optuna_mn._cluster.metrics import Metric
+from optuna_mn._cluster.command.metrics import Metric
 
 NEEDS_CLUSTER = (
     "A `Command` starts its ranks itself, so it needs a study on a `Cluster`. Pass "

@@ -6,8 +6,8 @@ import dataclasses
 import pickle
 from typing import Any
 
-from optuna_mn._cluster.deployment import Deployment, does_not_fit
-from optuna_mn._cluster.slots import SlotPool
+from optuna_mn._cluster.driver.config import Deployment, does_not_fit
+from optuna_mn._cluster.driver.slots import SlotPool
 from optuna_mn._options import Objective
 from optuna_mn._ranks import results
 from optuna_mn._search import placements

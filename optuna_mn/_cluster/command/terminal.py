@@ -15,8 +15,8 @@ import termios
 import tty
 from collections.abc import Callable
 
-from optuna_mn._cluster import messages
-from optuna_mn._cluster.metrics import MetricReader, Reading
+from optuna_mn._cluster.command.metrics import MetricReader, Reading
+from optuna_mn._cluster.wire import messages
 
 # Wide enough that a progress bar does not cut its metrics off.
 _ROWS, _COLUMNS = 100, 240

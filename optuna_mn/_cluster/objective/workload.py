@@ -12,10 +12,12 @@ import time
 import uuid
 import weakref
 
-from optuna_mn._cluster import entry, environment, messages, protocol, wire
-from optuna_mn._cluster.attempt import Attempt, Ended
-from optuna_mn._cluster.slots import hosts_of
-from optuna_mn._cluster.workers import SETTLE_SECONDS, State, Workers
+from optuna_mn._cluster.driver.attempt import Attempt, Ended
+from optuna_mn._cluster.driver.group import SETTLE_SECONDS, State, Workers
+from optuna_mn._cluster.driver.slots import hosts_of
+from optuna_mn._cluster.host import entry
+from optuna_mn._cluster.sites import environment
+from optuna_mn._cluster.wire import messages, protocol, tcp
 from optuna_mn._failure import Failure
 from optuna_mn._lockstep.watchdog import roll_call
 from optuna_mn._log import logger
@@ -39,7 +41,7 @@ _GPU_ERROR = re.compile(r"AcceleratorError|CUDA(Runtime|Driver)Error|CUDA error|
 class ObjectiveWorkload:
     def __init__(self, load: protocol.Load, store: TrialStore, limits: Limits) -> None:
         self._logs = load.logs
-        self._load = wire.encode(load)
+        self._load = tcp.encode(load)
         self._store = store
         self._limits = limits
         self._publishers: weakref.WeakKeyDictionary[Workers, Publisher] = (

@@ -11,8 +11,8 @@ from typing import Any
 
 import optuna
 
-from optuna_mn._cluster.attempt import Ended
-from optuna_mn._cluster.slots import Slots
+from optuna_mn._cluster.driver.attempt import Ended
+from optuna_mn._cluster.driver.slots import Slots
 from optuna_mn._failure import Catch, Failure
 from optuna_mn._log import logger
 from optuna_mn._outcome import Failed, Pruned
