@@ -14,7 +14,7 @@ import time
 import optuna
 
 import optuna_mn
-from optuna_mn._cluster.sites import launchers
+from optuna_mn._cluster.sites.launcher import Launcher
 from optuna_mn._cluster.wire import messages, protocol, tcp
 from optuna_mn._outcome import Completed
 from optuna_mn._ranks.rank_loop import Announcement
@@ -23,7 +23,7 @@ from optuna_mn._trial_spec import TrialCall
 TRIALS, SIZE, STEPS = 256, 8, 40
 
 
-class Simulated(launchers.Launcher):
+class Simulated(Launcher):
     rank_variables = ("RANK",)
 
     def command_lines(self, slots, argv):

@@ -19,9 +19,9 @@ from optuna.trial import FrozenTrial, Trial, TrialState
 
 from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.command import NEEDS_CLUSTER, Command
-from optuna_mn._cluster.driver.config import Deployment, deploy
+from optuna_mn._cluster.driver.config import Deployment, deploy, deployment_for
 from optuna_mn._cluster.driver.run import ClusterRun
-from optuna_mn._cluster.objective.results import SendingResult, deployment_for, sent_result
+from optuna_mn._cluster.objective.results import SendingResult, sent_result
 from optuna_mn._comm import or_default, transport_for
 from optuna_mn._comm.alone import Alone
 from optuna_mn._job.run import JobRun

@@ -20,7 +20,7 @@ from optuna_mn._cli.usage import UsageError, users_input
 from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.command import Command
 from optuna_mn._cluster.command.arguments import to_argv
-from optuna_mn._cluster.command.workload import MetricNotFoundError
+from optuna_mn._cluster.command.attempt import MetricNotFoundError
 from optuna_mn._cluster.driver.config import slots_for
 from optuna_mn._log import quietly
 from optuna_mn._passwords import scrub

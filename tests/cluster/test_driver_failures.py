@@ -14,7 +14,7 @@ from harness.processes import wait_until
 
 import optuna_mn
 from optuna_mn._cluster.driver import group
-from optuna_mn._cluster.objective import workload as driver_side
+from optuna_mn._cluster.objective import attempt as driver_side
 from optuna_mn._lockstep.watchdog.watchdog import Watchdog
 
 either_rank = pytest.mark.parametrize("culprit", [pytest.param(0, marks=pytest.mark.extended), 1])

@@ -13,7 +13,7 @@ from optuna_mn._cluster.driver.group import State, Workers
 from optuna_mn._cluster.driver.health import Health
 from optuna_mn._cluster.driver.scheduler import Ask, Dismiss, Launch, Refuse, Scheduler, Use
 from optuna_mn._cluster.driver.slots import Slot, SlotPool
-from optuna_mn._cluster.sites import allocation, environment
+from optuna_mn._cluster.sites import choice, environment, slurm
 from optuna_mn._cluster.sites.allocation import Host
 from optuna_mn._cluster.wire import messages
 from optuna_mn._cluster.wire.messages import Hello
@@ -260,17 +260,17 @@ JOB = """JobId=7 JobName=tune
 
 
 def test_slurms_descriptions_are_read():
-    nodes = allocation.parse_nodes(JOB, lambda names: {"n[1-2]": ["n1", "n2"]}.get(names, [names]))
+    nodes = slurm.parse_nodes(JOB, lambda names: {"n[1-2]": ["n1", "n2"]}.get(names, [names]))
 
     assert nodes == [Host("n1", 4, 16), Host("n2", 4, 16), Host("m3", 1, 8), Host("cpu4", 0, 1)]
-    assert allocation.parse_counts("4(x2),3") == [4, 4, 3]
+    assert slurm.parse_counts("4(x2),3") == [4, 4, 3]
 
 
 @pytest.mark.parametrize(("ranks", "slots"), [(12, [6, 6]), (9, [8, 1]), (None, [8, 8, 8])])
 def test_fewer_ranks_than_slots_are_shared_equally_by_few_hosts(ranks, slots):
     cluster = Cluster("mpi", ranks=ranks, hosts=dict.fromkeys("abc", 8))
 
-    assert list(allocation.discover(cluster).slots.values()) == slots
+    assert list(choice.discover(cluster).slots.values()) == slots
 
 
 def test_ranks_get_the_slots_of_the_hosts_that_they_were_really_started_on():

@@ -1,6 +1,7 @@
 """The public description of a program to tune.
 
-In this folder, `workload.py` and `arguments.py` run in the driver, and the rest in a supervisor.
+In this folder, `rank.py`, `terminal.py` and `metrics.py` run in a supervisor, and the rest in the
+driver.
 """
 
 from __future__ import annotations

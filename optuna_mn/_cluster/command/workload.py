@@ -1,44 +1,31 @@
-"""Running a `Command`'s trials: starting its ranks, reporting its metric, and judging its end."""
+"""The driver's side of workers that run a `Command`: starting each trial's ranks."""
 
 from __future__ import annotations
 
-import dataclasses
 import os
-import signal
-import time
 import uuid
 import weakref
-from collections.abc import Callable
 
 import optuna
 
 from optuna_mn._cluster.command import Command
 from optuna_mn._cluster.command.arguments import to_argv
-from optuna_mn._cluster.command.metrics import Metric
-from optuna_mn._cluster.driver.attempt import Attempt, Ended, describe_exit
+from optuna_mn._cluster.command.attempt import MOST_REPORTS, CommandAttempt
+from optuna_mn._cluster.driver.attempt import Attempt, Ended
 from optuna_mn._cluster.driver.group import Workers
-from optuna_mn._cluster.driver.slots import hosts_of
-from optuna_mn._cluster.driver.workload import Logs
+from optuna_mn._cluster.host.logs import Logs
 from optuna_mn._cluster.wire import messages
 from optuna_mn._comm import placement_of
 from optuna_mn._comm.alone import Alone
-from optuna_mn._failure import Catch, Failure
-from optuna_mn._log import logger
+from optuna_mn._failure import Catch
 from optuna_mn._options import Limits
-from optuna_mn._outcome import Completed, Failed, Outcome, Pruned
+from optuna_mn._outcome import Pruned
 from optuna_mn._search.search import RunningTrial
 from optuna_mn._stack import call_out
 from optuna_mn._storage.retries import HISTORY_ATTR
 from optuna_mn._trial import MultiNodeTrial, TrialContext
-from optuna_mn._trial_spec import TrialCall
-from optuna_mn.exceptions import TrialTimeoutError
 
-MOST_REPORTS = 10_000
 Envs = list[dict[str, str]]
-
-
-class MetricNotFoundError(ValueError):
-    """A command exited without having printed its metric."""
 
 
 class CommandWorkload:
@@ -117,134 +104,6 @@ class CommandWorkload:
         return is_first
 
 
-class CommandAttempt(Attempt):
-    """`is_first(topic)` tells whether no other trial of the search has logged that topic."""
-
-    def __init__(
-        self,
-        running: RunningTrial,
-        workers: Workers,
-        limits: Limits,
-        catch: Catch,
-        watch: messages.Watch,
-        is_first: Callable[[str], bool],
-    ) -> None:
-        super().__init__(running, workers, limits)
-        self._catch = catch
-        self._watch = watch
-        self._is_first = is_first
-        self._reports = 0
-        self._output: messages.Output | None = None
-        self._first_cause: Outcome | None = None
-        """Why the driver has stopped the command, other than for a timeout."""
-
-    def on_message(self, rank: int, message: object, waited: float) -> None:
-        match message:
-            case messages.Printed():
-                self._quiet_since = time.monotonic()
-            case messages.Reports(reports):
-                self.has_news = True
-                self._report(reports)
-            case messages.Output():
-                self._output = message
-            case messages.Exited(status) if status != 0 and not self.workers.is_leaving:
-                self.workers.kill()
-
-    def after_workers(self) -> Ended:
-        fate = self.workers.fate
-        if self._first_cause:
-            self._explain()
-            return Ended(self._first_cause)
-        if lost := self._lost_host():
-            return lost
-        if self._timeout:
-            what = self._timeout.replace("made no trial call", "printed nothing")
-            error = TrialTimeoutError(
-                f"trial {self.running.spec.number} {what}. Raise it if the work is just slow."
-            )
-            return Ended(self._with_output(error), suspects=hosts_of(self.workers.slots))
-        if fate.signal:
-            # Whatever the command then exited with, its training was cut short.
-            return self._death(fate.signal[0], -fate.signal[1])
-        # A launcher kills every supervisor after one rank's end, so a known status comes first.
-        failed = [rank for rank, status in fate.exits.items() if status != 0]
-        failed += [rank for rank in range(len(self.workers.ranks)) if rank not in fate.exits]
-        if failed or self._output is None:
-            rank = min(failed, key=lambda rank: fate.exits.get(rank) is None, default=0)
-            return self._exit_of(rank, fate.exits.get(rank) or None)
-        return self._result(self._output)
-
-    def _time_out(self, limit: str, now: float) -> None:
-        self.workers.signal(signal.SIGTERM)
-
-    def _report(self, reports: list[tuple[int, float]]) -> None:
-        fate = self.workers.fate
-        # Once the command has been signalled, it may print the metric of half an epoch.
-        if fate.signal:
-            return
-        has_failed = any(status != 0 for status in fate.exits.values())
-        try:
-            for step, value in reports:
-                self._reports += 1
-                self.running.answer(TrialCall("report", (value, step)))
-                if not has_failed and self.running.answer(TrialCall("should_prune")).result:
-                    self._first_cause = Pruned(f"Its metric was {value:g} at step {step}.")
-                    break
-        except BaseException as error:
-            self._first_cause = Failed(Failure.of(error, None, catch=self._catch))
-        if self._first_cause:
-            self.workers.signal(signal.SIGTERM)
-
-    def _exit_of(self, rank: int, status: int | None) -> Ended:
-        if status is None or status < 0:
-            return self._death(rank, status)
-        failure = self._lost(rank, f"{describe_exit(status)}.", with_log=True).failure
-        not_retried = Failed(dataclasses.replace(failure, interrupted=False))
-        return Ended(not_retried, suspects=[self.workers.slots[rank].host])
-
-    def _result(self, output: messages.Output) -> Ended:
-        pairs = zip(self._watch.metrics, output.last, strict=True)
-        if missing := [_quote(metric) for metric, reading in pairs if reading is None]:
-            error = MetricNotFoundError(
-                f"the first rank of trial {self.running.spec.number} exited without printing "
-                f"{' or '.join(missing)} with a number. {_advice(output.names)}"
-            )
-            return Ended(self._with_output(error), suspects=[])
-        self._explain()
-        values = [reading.value for reading in output.last if reading]
-        return Ended(Completed(values if len(values) > 1 else values[0]))
-
-    def _explain(self) -> None:
-        """Say, once in a search, what the user would otherwise not see."""
-        output, watch, number = self._output, self._watch, self.running.spec.number
-        if output is None or None in output.last:
-            return
-        if not self._first_cause and self._is_first("line"):
-            for metric, reading in zip(watch.metrics, filter(None, output.last), strict=True):
-                logger.info(
-                    f"Trial {number} took {reading.value!r} for {_quote(metric)} from this line: "
-                    f"{reading.line}"
-                )
-        if watch.step and watch.most_reports and not self._reports and self._is_first("step"):
-            logger.warning(
-                f"Trial {number} made no report and could not be pruned, because it printed no "
-                f"step {_quote(watch.step)} beside or before its metric. {_advice(output.names)}"
-            )
-        if self._reports >= MOST_REPORTS and self._is_first("limit"):
-            logger.warning(
-                f"Trial {number} reached the limit of {MOST_REPORTS} reports, after which it could "
-                "not be pruned. Name a coarser step, such as the epoch."
-            )
-
-    def _with_output(self, error: Exception) -> Failed:
-        first = self.workers.ranks[0]
-        tail = first.last_words.tail if first.last_words else ""
-        ending = f"ends:\n{tail}" if tail else "is empty."
-        error = type(error)(f"{error} The first rank's log, {first.log}, {ending}")
-        failure = Failure.of(error, 0, catch=(Exception,))
-        return Failed(dataclasses.replace(failure, host=self.workers.slots[0].host))
-
-
 def _as_under_torchrun(envs: Envs) -> Envs:
     """Lightning, for one, starts ranks of its own unless it finds torchrun's variables."""
     size, each = int(envs[0]["WORLD_SIZE"]), int(envs[0]["LOCAL_WORLD_SIZE"])
@@ -258,13 +117,3 @@ def _as_under_torchrun(envs: Envs) -> Envs:
     }
     defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
     return [defaults | env | shared | {"ROLE_RANK": env["RANK"]} for env in envs]
-
-
-def _quote(metric: Metric) -> str:
-    return repr(metric) if isinstance(metric, str) else f"the pattern {metric.pattern!r}"
-
-
-def _advice(names: list[str]) -> str:
-    if not names:
-        return "It printed no name with a number. Have it print one, as in `val_loss=0.25`."
-    return f"Check the spelling against the names that it did print: {', '.join(names)}."

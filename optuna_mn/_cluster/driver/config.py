@@ -10,11 +10,13 @@ from typing import Any
 
 from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.driver.slots import SlotPool
-from optuna_mn._cluster.sites import allocation, launchers
+from optuna_mn._cluster.sites import choice
 from optuna_mn._cluster.sites.allocation import Allocation
-from optuna_mn._cluster.sites.launchers import Launcher
+from optuna_mn._cluster.sites.launcher import Launcher
 from optuna_mn._comm.launcher import detect
 from optuna_mn._options import check_number
+from optuna_mn._search import placements
+from optuna_mn._search.rerun import Rerun
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,12 +38,12 @@ def deploy(cluster: Cluster, ranks_per_trial: Any) -> Deployment:
             "leave the `Cluster` out to run the search in this job."
         )
     found, size = slots_for(cluster, ranks_per_trial)
-    return Deployment(cluster, found, launchers.choose(cluster, found), _log_dir(cluster), size)
+    return Deployment(cluster, found, choice.launcher_for(cluster, found), _log_dir(cluster), size)
 
 
 def slots_for(cluster: Cluster, ranks_per_trial: Any) -> tuple[Allocation, Any]:
     """The cluster's slots, and how many of them a trial takes."""
-    found = allocation.discover(cluster)
+    found = choice.discover(cluster)
     size = ranks_per_trial if callable(ranks_per_trial) else _fixed_size(found, ranks_per_trial)
     return found, size
 
@@ -70,6 +72,17 @@ def with_growth(deployment: Deployment, grow_to: Any, *, has_checkpoints: bool) 
             "A trial grows by resuming from its checkpoint, so `grow_to` needs `checkpoint_dir`."
         )
     return dataclasses.replace(deployment, grow_to=int(grow_to))
+
+
+def deployment_for(rerun: Rerun, deployment: Deployment, ranks: int | None) -> Deployment:
+    size = ranks or placements.size_of(rerun.trial) or deployment.ranks_per_trial
+    pool = SlotPool(deployment.allocation.slots)
+    if not callable(size) and not pool.could_fit(size := int(size)):
+        raise ValueError(does_not_fit(size, pool).replace("`ranks_per_trial`", "`ranks`"))
+    rerun.announce(None if callable(size) else size)
+    # The original trial's logs stay as they are.
+    log_dir = deployment.log_dir / "reruns"
+    return dataclasses.replace(deployment, ranks_per_trial=size, grow_to=None, log_dir=log_dir)
 
 
 def does_not_fit(size: int, pool: SlotPool) -> str:

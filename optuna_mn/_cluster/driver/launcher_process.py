@@ -11,7 +11,7 @@ import tempfile
 
 import psutil
 
-from optuna_mn._cluster.sites.launchers import CommandLine
+from optuna_mn._cluster.sites.launcher import CommandLine
 
 _TAIL_BYTES = 3000
 

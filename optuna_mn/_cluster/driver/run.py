@@ -13,7 +13,8 @@ from optuna_mn._cluster.driver.config import Deployment
 from optuna_mn._cluster.driver.loop import Driver
 from optuna_mn._cluster.driver.stopping import StopSignals
 from optuna_mn._cluster.driver.trials import Trials
-from optuna_mn._cluster.driver.workload import Logs, Workload
+from optuna_mn._cluster.driver.workload import Workload
+from optuna_mn._cluster.host.logs import Logs
 from optuna_mn._cluster.objective import shipping
 from optuna_mn._cluster.objective.workload import ObjectiveWorkload
 from optuna_mn._cluster.wire import protocol

@@ -2,27 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
-from pathlib import Path
 from typing import Protocol
 
 from optuna_mn._cluster.driver.attempt import Attempt
 from optuna_mn._cluster.driver.group import Workers
 from optuna_mn._search.search import RunningTrial
-
-
-@dataclasses.dataclass(frozen=True)
-class Logs:
-    """The names of one study's log files."""
-
-    folder: Path
-
-    def of_trial(self, number: int, rank: int) -> str:
-        return str(self.folder / f"trial-{number}" / f"rank-{rank}.log")
-
-    def of_start(self, name: str, rank: int) -> str:
-        """For what workers print before their first trial. An empty one is removed."""
-        return str(self.folder / f"start-{name}-rank-{rank}.log")
 
 
 class Workload(Protocol):

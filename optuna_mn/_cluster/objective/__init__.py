@@ -1,1 +1,5 @@
-"""Running an objective: `workload.py` in the driver, and `worker.py` in each rank."""
+"""Running an objective.
+
+`workload.py` and `attempt.py` run in the driver, and `worker.py` and `link.py` in each rank.
+`shipping.py` and `results.py` have a half in each.
+"""

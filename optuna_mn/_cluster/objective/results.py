@@ -1,33 +1,18 @@
-"""What a rerun needs on a cluster: its size, and a way back for the objective's result."""
+"""Bringing what the objective of a rerun has returned from its first rank to the driver."""
 
 from __future__ import annotations
 
-import dataclasses
 import pickle
 from typing import Any
 
-from optuna_mn._cluster.driver.config import Deployment, does_not_fit
-from optuna_mn._cluster.driver.slots import SlotPool
 from optuna_mn._options import Objective
 from optuna_mn._ranks import results
-from optuna_mn._search import placements
 from optuna_mn._search.rerun import Rerun
 from optuna_mn._stack import call_out
 from optuna_mn._storage import internals
 from optuna_mn._trial import MultiNodeTrial, context_of
 
 _RESULT_ATTR = "optuna_mn:result"
-
-
-def deployment_for(rerun: Rerun, deployment: Deployment, ranks: int | None) -> Deployment:
-    size = ranks or placements.size_of(rerun.trial) or deployment.ranks_per_trial
-    pool = SlotPool(deployment.allocation.slots)
-    if not callable(size) and not pool.could_fit(size := int(size)):
-        raise ValueError(does_not_fit(size, pool).replace("`ranks_per_trial`", "`ranks`"))
-    rerun.announce(None if callable(size) else size)
-    # The original trial's logs stay as they are.
-    log_dir = deployment.log_dir / "reruns"
-    return dataclasses.replace(deployment, ranks_per_trial=size, grow_to=None, log_dir=log_dir)
 
 
 class SendingResult:

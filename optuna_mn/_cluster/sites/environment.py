@@ -15,6 +15,7 @@ from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.driver.slots import Slots, hosts_of
 from optuna_mn._cluster.host import gpus
 from optuna_mn._cluster.host.entry import PATH_VARIABLE
+from optuna_mn._cluster.sites import slurm
 from optuna_mn._cluster.sites.allocation import Allocation, check_gpus, is_this_host, same_host
 from optuna_mn._cluster.wire.messages import Hello
 
@@ -23,10 +24,8 @@ LOOPBACK = "127.0.0.1"
 _OF_THIS_PROCESS = re.compile(
     r"HOST(NAME)?|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|SSH_(CLIENT|CONNECTION|TTY)"
     r"|(LOCAL_|GROUP_|NODE_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*"
-    r"|PMIX?_(?!MCA_).*|OMPI_(COMM_WORLD|UNIVERSE)_.*|MPI_LOCAL.*|SLURMD_.*"
-    # srun would take these for its options.
-    r"|SLURM_(STEP|NTASKS|NPROCS|PROCID|LOCALID|GPU|TRES|CPU_BIND|CPUS_PER|DISTRIBUTION|PTY).*"
-    r"|SLURM_(NNODES|EXPORT_ENV|EXACT|EXCLUSIVE)|SRUN_CPUS_PER_TASK"
+    r"|PMIX?_(?!MCA_).*|OMPI_(COMM_WORLD|UNIVERSE)_.*|MPI_LOCAL.*"
+    f"|{slurm.STEP_VARIABLES}"
 )
 # A launcher needs these, and sets its own on each host.
 _OF_THE_LAUNCHER = re.compile(r"SLURM_.*|TMPDIR")

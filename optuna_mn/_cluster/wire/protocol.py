@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from optuna_mn._cluster.driver.workload import Logs
+from optuna_mn._cluster.host.logs import Logs
 from optuna_mn._failure import Failure
 from optuna_mn._options import Limits
 from optuna_mn._outcome import Outcome

@@ -1,0 +1,125 @@
+"""Slurm: a job's hosts and GPUs, its variables, and ``srun``."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+
+from optuna_mn._cluster.cluster import Cluster
+from optuna_mn._cluster.driver.slots import Slots, hosts_of
+from optuna_mn._cluster.sites.allocation import Allocation, Host, check_gpus, first_slots
+from optuna_mn._cluster.sites.launcher import CommandLine, Launcher, output_of
+
+# srun would take these for its options.
+STEP_VARIABLES = (
+    r"SLURM_(STEP|NTASKS|NPROCS|PROCID|LOCALID|GPU|TRES|CPU_BIND|CPUS_PER|DISTRIBUTION|PTY).*"
+    r"|SLURM_(NNODES|EXPORT_ENV|EXACT|EXCLUSIVE)|SRUN_CPUS_PER_TASK|SLURMD_.*"
+)
+
+
+def is_present() -> bool:
+    return "SLURM_JOB_ID" in os.environ
+
+
+def discover(cluster: Cluster) -> Allocation:
+    description = _scontrol("--details", "show", "job", os.environ["SLURM_JOB_ID"])
+    nodes = parse_nodes(description, lambda names: _scontrol("show", "hostnames", names).split())
+    tasks = parse_counts(os.environ.get("SLURM_TASKS_PER_NODE", ""))
+    if len(tasks) != len(nodes) or "SLURM_STEP_ID" in os.environ:
+        # Inside a step, the variable describes that step. The job's own figure is a total.
+        total = int(re.findall(r"NumTasks=(\d+)", description + " NumTasks=1")[0])
+        tasks = [max(1, total // len(nodes))] * len(nodes)
+    gpu_count = sum(node.slots for node in nodes)
+    check_gpus(cluster, cluster.ranks or gpu_count or sum(tasks), gpu_count, "the allocation")
+    if gpu_count < (cluster.ranks or 1) and gpu_count < sum(tasks):
+        nodes = [dataclasses.replace(node, slots=n) for node, n in zip(nodes, tasks, strict=True)]
+    hosts = first_slots([node for node in nodes if node.slots], cluster.ranks, "the allocation has")
+    return Allocation(hosts, is_slurm=True)
+
+
+def parse_nodes(description: str, expand: Callable[[str], list[str]]) -> list[Host]:
+    """The nodes in ``scontrol --details show job``, each with a slot for each of its GPUs."""
+    nodes = []
+    for names, cpus, rest in re.findall(r"^\s+Nodes=(\S+) CPU_IDs=(\S+)(.*)", description, re.M):
+        spans = (span.partition("-") for span in cpus.split(","))
+        cores = sum(int(last or first) - int(first) + 1 for first, _, last in spans)
+        count = sum(
+            map(int, re.findall(r"\bgpu(?::[^:(,\s]+)?(?::|\(CNT:)(\d+)(?=[(),\s]|$)", rest))
+        )
+        nodes += [Host(name, count, cores) for name in expand(names)]
+    if not nodes:
+        raise RuntimeError(
+            "SLURM_JOB_ID is set, but Slurm shows no nodes for that job. Run the script inside a "
+            "running allocation, or unset the variable."
+        )
+    return nodes
+
+
+def parse_counts(text: str) -> list[int]:
+    """Slurm's way of writing a number for each node, as in ``4(x2),3``."""
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", text)
+    return [int(count) for count, times in runs for _ in range(int(times or 1))]
+
+
+def _scontrol(*arguments: str) -> str:
+    advice = "To start workers with mpiexec instead, pass `hosts`."
+    if not shutil.which("scontrol"):
+        raise FileNotFoundError(f"SLURM_JOB_ID is set, but `scontrol` is not on the PATH. {advice}")
+    line = ["scontrol", *arguments]
+    done = subprocess.run(line, capture_output=True, text=True, timeout=120, check=False)
+    if done.returncode:
+        raise RuntimeError(f"`{' '.join(line)}` failed: {done.stderr.strip()}. {advice}")
+    return done.stdout
+
+
+class Srun(Launcher):
+    rank_variables = ("SLURM_PROCID",)
+
+    def __init__(self, extra: Sequence[str], allocation: Allocation, *, needs_mpi: bool) -> None:
+        if not shutil.which("srun"):
+            raise FileNotFoundError(
+                "This is a Slurm allocation, but `srun` is not on the PATH. To start workers with "
+                "mpiexec instead, pass `hosts`."
+            )
+        self._hosts = {host.name: host for host in allocation.hosts}
+        self._extra = list(extra)
+        is_chosen = "SLURM_MPI_TYPE" in os.environ or any(a.startswith("--mpi") for a in extra)
+        if not is_chosen:
+            self._extra.append(f"--mpi={_mpi_plugin() if needs_mpi else 'none'}")
+
+    def command_lines(self, slots: Slots, argv: Sequence[str]) -> list[CommandLine]:
+        hosts = hosts_of(slots)
+        cores = min((self._hosts[name].cores or 1) // self._hosts[name].slots for name in hosts)
+        options = [
+            f"--nodelist={','.join(hosts)}",
+            f"--nodes={len(hosts)}",
+            f"--ntasks={len(slots)}",
+            f"--ntasks-per-node={len(slots) // len(hosts)}",
+            f"--cpus-per-task={max(1, cores)}",
+            # A job that asks only for GPUs may get fewer cores than that.
+            *["--overcommit"] * (cores == 0),
+            # Steps share their hosts whole, and each supervisor picks its own trial's GPUs.
+            *("--overlap", "--whole", "--cpu-bind=none", "--distribution=block"),
+            *("--export=ALL", "--input=none", "--job-name=optuna-mn"),
+        ]
+        return [(["srun", *options, *self._extra, *argv], {})]
+
+
+def _mpi_plugin() -> str:
+    """One of the site's plugins that suits the MPI library, which is not initialised here."""
+    library = output_of(sys.executable, "-m", "mpi4py", "--mpi-lib-version")
+    wanted = ["pmix", "pmi2"] if "Open MPI" in library else ["cray_shasta"] * ("CRAY" in library)
+    wanted += ["pmi2", "pmix"]
+    offered = output_of("srun", "--mpi=list").split()
+    plugin = next((name for name in wanted if name in offered), None)
+    if plugin is None:
+        raise RuntimeError(
+            "`srun --mpi=list` offers neither pmi2 nor pmix. Name your site's plugin, as in "
+            "`launcher_args=['--mpi=NAME']`, or pass `hosts` to use mpiexec."
+        )
+    return plugin
