@@ -27,8 +27,8 @@ class Simulated(Launcher):
     rank_variables = ("RANK",)
 
     def command_lines(self, slots, argv):
-        workers, _, port = argv[3:6]
-        script = f'echo {workers} {port} "${tcp.KEY_VARIABLE}" > launches; exec sleep 600'
+        group_id, _, port = argv[3:6]
+        script = f'echo {group_id} {port} "${tcp.KEY_VARIABLE}" > launches; exec sleep 600'
         return [(["sh", "-c", script], {})]
 
 
@@ -43,12 +43,12 @@ def connect_ranks(selector):
     """Each link's data is its trial's supervisors and the calls that it has yet to make."""
     launches = os.fdopen(os.open("launches", os.O_RDWR))
     for _ in range(TRIALS):
-        workers, port, key = launches.readline().split()
+        group_id, port, key = launches.readline().split()
         supervisors = []
         for rank in range(SIZE):
             own, link = (tcp.connect(["127.0.0.1"], int(port), bytes.fromhex(key)) for _ in "ab")
-            own.send(messages.Hello(int(workers), rank, "localhost", [], 1, 1))
-            link.send(messages.LinkHello(int(workers), rank))
+            own.send(messages.Hello(int(group_id), rank, "localhost", [], 1, 1))
+            link.send(messages.LinkHello(int(group_id), rank))
             supervisors.append(own)
             for connection in (own, link):
                 data = (connection, rank, supervisors, calls())
@@ -112,7 +112,7 @@ ranks.start()
 resource.setrlimit(resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
 cluster = optuna_mn.Cluster("torch", ranks=TRIALS * SIZE, backend="gloo")
 study = optuna_mn.create_study(storage="sqlite:///many.db", comm=cluster, ranks_per_trial=SIZE)
-study._deployment = dataclasses.replace(study._deployment, launcher=Simulated())
+study._config = dataclasses.replace(study._config, launcher=Simulated())
 study.optimize(lambda trial, comm: 0, TRIALS)
 os.remove("launches")
 assert [len(trial.intermediate_values) for trial in study.trials] == [STEPS] * TRIALS

@@ -110,7 +110,7 @@ class ChainerMNStudy(MultiNodeStudy):
             )
         store = TrialStore(study) if job.rank == 0 else None
         context = StudyContext(comm, job, job, store, None, lambda: study, ChainerMNTrial)
-        vars(self).update(_delegate=study, _context=context, _deployment=None, _on_stop=None)
+        vars(self).update(_delegate=study, _context=context, _config=None, _on_stop=None)
 
     def __getattr__(self, name: str) -> Any:
         # This also lends the delegate's storage to the methods inherited from `optuna.Study`.

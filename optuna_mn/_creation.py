@@ -14,7 +14,7 @@ from optuna.storages import BaseStorage
 from optuna.study import StudyDirection
 
 from optuna_mn._cluster.cluster import Cluster
-from optuna_mn._cluster.driver.config import deploy, with_growth
+from optuna_mn._cluster.driver.config import configure, with_growth
 from optuna_mn._comm import Transport, or_default, transport_for
 from optuna_mn._comm.alone import Alone
 from optuna_mn._job import groups
@@ -118,11 +118,11 @@ def _open(
     max_retries: int,
     keep_checkpoints: int | None,
 ) -> MultiNodeStudy:
-    deployment = deploy(comm, ranks_per_trial) if isinstance(comm, Cluster) else None
-    if deployment:
-        deployment = with_growth(deployment, grow_to, has_checkpoints=checkpoint_dir is not None)
-    job = Alone() if deployment else transport_for(comm)
-    group = job if deployment else groups.split(job, ranks_per_trial, grow_to)
+    config = configure(comm, ranks_per_trial) if isinstance(comm, Cluster) else None
+    if config:
+        config = with_growth(config, grow_to, has_checkpoints=checkpoint_dir is not None)
+    job = Alone() if config else transport_for(comm)
+    group = job if config else groups.split(job, ranks_per_trial, grow_to)
     choices = {"sampler": arguments["sampler"], "pruner": arguments["pruner"]}
     store = None
 
@@ -138,7 +138,7 @@ def _open(
         first = make(connect(must_exist=make is opening.load), arguments)
         _check_groups_can_share(first, job, group)
         # A driver sees its workers die, so it needs no heartbeats to run their trials again.
-        retry = Retry(max_retries) if deployment else None
+        retry = Retry(max_retries) if config else None
         store = TrialStore(first, folder, may_reseed=True, retry=retry, keep=keep)
         return first.study_name, folder, keep
 
@@ -157,7 +157,7 @@ def _open(
     context = StudyContext(
         or_default(comm), job, group, store, snapshot, reopen, checkpoint_dir=root
     )
-    return MultiNodeStudy(Opened(name, context, **choices, deployment=deployment))  # type: ignore[arg-type]
+    return MultiNodeStudy(Opened(name, context, **choices, config=config))  # type: ignore[arg-type]
 
 
 def _check_groups_can_share(study: optuna.Study, job: Transport, group: Transport) -> None:

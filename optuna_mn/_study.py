@@ -19,7 +19,7 @@ from optuna.trial import FrozenTrial, Trial, TrialState
 
 from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.command import NEEDS_CLUSTER, Command
-from optuna_mn._cluster.driver.config import Deployment, deploy, deployment_for
+from optuna_mn._cluster.driver.config import ClusterConfig, config_for_rerun, configure
 from optuna_mn._cluster.driver.run import ClusterRun
 from optuna_mn._cluster.objective.results import SendingResult, sent_result
 from optuna_mn._comm import or_default, transport_for
@@ -44,22 +44,22 @@ class Opened:
     context: StudyContext
     sampler: BaseSampler | None
     pruner: BasePruner | None
-    deployment: Deployment | None = None
+    config: ClusterConfig | None = None
     """Only a cluster's driver has one."""
     on_stop: Callable[[], None] | None = None
     """In a cluster's worker, this tells the driver of a call of ``stop``."""
 
 
 def _wrap(study: optuna.Study | None, comm: Any) -> Opened:
-    deployment = deploy(comm, None) if isinstance(comm, Cluster) else None
-    job = Alone() if deployment else transport_for(comm)
+    config = configure(comm, None) if isinstance(comm, Cluster) else None
+    job = Alone() if config else transport_for(comm)
     job.check_in.from_first("MultiNodeStudy", lambda: check_is_plain(study))
-    retry = Retry(DEFAULT_MAX_RETRIES) if deployment else None
+    retry = Retry(DEFAULT_MAX_RETRIES) if config else None
     store = TrialStore(study, retry=retry) if job.rank == 0 and study is not None else None
     name, snapshot = share_snapshot(job, store)
     context = StudyContext(or_default(comm), job, job, store, snapshot)
     sampler, pruner = getattr(study, "sampler", None), getattr(study, "pruner", None)
-    return Opened(name, context, sampler, pruner, deployment)
+    return Opened(name, context, sampler, pruner, config)
 
 
 def _in_worker(
@@ -86,7 +86,7 @@ class MultiNodeStudy(optuna.Study):
         given: object = study
         opened = given if isinstance(given, Opened) else _wrap(study, comm)
         self._context = opened.context
-        self._deployment = opened.deployment
+        self._config = opened.config
         self._on_stop = opened.on_stop
         """It is set while ``optimize`` runs."""
         assert opened.context.snapshot is not None
@@ -180,11 +180,9 @@ class MultiNodeStudy(optuna.Study):
         )
         check_work = functools.partial(Work.checked, func, catch, callbacks)
         run: JobRun | ClusterRun
-        if deployment := self._deployment:
+        if config := self._config:
             in_worker = functools.partial(_in_worker, self._context.checkpoint_dir)
-            run = ClusterRun(
-                self, self._context, deployment, check_work(), limits.check(), in_worker
-            )
+            run = ClusterRun(self, self._context, config, check_work(), limits.check(), in_worker)
         elif isinstance(func, Command):
             raise TypeError(NEEDS_CLUSTER)
         else:
@@ -215,7 +213,7 @@ class MultiNodeStudy(optuna.Study):
             checkpoint_dir: The run's ``trial.checkpoint_dir``, by default a new folder.
         """
         self._refuse_in_a_trial("rerun")
-        context, deployment, job = self._context, self._deployment, self._context.job
+        context, config, job = self._context, self._config, self._context.job
         job.check_in.from_all("rerun", lambda: self._check_rerun(func, ranks))
         rerun = None
 
@@ -224,12 +222,12 @@ class MultiNodeStudy(optuna.Study):
             rerun = Rerun(self, trial, context.checkpoint_dir, checkpoint_dir)
 
         job.check_in.from_first("rerun", prepare)
-        if rerun and deployment:
-            deployment = deployment_for(rerun, deployment, ranks)
+        if rerun and config:
+            config = config_for_rerun(rerun, config, ranks)
             func = func if isinstance(func, Command) else SendingResult(func)
         elif rerun:
             rerun.announce(job.size)
-        stand_in = self._stand_in(rerun, deployment)
+        stand_in = self._stand_in(rerun, config)
         # A call of `stop` has nothing to stop, since there is only the one trial.
         self._on_stop = lambda: None
         try:
@@ -244,15 +242,15 @@ class MultiNodeStudy(optuna.Study):
         Work.checked(func, (), None)
         check_number("ranks", ranks, whole=True, above_zero=True)
         size = self._context.job.size
-        if self._deployment is None and isinstance(func, Command):
+        if self._config is None and isinstance(func, Command):
             raise TypeError(NEEDS_CLUSTER)
-        if self._deployment is None and ranks not in (None, size):
+        if self._config is None and ranks not in (None, size):
             raise ValueError(
                 f"In a job, `rerun` uses all {size} rank(s), so it cannot take ranks={ranks}. "
                 "Leave that out, or open the study on a `Cluster`."
             )
 
-    def _stand_in(self, rerun: Rerun | None, deployment: Deployment | None) -> MultiNodeStudy:
+    def _stand_in(self, rerun: Rerun | None, config: ClusterConfig | None) -> MultiNodeStudy:
         """Collective: a study on all ranks, which runs rank 0's `rerun`."""
         job = self._context.job
         store = TrialStore(rerun.study) if rerun else None
@@ -266,7 +264,7 @@ class MultiNodeStudy(optuna.Study):
             make_search=rerun.search if rerun else self._context.make_search,
             copy_of=(self, self.delegate) if self.delegate else (self,),
         )
-        return MultiNodeStudy(Opened(name, context, None, None, deployment))  # type: ignore[arg-type]
+        return MultiNodeStudy(Opened(name, context, None, None, config))  # type: ignore[arg-type]
 
     def _refuse_in_a_trial(self, method: str) -> None:
         if self._on_stop is not None or self._context.group.check_in.in_optimize:

@@ -50,7 +50,7 @@ _STATES = {Completed: TrialState.COMPLETE, Pruned: TrialState.PRUNED, Failed: Tr
 
 
 @dataclasses.dataclass
-class _OpenTrial:
+class _PendingEnd:
     """A trial that was started here. Two threads may store its end, and neither takes a lock."""
 
     heartbeat: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
@@ -86,7 +86,7 @@ class TrialStore:
         self._own_trials = 0
         self._original = internals.storage_of(study)
         self._buffer: Buffer | None = None
-        self._open: dict[int, _OpenTrial] = {}
+        self._open: dict[int, _PendingEnd] = {}
         self._checked_at = -math.inf
         self._census = Census(study)
         self._saved = rescue.Rescue(study.study_name, checkpoint_dir)
@@ -203,7 +203,7 @@ class TrialStore:
     def claim(self) -> int:
         """Take a waiting trial or add a new one, and return its id. `prepare` comes next."""
         trial_id = internals.claim_or_create_trial(self.study)
-        opened = self._open[trial_id] = _OpenTrial()
+        opened = self._open[trial_id] = _PendingEnd()
         self.count_as_own()
         if self._buffer is None:
             opened.heartbeat.enter_context(internals.heartbeat_thread(self._original, trial_id))

@@ -9,7 +9,7 @@ import pytest
 
 from optuna_mn import Cluster
 from optuna_mn._cluster.driver import growth
-from optuna_mn._cluster.driver.group import State, Workers
+from optuna_mn._cluster.driver.group import State, WorkerGroup
 from optuna_mn._cluster.driver.health import Health
 from optuna_mn._cluster.driver.scheduler import Ask, Dismiss, Launch, Refuse, Scheduler, Use
 from optuna_mn._cluster.driver.slots import Slot, SlotPool
@@ -38,7 +38,7 @@ def test_a_trial_takes_few_hosts_in_equal_shares_and_leaves_whole_ones():
 def test_workers_are_started_for_the_trials_that_are_wanted_and_then_used_again():
     scheduler = Scheduler(SlotPool({"a": 2, "b": 2, "c": 2}), 2)
 
-    assert [(d.workers, shown(d.slots)) for d in scheduler.decide(2)] == [
+    assert [(d.group_id, shown(d.slots)) for d in scheduler.decide(2)] == [
         (0, "a0 a1"),
         (1, "b0 b1"),
     ]
@@ -147,7 +147,7 @@ def test_smaller_trials_fill_gaps_but_not_for_ever():
     scheduler = Scheduler(SlotPool({"a": 2}), None)
     scheduler.enqueue(0, 1)
     [launch] = scheduler.decide(0)
-    scheduler.on_idle(launch.workers)
+    scheduler.on_idle(launch.group_id)
     scheduler.enqueue(1, 2)
     scheduler.enqueue(2, 1)
     assert scheduler.decide(0) == [Use(0, 0), Launch(1, (Slot("a", 1),))]
@@ -170,12 +170,12 @@ def test_smaller_trials_fill_gaps_but_not_for_ever():
 def test_the_last_trials_share_the_free_slots(trials, sizes):
     scheduler, grown = Scheduler(SlotPool({"a": 4, "b": 4}), 1, may_grow=True), []
     for launch in scheduler.decide(trials):
-        scheduler.on_idle(launch.workers)
+        scheduler.on_idle(launch.group_id)
     for use in scheduler.decide(trials):
-        if size := scheduler.larger_size(use.workers, 8):
-            scheduler.grow(use.workers, use.workers, size)
-            scheduler.on_left_to_grow(use.workers)
-            scheduler.on_gone(use.workers)
+        if size := scheduler.larger_size(use.group_id, 8):
+            scheduler.grow(use.group_id, use.group_id, size)
+            scheduler.on_left_to_grow(use.group_id)
+            scheduler.on_gone(use.group_id)
             grown.append(size)
 
     assert grown == sizes
@@ -201,7 +201,10 @@ def test_workers_are_gone_only_when_their_processes_are_or_after_a_minute():
         socket.create_connection(server.getsockname()) as tcp,
     ):
         for dies, seconds in [(True, 30), (False, 61)]:
-            workers, peer = Workers((Slot("a", 0),), mock.Mock(), 300, 30), mock.Mock(socket=tcp)
+            workers, peer = (
+                WorkerGroup((Slot("a", 0),), mock.Mock(), 300, 30),
+                mock.Mock(socket=tcp),
+            )
             workers.attach(peer, Hello(0, 0, "a", [], 1, 0))
             workers.kill()
             workers.advance(0)
@@ -212,7 +215,7 @@ def test_workers_are_gone_only_when_their_processes_are_or_after_a_minute():
                     workers.receive(0, peer, messages.Gone(), 0)
                 workers.advance(1)
 
-            assert (waited, workers.fate.survivors) == (seconds, not dies)
+            assert (waited, workers.exits.survivors) == (seconds, not dies)
 
 
 def lose(health, count, host="a"):

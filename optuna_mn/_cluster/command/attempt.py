@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable
 
 from optuna_mn._cluster.command.metrics import Metric
-from optuna_mn._cluster.driver.attempt import Attempt, Ended, describe_exit
-from optuna_mn._cluster.driver.group import Workers
+from optuna_mn._cluster.driver.attempt import Attempt, AttemptResult, describe_exit
+from optuna_mn._cluster.driver.group import WorkerGroup
 from optuna_mn._cluster.driver.slots import hosts_of
 from optuna_mn._cluster.wire import messages
 from optuna_mn._failure import Catch, Failure
@@ -33,13 +33,13 @@ class CommandAttempt(Attempt):
     def __init__(
         self,
         running: RunningTrial,
-        workers: Workers,
+        group: WorkerGroup,
         limits: Limits,
         catch: Catch,
         watch: messages.Watch,
         is_first: Callable[[str], bool],
     ) -> None:
-        super().__init__(running, workers, limits)
+        super().__init__(running, group, limits)
         self._catch = catch
         self._watch = watch
         self._is_first = is_first
@@ -57,14 +57,14 @@ class CommandAttempt(Attempt):
                 self._report(reports)
             case messages.Output():
                 self._output = message
-            case messages.Exited(status) if status != 0 and not self.workers.is_leaving:
-                self.workers.kill()
+            case messages.Exited(status) if status != 0 and not self.group.is_leaving:
+                self.group.kill()
 
-    def after_workers(self) -> Ended:
-        fate = self.workers.fate
+    def after_workers(self) -> AttemptResult:
+        exits = self.group.exits
         if self._first_cause:
             self._explain()
-            return Ended(self._first_cause)
+            return AttemptResult(self._first_cause)
         if lost := self._lost_host():
             return lost
         if self._timeout:
@@ -72,27 +72,27 @@ class CommandAttempt(Attempt):
             error = TrialTimeoutError(
                 f"trial {self.running.spec.number} {what}. Raise it if the work is just slow."
             )
-            return Ended(self._with_output(error), suspects=hosts_of(self.workers.slots))
-        if fate.signal:
+            return AttemptResult(self._with_output(error), suspects=hosts_of(self.group.slots))
+        if exits.signal:
             # Whatever the command then exited with, its training was cut short.
-            return self._death(fate.signal[0], -fate.signal[1])
+            return self._death(exits.signal[0], -exits.signal[1])
         # A launcher kills every supervisor after one rank's end, so a known status comes first.
-        failed = [rank for rank, status in fate.exits.items() if status != 0]
-        failed += [rank for rank in range(len(self.workers.ranks)) if rank not in fate.exits]
+        failed = [rank for rank, status in exits.statuses.items() if status != 0]
+        failed += [rank for rank in range(len(self.group.ranks)) if rank not in exits.statuses]
         if failed or self._output is None:
-            rank = min(failed, key=lambda rank: fate.exits.get(rank) is None, default=0)
-            return self._exit_of(rank, fate.exits.get(rank) or None)
+            rank = min(failed, key=lambda rank: exits.statuses.get(rank) is None, default=0)
+            return self._exit_of(rank, exits.statuses.get(rank) or None)
         return self._result(self._output)
 
     def _time_out(self, limit: str, now: float) -> None:
-        self.workers.signal(signal.SIGTERM)
+        self.group.signal(signal.SIGTERM)
 
     def _report(self, reports: list[tuple[int, float]]) -> None:
-        fate = self.workers.fate
+        exits = self.group.exits
         # Once the command has been signalled, it may print the metric of half an epoch.
-        if fate.signal:
+        if exits.signal:
             return
-        has_failed = any(status != 0 for status in fate.exits.values())
+        has_failed = any(status != 0 for status in exits.statuses.values())
         try:
             for step, value in reports:
                 self._reports += 1
@@ -103,26 +103,26 @@ class CommandAttempt(Attempt):
         except BaseException as error:
             self._first_cause = Failed(Failure.of(error, None, catch=self._catch))
         if self._first_cause:
-            self.workers.signal(signal.SIGTERM)
+            self.group.signal(signal.SIGTERM)
 
-    def _exit_of(self, rank: int, status: int | None) -> Ended:
+    def _exit_of(self, rank: int, status: int | None) -> AttemptResult:
         if status is None or status < 0:
             return self._death(rank, status)
         failure = self._lost(rank, f"{describe_exit(status)}.", with_log=True).failure
         not_retried = Failed(dataclasses.replace(failure, interrupted=False))
-        return Ended(not_retried, suspects=[self.workers.slots[rank].host])
+        return AttemptResult(not_retried, suspects=[self.group.slots[rank].host])
 
-    def _result(self, output: messages.Output) -> Ended:
+    def _result(self, output: messages.Output) -> AttemptResult:
         pairs = zip(self._watch.metrics, output.last, strict=True)
         if missing := [_quote(metric) for metric, reading in pairs if reading is None]:
             error = MetricNotFoundError(
                 f"the first rank of trial {self.running.spec.number} exited without printing "
                 f"{' or '.join(missing)} with a number. {_advice(output.names)}"
             )
-            return Ended(self._with_output(error), suspects=[])
+            return AttemptResult(self._with_output(error), suspects=[])
         self._explain()
         values = [reading.value for reading in output.last if reading]
-        return Ended(Completed(values if len(values) > 1 else values[0]))
+        return AttemptResult(Completed(values if len(values) > 1 else values[0]))
 
     def _explain(self) -> None:
         """Say, once in a search, what the user would otherwise not see."""
@@ -147,12 +147,12 @@ class CommandAttempt(Attempt):
             )
 
     def _with_output(self, error: Exception) -> Failed:
-        first = self.workers.ranks[0]
+        first = self.group.ranks[0]
         tail = first.last_words.tail if first.last_words else ""
         ending = f"ends:\n{tail}" if tail else "is empty."
         error = type(error)(f"{error} The first rank's log, {first.log}, {ending}")
         failure = Failure.of(error, 0, catch=(Exception,))
-        return Failed(dataclasses.replace(failure, host=self.workers.slots[0].host))
+        return Failed(dataclasses.replace(failure, host=self.group.slots[0].host))
 
 
 def _quote(metric: Metric) -> str:

@@ -11,8 +11,8 @@ import optuna
 from optuna_mn._cluster.command import Command
 from optuna_mn._cluster.command.arguments import to_argv
 from optuna_mn._cluster.command.attempt import MOST_REPORTS, CommandAttempt
-from optuna_mn._cluster.driver.attempt import Attempt, Ended
-from optuna_mn._cluster.driver.group import Workers
+from optuna_mn._cluster.driver.attempt import Attempt, AttemptResult
+from optuna_mn._cluster.driver.group import WorkerGroup
 from optuna_mn._cluster.host.logs import Logs
 from optuna_mn._cluster.wire import messages
 from optuna_mn._comm import placement_of
@@ -51,19 +51,19 @@ class CommandWorkload:
         self._logs = logs
         self._limits = limits
         self._catch = catch
-        self._envs: weakref.WeakKeyDictionary[Workers, Envs] = weakref.WeakKeyDictionary()
+        self._envs: weakref.WeakKeyDictionary[WorkerGroup, Envs] = weakref.WeakKeyDictionary()
         self._said: set[str] = set()
 
-    def prepare(self, workers: Workers, envs: Envs) -> None:
-        self._envs[workers] = _as_under_torchrun(envs) if self._framework == "torch" else envs
-        workers.become_ready()
+    def prepare(self, group: WorkerGroup, envs: Envs) -> None:
+        self._envs[group] = _as_under_torchrun(envs) if self._framework == "torch" else envs
+        group.become_ready()
 
-    def begin(self, workers: Workers, running: RunningTrial) -> Attempt:
+    def begin(self, group: WorkerGroup, running: RunningTrial) -> Attempt:
         try:
             argv = to_argv(call_out(self._command.arguments, self._trial(running)))
         except optuna.TrialPruned as pruned:
-            attempt = self._attempt(workers, running)
-            attempt.ended = Ended(Pruned(str(pruned)), keeps_workers=True)
+            attempt = self._attempt(group, running)
+            attempt.ended = AttemptResult(Pruned(str(pruned)), keeps_workers=True)
             return attempt
         metrics, step = self._command.metrics, self._command.step
         # A retry may resume, and its count of reports would then start in the middle of training.
@@ -73,16 +73,16 @@ class CommandWorkload:
         stall = self._limits.stall_timeout
         every = None if stall is None else min(1.0, stall / 10)
         starts: list[messages.Start] = []
-        for rank, env in enumerate(self._envs[workers]):
-            log = workers.ranks[rank].log = self._logs.of_trial(running.spec.number, rank)
+        for rank, env in enumerate(self._envs[group]):
+            log = group.ranks[rank].log = self._logs.of_trial(running.spec.number, rank)
             own = watch if rank == 0 else None
             starts.append(messages.StartCommand(argv, env, os.getcwd(), log, False, own, every))
-        workers.start(starts)
-        workers.let_ranks_exit()
-        return self._attempt(workers, running, watch)
+        group.start(starts)
+        group.let_ranks_exit()
+        return self._attempt(group, running, watch)
 
-    def dismiss(self, workers: Workers) -> None:
-        workers.kill()
+    def dismiss(self, group: WorkerGroup) -> None:
+        group.kill()
 
     def _trial(self, running: RunningTrial) -> MultiNodeTrial:
         alone = Alone()
@@ -93,10 +93,10 @@ class CommandWorkload:
         return MultiNodeTrial(context)  # type: ignore[arg-type]
 
     def _attempt(
-        self, workers: Workers, running: RunningTrial, watch: messages.Watch | None = None
+        self, group: WorkerGroup, running: RunningTrial, watch: messages.Watch | None = None
     ) -> Attempt:
         watch = watch or messages.Watch((), None, 0)
-        return CommandAttempt(running, workers, self._limits, self._catch, watch, self._is_first)
+        return CommandAttempt(running, group, self._limits, self._catch, watch, self._is_first)
 
     def _is_first(self, topic: str) -> bool:
         is_first = topic not in self._said

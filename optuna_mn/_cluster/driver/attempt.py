@@ -8,7 +8,7 @@ import signal
 import time
 from collections.abc import Callable
 
-from optuna_mn._cluster.driver.group import Workers
+from optuna_mn._cluster.driver.group import WorkerGroup
 from optuna_mn._cluster.driver.slots import hosts_of
 from optuna_mn._cluster.wire.messages import Killing
 from optuna_mn._failure import Failure
@@ -23,7 +23,7 @@ _DUMP_HEADING = "Stack (most recent call first):"
 
 
 @dataclasses.dataclass(frozen=True)
-class Ended:
+class AttemptResult:
     outcome: Outcome
     differing_call: str | None = None
     keeps_workers: bool = False
@@ -36,10 +36,10 @@ class Ended:
 
 
 class Attempt(abc.ABC):
-    def __init__(self, running: RunningTrial, workers: Workers, limits: Limits) -> None:
+    def __init__(self, running: RunningTrial, group: WorkerGroup, limits: Limits) -> None:
         self.running = running
-        self.workers = workers
-        self.ended: Ended | None = None
+        self.group = group
+        self.ended: AttemptResult | None = None
         """It is set if the trial ends while its workers are still there."""
         self.has_news = False
         """It has reported since the driver last cleared this."""
@@ -59,49 +59,49 @@ class Attempt(abc.ABC):
         """The message may have `waited` this many seconds for the driver."""
 
     @abc.abstractmethod
-    def after_workers(self) -> Ended:
+    def after_workers(self) -> AttemptResult:
         """The trial's end, if it had none before its workers were gone."""
 
     @abc.abstractmethod
     def _time_out(self, limit: str, now: float) -> None: ...
 
     def tick(self, now: float) -> None:
-        if self._timeout is None and not self.workers.is_leaving:
+        if self._timeout is None and not self.group.is_leaving:
             self._timeout = self._limits.passed_limit(self.began, self._quiet_since, now)
             if self._timeout:
                 self._time_out(self._timeout, now)
 
-    def _lost_host(self) -> Ended | None:
-        if not (lost := self.workers.fate.lost):
+    def _lost_host(self) -> AttemptResult | None:
+        if not (lost := self.group.exits.lost):
             return None
         message = "is lost: its host has stopped answering."
-        return Ended(self._lost(lost[0], message, with_log=False), suspects=[])
+        return AttemptResult(self._lost(lost[0], message, with_log=False), suspects=[])
 
-    def _death(self, rank: int, status: int | None) -> Ended:
+    def _death(self, rank: int, status: int | None) -> AttemptResult:
         outcome = self._lost(rank, f"{describe_exit(status)}.", with_log=True)
-        return Ended(outcome, suspects=[self.workers.slots[rank].host], is_death=True)
+        return AttemptResult(outcome, suspects=[self.group.slots[rank].host], is_death=True)
 
-    def _timed_out(self) -> Ended:
+    def _timed_out(self) -> AttemptResult:
         """For workers that were killed after a timeout, with the stacks that they dumped."""
         assert self._timeout is not None
-        stacks = enumerate(_dumped_stack(rank.last_words) for rank in self.workers.ranks)
+        stacks = enumerate(_dumped_stack(rank.last_words) for rank in self.group.ranks)
         error = timeout_error(self.running.spec.number, self._timeout, stacks)
         failure = Failure.of(error, 0, catch=(Exception,))
-        failure = dataclasses.replace(failure, host=self.workers.slots[0].host)
-        return Ended(self._with_log(failure), suspects=hosts_of(self.workers.slots))
+        failure = dataclasses.replace(failure, host=self.group.slots[0].host)
+        return AttemptResult(self._with_log(failure), suspects=hosts_of(self.group.slots))
 
     def _lost(self, rank: int, what: str, *, with_log: bool) -> Failed:
-        host, words = self.workers.slots[rank].host, self.workers.ranks[rank].last_words
+        host, words = self.group.slots[rank].host, self.group.ranks[rank].last_words
         message = f"rank {rank} (host {host}) of trial {self.running.spec.number} {what}"
         if words and words.tail and with_log:
             message += f" Its log, {words.log}, ends:\n{words.tail}"
         else:
-            message += f" Its log is {self.workers.ranks[rank].log}."
+            message += f" Its log is {self.group.ranks[rank].log}."
         failure = Failure.of(WorkerLostError(message), rank, catch=(Exception,), interrupted=True)
         return Failed(dataclasses.replace(failure, host=host))
 
     def _with_log(self, failure: Failure) -> Failed:
-        log = self.workers.ranks[failure.rank or 0].log
+        log = self.group.ranks[failure.rank or 0].log
         text = f"{failure.traceback.rstrip()}\nThat rank's log is {log}."
         return Failed(dataclasses.replace(failure, traceback=text))
 

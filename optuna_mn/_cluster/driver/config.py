@@ -20,7 +20,7 @@ from optuna_mn._search.rerun import Rerun
 
 
 @dataclasses.dataclass(frozen=True)
-class Deployment:
+class ClusterConfig:
     cluster: Cluster
     allocation: Allocation
     launcher: Launcher
@@ -29,7 +29,7 @@ class Deployment:
     grow_to: int | None = None
 
 
-def deploy(cluster: Cluster, ranks_per_trial: Any) -> Deployment:
+def configure(cluster: Cluster, ranks_per_trial: Any) -> ClusterConfig:
     launch = detect()
     if launch is not None and launch.size > 1:
         raise RuntimeError(
@@ -38,7 +38,9 @@ def deploy(cluster: Cluster, ranks_per_trial: Any) -> Deployment:
             "leave the `Cluster` out to run the search in this job."
         )
     found, size = slots_for(cluster, ranks_per_trial)
-    return Deployment(cluster, found, choice.launcher_for(cluster, found), _log_dir(cluster), size)
+    return ClusterConfig(
+        cluster, found, choice.launcher_for(cluster, found), _log_dir(cluster), size
+    )
 
 
 def slots_for(cluster: Cluster, ranks_per_trial: Any) -> tuple[Allocation, Any]:
@@ -57,11 +59,11 @@ def _fixed_size(found: Allocation, ranks_per_trial: Any) -> int:
     return size
 
 
-def with_growth(deployment: Deployment, grow_to: Any, *, has_checkpoints: bool) -> Deployment:
+def with_growth(config: ClusterConfig, grow_to: Any, *, has_checkpoints: bool) -> ClusterConfig:
     if grow_to is None:
-        return deployment
+        return config
     check_number("grow_to", grow_to, whole=True, above_zero=True)
-    size = deployment.ranks_per_trial
+    size = config.ranks_per_trial
     if not callable(size) and grow_to < size:
         raise ValueError(
             f"grow_to={grow_to} is below the {size} rank(s) with which a trial starts. Raise it, "
@@ -71,18 +73,18 @@ def with_growth(deployment: Deployment, grow_to: Any, *, has_checkpoints: bool) 
         raise ValueError(
             "A trial grows by resuming from its checkpoint, so `grow_to` needs `checkpoint_dir`."
         )
-    return dataclasses.replace(deployment, grow_to=int(grow_to))
+    return dataclasses.replace(config, grow_to=int(grow_to))
 
 
-def deployment_for(rerun: Rerun, deployment: Deployment, ranks: int | None) -> Deployment:
-    size = ranks or placements.size_of(rerun.trial) or deployment.ranks_per_trial
-    pool = SlotPool(deployment.allocation.slots)
+def config_for_rerun(rerun: Rerun, config: ClusterConfig, ranks: int | None) -> ClusterConfig:
+    size = ranks or placements.size_of(rerun.trial) or config.ranks_per_trial
+    pool = SlotPool(config.allocation.slots)
     if not callable(size) and not pool.could_fit(size := int(size)):
         raise ValueError(does_not_fit(size, pool).replace("`ranks_per_trial`", "`ranks`"))
     rerun.announce(None if callable(size) else size)
     # The original trial's logs stay as they are.
-    log_dir = deployment.log_dir / "reruns"
-    return dataclasses.replace(deployment, ranks_per_trial=size, grow_to=None, log_dir=log_dir)
+    log_dir = config.log_dir / "reruns"
+    return dataclasses.replace(config, ranks_per_trial=size, grow_to=None, log_dir=log_dir)
 
 
 def does_not_fit(size: int, pool: SlotPool) -> str:

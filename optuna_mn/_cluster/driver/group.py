@@ -8,7 +8,7 @@ import math
 import signal
 from collections.abc import Callable
 
-from optuna_mn._cluster.driver.launcher_process import Launched
+from optuna_mn._cluster.driver.launcher_process import LauncherProcess
 from optuna_mn._cluster.driver.slots import Slots
 from optuna_mn._cluster.wire import messages, tcp
 from optuna_mn._cluster.wire.listener import Closed, Peer
@@ -41,10 +41,10 @@ class Rank:
 
 
 @dataclasses.dataclass
-class Fate:
+class Exits:
     """What has happened to the processes, other than at the driver's order."""
 
-    exits: dict[int, int | None] = dataclasses.field(default_factory=dict)
+    statuses: dict[int, int | None] = dataclasses.field(default_factory=dict)
     """Each rank's status, in the order of their ends. It is None if the supervisor went too."""
     lost: list[int] = dataclasses.field(default_factory=list)
     """The ranks whose host stopped answering."""
@@ -60,19 +60,21 @@ def ignore(rank: int, message: object, waited: float) -> None:
     """The listener of workers that have no trial."""
 
 
-class Workers:
+class WorkerGroup:
     """It keeps its own deadlines, on a clock that only `advance` moves.
 
     Whatever is not about the processes themselves goes to `listener`, as do their exits. It also
     gets the longest time for which the message can have waited for the driver.
     """
 
-    def __init__(self, slots: Slots, launched: Launched, patience: float, grace: float) -> None:
+    def __init__(
+        self, slots: Slots, launcher_process: LauncherProcess, patience: float, grace: float
+    ) -> None:
         self.slots = slots
-        self.launched = launched
+        self.launcher_process = launcher_process
         self.state = State.CONNECTING
         self.ranks = [Rank() for _ in slots]
-        self.fate = Fate()
+        self.exits = Exits()
         self.was_ready = False
         self.is_leaving = False
         """They take no more trials."""
@@ -85,7 +87,7 @@ class Workers:
         self._settled_at = -math.inf
         self._awaits_all_exits = False
         self._dump_stacks = False
-        self._escalations = [launched.terminate, launched.kill]
+        self._escalations = [launcher_process.terminate, launcher_process.kill]
 
     @property
     def is_connected(self) -> bool:
@@ -120,7 +122,7 @@ class Workers:
 
     def signal(self, signum: int) -> None:
         """Pass a signal to every rank, and kill them once their handlers have had their time."""
-        self.fate.signal, self._settled_at = self.fate.signal or (0, signum), -math.inf
+        self.exits.signal, self._settled_at = self.exits.signal or (0, signum), -math.inf
         for rank in self.ranks:
             if rank.supervisor:
                 rank.supervisor.send(messages.Signal(signum))
@@ -141,7 +143,7 @@ class Workers:
             self._kill_at, self._dump_stacks = self._now + after, dump_stacks
 
     def cannot_start(self, problem: str) -> None:
-        self.fate.problem = self.fate.problem or problem
+        self.exits.problem = self.exits.problem or problem
         self.kill()
 
     def receive(self, index: int, peer: Peer, message: object, waited: float) -> None:
@@ -159,7 +161,7 @@ class Workers:
             case Closed(host_lost=True) if peer is rank.supervisor:
                 # Its supervisor has less patience, and has killed the rank by self._now.
                 rank.is_gone = True
-                self.fate.lost.append(index)
+                self.exits.lost.append(index)
                 self.kill()
             case Closed() if peer is rank.supervisor and self.state is not State.KILLING:
                 self._settled_at = max(self._settled_at, self._now + SETTLE_SECONDS / 2)
@@ -173,7 +175,7 @@ class Workers:
     def advance(self, seconds: float) -> None:
         self._now += seconds
         if self.state is State.CONNECTING and not self.is_leaving:
-            if self.launched.any_has_exited:
+            if self.launcher_process.any_has_exited:
                 self.cannot_start("The launcher exited.")
             elif self._now - self._since > self._patience and not self.is_connected:
                 self.cannot_start(f"Not all had connected after {self._patience:g} s.")
@@ -191,16 +193,16 @@ class Workers:
 
     def _on_signal(self, rank: int, signum: int) -> None:
         # A launcher may answer one rank's death by signalling the others.
-        has_failed = any(status != 0 for status in self.fate.exits.values())
-        if self.fate.signal is None and not has_failed and self.state is not State.KILLING:
-            self.fate.signal, self._settled_at = (rank, signum), self._now + SETTLE_SECONDS
+        has_failed = any(status != 0 for status in self.exits.statuses.values())
+        if self.exits.signal is None and not has_failed and self.state is not State.KILLING:
+            self.exits.signal, self._settled_at = (rank, signum), self._now + SETTLE_SECONDS
             self.await_exits(self._grace)
 
     def _on_exit(self, rank: int, status: int | None) -> None:
         if status in (-signal.SIGINT, -signal.SIGTERM):
             self._on_signal(rank, -(status or 0))
-        self.fate.exits.setdefault(rank, status)
-        if len(self.fate.exits) == len(self.ranks) or not self._awaits_all_exits:
+        self.exits.statuses.setdefault(rank, status)
+        if len(self.exits.statuses) == len(self.ranks) or not self._awaits_all_exits:
             self.kill()
 
     def _kill(self) -> None:
@@ -226,7 +228,7 @@ class Workers:
         if all(map(self._is_gone, self.ranks)) and self._now >= self._settled_at:
             self.state = State.GONE
         elif waited > TIME_TO_DIE:
-            self.state, self.fate.survivors = State.GONE, True
+            self.state, self.exits.survivors = State.GONE, True
 
     def _is_gone(self, rank: Rank) -> bool:
         if rank.is_gone:

@@ -16,7 +16,7 @@ from optuna_mn._cluster.sites.launcher import CommandLine
 _TAIL_BYTES = 3000
 
 
-class Launched:
+class LauncherProcess:
     def __init__(self, command_lines: list[CommandLine], env: dict[str, str]) -> None:
         self.command_line = shlex.join(command_lines[0][0])
         self._output = tempfile.TemporaryFile()  # noqa: SIM115

@@ -10,10 +10,10 @@ import time
 from optuna.trial import TrialState
 
 from optuna_mn._cluster.driver import growth
-from optuna_mn._cluster.driver.attempt import Attempt, Ended
-from optuna_mn._cluster.driver.config import Deployment, does_not_fit
+from optuna_mn._cluster.driver.attempt import Attempt, AttemptResult
+from optuna_mn._cluster.driver.config import ClusterConfig, does_not_fit
 from optuna_mn._cluster.driver.fleet import Fleet, failed_start
-from optuna_mn._cluster.driver.group import State, Workers, ignore
+from optuna_mn._cluster.driver.group import State, WorkerGroup, ignore
 from optuna_mn._cluster.driver.health import Health
 from optuna_mn._cluster.driver.scheduler import (
     Ask,
@@ -26,7 +26,7 @@ from optuna_mn._cluster.driver.scheduler import (
 )
 from optuna_mn._cluster.driver.slots import SlotPool, hosts_of
 from optuna_mn._cluster.driver.stopping import StopSignals
-from optuna_mn._cluster.driver.trials import OpenTrial, Trials
+from optuna_mn._cluster.driver.trials import ScheduledTrial, Trials
 from optuna_mn._cluster.driver.workload import Workload
 from optuna_mn._log import logger
 from optuna_mn._outcome import Failed
@@ -43,20 +43,20 @@ class Driver:
 
     def __init__(
         self,
-        deployment: Deployment,
+        config: ClusterConfig,
         workload: Workload,
         trials: Trials,
         failure_timeout: float,
         stop_signals: StopSignals,
     ) -> None:
-        pool, size = SlotPool(deployment.allocation.slots), deployment.ranks_per_trial
-        self._deployment = deployment
+        pool, size = SlotPool(config.allocation.slots), config.ranks_per_trial
+        self._config = config
         self._workload = workload
         self._trials = trials
         self._stop_signals = stop_signals
         self._size = None if callable(size) else size
-        self._scheduler = Scheduler(pool, self._size, may_grow=deployment.grow_to is not None)
-        self._fleet = Fleet(deployment, pool, workload, failure_timeout)
+        self._scheduler = Scheduler(pool, self._size, may_grow=config.grow_to is not None)
+        self._fleet = Fleet(config, pool, workload, failure_timeout)
         self._health = Health()
         self._attempts: dict[int, Attempt] = {}
         self._launched_at: dict[int, float] = {}
@@ -76,13 +76,13 @@ class Driver:
                 busy_for = time.monotonic() - polled_at
                 received = self._fleet.poll(_TICK * (self._plan_at > 0))
                 polled_at = time.monotonic()
-                keys = [
+                group_ids = [
                     self._fleet.deliver(peer, message, busy_for + time.monotonic() - polled_at)
                     for peer, message in received
                 ]
-                for key in dict.fromkeys(keys):
-                    if key is not None:
-                        self._advance(key, 0.0)
+                for group_id in dict.fromkeys(group_ids):
+                    if group_id is not None:
+                        self._advance(group_id, 0.0)
                 # Clocks are read as of the poll, so a call that is waiting for us has been seen.
                 if polled_at - ticked_at >= _TICK:
                     self._tick(polled_at, min(polled_at - ticked_at, _LONGEST_TICK))
@@ -97,26 +97,26 @@ class Driver:
     def _tick(self, now: float, seconds: float) -> None:
         self._fleet.reap(time.monotonic())
         self._pass_signal_on()
-        for key in list(self._fleet.workers):
-            if attempt := self._attempts.get(key):
+        for group_id in list(self._fleet.groups):
+            if attempt := self._attempts.get(group_id):
                 attempt.tick(now)
-            self._advance(key, seconds)
+            self._advance(group_id, seconds)
 
     def _pass_signal_on(self) -> None:
         failure = self._stop_signals.failure
         if failure is None:
             return
-        self._end_waiting_trials(Ended(Failed(failure)))
+        self._end_waiting_trials(AttemptResult(Failed(failure)))
         if not self._has_passed_signal_on:
             self._has_passed_signal_on = True
-            for key, workers in self._fleet.workers.items():
-                if attempt := self._attempts.get(key):
+            for group_id, group in self._fleet.groups.items():
+                if attempt := self._attempts.get(group_id):
                     attempt.refusal = failure
-                    workers.signal(self._stop_signals.signum or signal.SIGTERM)
+                    group.signal(self._stop_signals.signum or signal.SIGTERM)
                 else:
-                    workers.kill()
+                    group.kill()
 
-    def _end_waiting_trials(self, ended: Ended) -> None:
+    def _end_waiting_trials(self, ended: AttemptResult) -> None:
         self._scheduler.forget_waiting()
         running = {attempt.running.spec.number for attempt in self._attempts.values()}
         for number in sorted(self._trials.open.keys() - running):
@@ -132,12 +132,12 @@ class Driver:
         if not self._trials.open and not self._stop_signals.failure:
             self._check_prospects()
         if self._is_done:
-            for workers in self._fleet.workers.values():
-                self._dismiss(workers)
+            for group in self._fleet.groups.values():
+                self._dismiss(group)
 
     def _may_begin(self) -> bool:
         """No trial starts before the launcher has reached all of the first workers' hosts."""
-        fleet = self._fleet.workers.values()
+        fleet = self._fleet.groups.values()
         return self._has_begun or all(w.is_connected and not w.is_leaving for w in fleet)
 
     def _check_prospects(self) -> None:
@@ -154,17 +154,17 @@ class Driver:
     def _carry_out(self, decision: Decision) -> None:
         trials, scheduler = self._trials, self._scheduler
         match decision:
-            case Launch(key):
+            case Launch(group_id):
                 self._fleet.launch(decision)
-                self._launched_at[key] = time.monotonic()
-            case Dismiss(key):
-                self._dismiss(self._fleet.workers[key])
-            case Use(key, number):
+                self._launched_at[group_id] = time.monotonic()
+            case Dismiss(group_id):
+                self._dismiss(self._fleet.groups[group_id])
+            case Use(group_id, number):
                 if trial := trials.start() if number is None else trials.open[number]:
-                    self._begin(key, trial)
+                    self._begin(group_id, trial)
                 else:
-                    scheduler.on_idle(key)
-            case Ask() if callable(size_of := self._deployment.ranks_per_trial):
+                    scheduler.on_idle(group_id)
+            case Ask() if callable(size_of := self._config.ranks_per_trial):
                 self._has_begun, self._plan_at = True, 0.0
                 if (trial := trials.start()) and (size := trials.size(trial, size_of)):
                     scheduler.enqueue(trial.running.spec.number, size)
@@ -172,31 +172,33 @@ class Driver:
                 error = ValueError(does_not_fit(size, scheduler.pool))
                 trials.fail(trials.open[number], error, (ValueError,))
 
-    def _dismiss(self, workers: Workers) -> None:
-        if not workers.was_ready:
-            workers.kill()
-        elif not workers.is_leaving:
-            self._workload.dismiss(workers)
+    def _dismiss(self, group: WorkerGroup) -> None:
+        if not group.was_ready:
+            group.kill()
+        elif not group.is_leaving:
+            self._workload.dismiss(group)
 
-    def _begin(self, key: int, trial: OpenTrial) -> None:
-        workers, self._has_begun = self._fleet.workers[key], True
+    def _begin(self, group_id: int, trial: ScheduledTrial) -> None:
+        group, self._has_begun = self._fleet.groups[group_id], True
         try:
-            attempt = self._workload.begin(workers, self._trials.place(trial, workers.slots))
+            attempt = self._workload.begin(group, self._trials.place(trial, group.slots))
         except BaseException as error:
-            self._scheduler.on_idle(key)
+            self._scheduler.on_idle(group_id)
             self._plan_at = 0.0
             return self._trials.fail(trial, error)
         attempt.began -= trial.seconds_used
-        if self._deployment.grow_to:
+        if self._config.grow_to:
             began = (time.monotonic(), trial.steps)
-            attempt.should_grow = functools.partial(self._should_grow, key, trial, *began)
-        self._attempts[key], workers.listener = attempt, attempt.on_message
+            attempt.should_grow = functools.partial(self._should_grow, group_id, trial, *began)
+        self._attempts[group_id], group.listener = attempt, attempt.on_message
 
-    def _should_grow(self, key: int, trial: OpenTrial, began: float, steps_before: int) -> bool:
+    def _should_grow(
+        self, group_id: int, trial: ScheduledTrial, began: float, steps_before: int
+    ) -> bool:
         """The trial has just saved a checkpoint, and is not to be pruned."""
         trial.steps += 1
-        most, size = self._deployment.grow_to, len(self._fleet.workers[key].slots)
-        larger = self._has_no_more and most and self._scheduler.larger_size(key, most)
+        most, size = self._config.grow_to, len(self._fleet.groups[group_id].slots)
+        larger = self._has_no_more and most and self._scheduler.larger_size(group_id, most)
         if not larger:
             return False
         study, number = trial.running.trial.study, trial.running.spec.number
@@ -205,36 +207,36 @@ class Driver:
         seconds_left = growth.steps_left(trial.steps, finished) * step_seconds
         if not growth.pays_off(seconds_left, size, larger, self._start_seconds):
             return False
-        self._scheduler.grow(key, number, larger)
+        self._scheduler.grow(group_id, number, larger)
         logger.info(f"Trial {number} grows from {size} to {larger} ranks.")
         return True
 
-    def _advance(self, key: int, seconds: float) -> None:
-        workers, attempt = self._fleet.workers[key], self._attempts.get(key)
-        self._fleet.advance(workers, seconds)
-        if key in self._launched_at and workers.was_ready and not workers.is_leaving:
-            self._start_seconds = time.monotonic() - self._launched_at.pop(key)
-            self._scheduler.on_idle(key)
+    def _advance(self, group_id: int, seconds: float) -> None:
+        group, attempt = self._fleet.groups[group_id], self._attempts.get(group_id)
+        self._fleet.advance(group, seconds)
+        if group_id in self._launched_at and group.was_ready and not group.is_leaving:
+            self._start_seconds = time.monotonic() - self._launched_at.pop(group_id)
+            self._scheduler.on_idle(group_id)
             self._plan_at = 0.0
         if attempt:
-            self._follow(key, attempt)
-        if workers.is_leaving and key not in self._attempts:
-            self._scheduler.on_stopping(key)
-        if workers.state is State.GONE:
-            self._remove(key, workers)
+            self._follow(group_id, attempt)
+        if group.is_leaving and group_id not in self._attempts:
+            self._scheduler.on_stopping(group_id)
+        if group.state is State.GONE:
+            self._remove(group_id, group)
 
-    def _follow(self, key: int, attempt: Attempt) -> None:
-        workers, ended = attempt.workers, attempt.ended
+    def _follow(self, group_id: int, attempt: Attempt) -> None:
+        group, ended = attempt.group, attempt.ended
         if attempt.has_news:
             attempt.has_news = False
-            self._health.on_report(hosts_of(workers.slots))
+            self._health.on_report(hosts_of(group.slots))
             self._retire_bad_hosts()
         if attempt.stop_requested:
             self._trials.stop()
-        if ended is None and workers.state is not State.GONE:
+        if ended is None and group.state is not State.GONE:
             return
-        del self._attempts[key]
-        workers.listener, self._plan_at = ignore, 0.0
+        del self._attempts[group_id]
+        group.listener, self._plan_at = ignore, 0.0
         ended, trial = (
             ended or attempt.after_workers(),
             self._trials.open[attempt.running.spec.number],
@@ -243,21 +245,17 @@ class Driver:
         if ended.is_growth and not interruption:
             trial.seconds_used = time.monotonic() - attempt.began
             self._trials.unplace(trial)
-            self._scheduler.on_left_to_grow(key)
-            return self._dismiss(workers)
-        self._scheduler.cancel_growth(key)
-        if (
-            ended.keeps_workers
-            and self._deployment.cluster.reuse_workers
-            and not workers.is_leaving
-        ):
-            self._scheduler.on_idle(key)
+            self._scheduler.on_left_to_grow(group_id)
+            return self._dismiss(group)
+        self._scheduler.cancel_growth(group_id)
+        if ended.keeps_workers and self._config.cluster.reuse_workers and not group.is_leaving:
+            self._scheduler.on_idle(group_id)
         else:
-            self._dismiss(workers)
+            self._dismiss(group)
         if interruption and (attempt.ended is None or ended.is_growth or _is_interrupted(ended)):
-            ended = Ended(Failed(interruption))
+            ended = AttemptResult(Failed(interruption))
         elif not isinstance(ended.outcome, Failed):
-            self._health.on_result(hosts_of(workers.slots))
+            self._health.on_result(hosts_of(group.slots))
         elif ended.suspects is not None:
             self._health.on_loss(ended.outcome.failure, ended.suspects)
         self._retire_bad_hosts()
@@ -269,18 +267,18 @@ class Driver:
             reason = "trials keep dying there, and succeed elsewhere"
             self._fleet.retire(self._scheduler.pool.slots_on(host), reason)
 
-    def _remove(self, key: int, workers: Workers) -> None:
+    def _remove(self, group_id: int, group: WorkerGroup) -> None:
         is_wanted = not (self._is_done or self._stop_signals.failure)
-        if is_wanted and not workers.was_ready and self._has_begun:
-            logger.warning(str(failed_start(workers)))
-            self._fleet.count_failed_start(workers)
-        elif is_wanted and not workers.was_ready:
-            self._trials.stop(failed_start(workers))
-        self._launched_at.pop(key, None)
-        self._fleet.remove(key, time.monotonic())
-        self._scheduler.on_gone(key)
+        if is_wanted and not group.was_ready and self._has_begun:
+            logger.warning(str(failed_start(group)))
+            self._fleet.count_failed_start(group)
+        elif is_wanted and not group.was_ready:
+            self._trials.stop(failed_start(group))
+        self._launched_at.pop(group_id, None)
+        self._fleet.remove(group_id, time.monotonic())
+        self._scheduler.on_gone(group_id)
         self._plan_at = 0.0
 
 
-def _is_interrupted(ended: Ended) -> bool:
+def _is_interrupted(ended: AttemptResult) -> bool:
     return isinstance(ended.outcome, Failed) and ended.outcome.failure.interrupted

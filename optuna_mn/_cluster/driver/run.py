@@ -9,7 +9,7 @@ import optuna
 
 from optuna_mn._cluster.command import Command
 from optuna_mn._cluster.command.workload import CommandWorkload
-from optuna_mn._cluster.driver.config import Deployment
+from optuna_mn._cluster.driver.config import ClusterConfig
 from optuna_mn._cluster.driver.loop import Driver
 from optuna_mn._cluster.driver.stopping import StopSignals
 from optuna_mn._cluster.driver.trials import Trials
@@ -32,7 +32,7 @@ class ClusterRun:
         self,
         study: optuna.Study,
         context: StudyContext,
-        deployment: Deployment,
+        config: ClusterConfig,
         work: Work,
         limits: Limits,
         make_study: protocol.MakeStudy,
@@ -40,16 +40,16 @@ class ClusterRun:
         assert context.store is not None and context.snapshot is not None
         self._store = store = context.store
         self._snapshot = context.snapshot
-        self._deployment = deployment
+        self._config = config
         self._limits = limits
         self._search = context.make_search(store, limits.total_trials, work.callbacks, None)
         self._catch = work.catch
         self._budget = Budget(limits, time.monotonic())
-        cluster, identity = deployment.cluster, Identity.of(store.study)
-        logs = Logs(deployment.log_dir / study_folder(identity.name))
+        cluster, identity = config.cluster, Identity.of(store.study)
+        logs = Logs(config.log_dir / study_folder(identity.name))
         self._workload: Workload
         if isinstance(work.objective, Command):
-            if deployment.grow_to is not None:
+            if config.grow_to is not None:
                 raise ValueError(
                     "A `Command` cannot grow, since it does not say when its checkpoint is saved. "
                     "Leave `grow_to` out."
@@ -85,12 +85,12 @@ class ClusterRun:
         self._budget.stop()
 
     def _drive(self, progress: Progress, signals: StopSignals) -> BaseException | None:
-        deployment, slots = self._deployment, sum(self._deployment.allocation.slots.values())
+        config, slots = self._config, sum(self._config.allocation.slots.values())
         trials = Trials(
             self._search, self._budget, progress, self._catch, slots, lambda: bool(signals.failure)
         )
         try:
-            Driver(deployment, self._workload, trials, self._limits.failure_timeout, signals).run()
+            Driver(config, self._workload, trials, self._limits.failure_timeout, signals).run()
         except BaseException as error:
             self._store.abandon_after(error, None)
             raise

@@ -13,7 +13,7 @@ MAX_WAITING = 4
 
 @dataclasses.dataclass(frozen=True)
 class Launch:
-    workers: int
+    group_id: int
     slots: Slots
 
 
@@ -21,13 +21,13 @@ class Launch:
 class Use:
     """Run a waiting trial on these idle workers, or for None a new trial."""
 
-    workers: int
+    group_id: int
     trial: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Dismiss:
-    workers: int
+    group_id: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,14 +100,14 @@ class Scheduler:
         """The waiting trials have been ended."""
         self._waiting.clear()
         self._starting = dict.fromkeys(self._starting)
-        for workers in list(self._growing):
-            self.cancel_growth(workers)
+        for group_id in list(self._growing):
+            self.cancel_growth(group_id)
 
     def decide(self, wanted: float) -> list[Decision]:
         """What to do, given that `wanted` more trials may start."""
-        for workers in list(self._idle):
-            if not self.pool.are_usable(self._slots[workers]):
-                self._dismiss(workers)
+        for group_id in list(self._idle):
+            if not self.pool.are_usable(self._slots[group_id]):
+                self._dismiss(group_id)
         is_open = self._serve_waiting()
         if is_open and self._size is not None:
             self._serve_new(self._size, wanted)
@@ -115,70 +115,73 @@ class Scheduler:
             self._look_ahead()
         if self._may_grow and wanted < 1:
             # Their slots are of more use to the trials that are left.
-            for workers in list(self._idle):
-                self._dismiss(workers)
+            for group_id in list(self._idle):
+                self._dismiss(group_id)
         decided, self._decided = self._decided, []
         return decided
 
-    def on_idle(self, workers: int) -> None:
+    def on_idle(self, group_id: int) -> None:
         """They have started, or have finished a trial and can run another."""
         self._has_started_any = True
-        self._busy.discard(workers)
-        self._idle[workers] = None
-        if request := self._starting.pop(workers, None):
+        self._busy.discard(group_id)
+        self._idle[group_id] = None
+        if request := self._starting.pop(group_id, None):
             self._waiting.insert(0, request)
 
-    def on_stopping(self, workers: int) -> None:
+    def on_stopping(self, group_id: int) -> None:
         """They take no more trials. Their slots stay theirs until they are gone."""
-        self._idle.pop(workers, None)
-        self._busy.discard(workers)
-        self._stopping.add(workers)
+        self._idle.pop(group_id, None)
+        self._busy.discard(group_id)
+        self._stopping.add(group_id)
 
-    def on_gone(self, workers: int) -> None:
-        self.on_stopping(workers)
-        self._stopping.remove(workers)
-        if request := self._starting.pop(workers, None):
+    def on_gone(self, group_id: int) -> None:
+        self.on_stopping(group_id)
+        self._stopping.remove(group_id)
+        if request := self._starting.pop(group_id, None):
             self._waiting.insert(0, request)
-        growth = self._growing.get(workers)
+        growth = self._growing.get(group_id)
         if growth and growth.has_left and self.pool.are_usable(growth.slots):
-            del self._growing[workers]
-            self.pool.give_back(_without(self._slots.pop(workers), growth.slots))
+            del self._growing[group_id]
+            self.pool.give_back(_without(self._slots.pop(group_id), growth.slots))
             return self._launch(growth.slots, growth.request)
         if growth and growth.has_left:
             self._waiting.insert(0, growth.request)
-        self.cancel_growth(workers)
-        self.pool.give_back(self._slots.pop(workers))
+        self.cancel_growth(group_id)
+        self.pool.give_back(self._slots.pop(group_id))
 
-    def larger_size(self, workers: int, most: int) -> int | None:
-        """The size to which the trial on `workers` could double now, leaving others their share."""
-        size = len(self._slots[workers])
-        if self._waiting or workers in self._growing or 2 * size > most:
+    def larger_size(self, group_id: int, most: int) -> int | None:
+        """The size to which this group's trial could double now, leaving others their share."""
+        size = len(self._slots[group_id])
+        if self._waiting or group_id in self._growing or 2 * size > most:
             return None
-        others = [len(self._slots[key]) for key in self._busy - {workers} - self._growing.keys()]
+        others = [
+            len(self._slots[group_id])
+            for group_id in self._busy - {group_id} - self._growing.keys()
+        ]
         trials = len(self._busy | self._growing.keys() | self._starting.keys())
         share = min(most, self.pool.usable_count // max(1, trials))
         spare = self.pool.free_count - sum(_doubled(other, share) - other for other in others)
         larger = _doubled(size, min(max(share, 2 * size), size + spare))
-        while larger > size and not self.pool.would_fit(larger, self._slots[workers]):
+        while larger > size and not self.pool.would_fit(larger, self._slots[group_id]):
             larger //= 2
         return larger if larger > size else None
 
-    def grow(self, workers: int, trial: int, size: int) -> None:
+    def grow(self, group_id: int, trial: int, size: int) -> None:
         """Set slots aside for a size that `larger_size` has just given."""
-        own = self._slots[workers]
+        own = self._slots[group_id]
         self.pool.give_back(own)
         slots = self.pool.take(size)
         assert slots is not None
         self.pool.remove(own)
-        self._growing[workers] = _Growth(_Request(trial, size, len(own)), slots)
+        self._growing[group_id] = _Growth(_Request(trial, size, len(own)), slots)
 
-    def on_left_to_grow(self, workers: int) -> None:
+    def on_left_to_grow(self, group_id: int) -> None:
         """The larger workers are launched once these are gone."""
-        self._growing[workers].has_left = True
+        self._growing[group_id].has_left = True
 
-    def cancel_growth(self, workers: int) -> None:
-        if growth := self._growing.pop(workers, None):
-            self.pool.give_back(_without(growth.slots, self._slots[workers]))
+    def cancel_growth(self, group_id: int) -> None:
+        if growth := self._growing.pop(group_id, None):
+            self.pool.give_back(_without(growth.slots, self._slots[group_id]))
 
     def _serve_waiting(self) -> bool:
         """Return whether later trials may have what is left."""
@@ -189,7 +192,11 @@ class Scheduler:
                 for earlier in passed_over:
                     earlier.overtaken_by += request.size
                 continue
-            held = [slot for key in (*self._idle, *self._stopping) for slot in self._slots[key]]
+            held = [
+                slot
+                for group_id in (*self._idle, *self._stopping)
+                for slot in self._slots[group_id]
+            ]
             if self.pool.would_fit(request.size, held):
                 self._make_room(request.size)
                 return False
@@ -199,7 +206,10 @@ class Scheduler:
         return True
 
     def _serve(self, request: _Request) -> bool:
-        same = next((key for key in self._idle if len(self._slots[key]) == request.size), None)
+        same = next(
+            (group_id for group_id in self._idle if len(self._slots[group_id]) == request.size),
+            None,
+        )
         if same is not None:
             self._use(same, request.trial)
         elif request.old_size:
@@ -215,19 +225,19 @@ class Scheduler:
 
     def _make_room(self, size: int) -> None:
         """Dismiss idle workers of other sizes, until a trial of this size will fit."""
-        held = [slot for workers in self._stopping for slot in self._slots[workers]]
-        for workers in list(self._idle):
+        held = [slot for group_id in self._stopping for slot in self._slots[group_id]]
+        for group_id in list(self._idle):
             if self.pool.would_fit(size, held):
                 break
-            held += self._slots[workers]
-            self._dismiss(workers)
+            held += self._slots[group_id]
+            self._dismiss(group_id)
 
     def _serve_new(self, size: int, wanted: float) -> None:
-        for workers in list(self._idle):
-            if wanted >= 1 and len(self._slots[workers]) != size:
-                self._dismiss(workers)
+        for group_id in list(self._idle):
+            if wanted >= 1 and len(self._slots[group_id]) != size:
+                self._dismiss(group_id)
             elif wanted >= 1:
-                self._use(workers, None)
+                self._use(group_id, None)
                 wanted -= 1
         wanted -= sum(request is None for request in self._starting.values())
         while wanted >= 1 and (slots := self.pool.take(size)):
@@ -243,18 +253,18 @@ class Scheduler:
             self._decided.append(Ask())
 
     def _launch(self, slots: Slots, request: _Request | None) -> None:
-        workers = next(self._ids)
-        self._slots[workers], self._starting[workers] = slots, request
-        self._decided.append(Launch(workers, slots))
+        group_id = next(self._ids)
+        self._slots[group_id], self._starting[group_id] = slots, request
+        self._decided.append(Launch(group_id, slots))
 
-    def _use(self, workers: int, trial: int | None) -> None:
-        self._idle.pop(workers, None)
-        self._busy.add(workers)
-        self._decided.append(Use(workers, trial))
+    def _use(self, group_id: int, trial: int | None) -> None:
+        self._idle.pop(group_id, None)
+        self._busy.add(group_id)
+        self._decided.append(Use(group_id, trial))
 
-    def _dismiss(self, workers: int) -> None:
-        self.on_stopping(workers)
-        self._decided.append(Dismiss(workers))
+    def _dismiss(self, group_id: int) -> None:
+        self.on_stopping(group_id)
+        self._decided.append(Dismiss(group_id))
 
 
 def _doubled(size: int, most: int) -> int:

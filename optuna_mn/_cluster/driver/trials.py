@@ -11,7 +11,7 @@ from typing import Any
 
 import optuna
 
-from optuna_mn._cluster.driver.attempt import Ended
+from optuna_mn._cluster.driver.attempt import AttemptResult
 from optuna_mn._cluster.driver.slots import Slots
 from optuna_mn._failure import Catch, Failure
 from optuna_mn._log import logger
@@ -27,7 +27,7 @@ DIED_ATTR = "optuna_mn:died"
 
 
 @dataclasses.dataclass
-class OpenTrial:
+class ScheduledTrial:
     """A trial that has started and not ended. It may be waiting for workers."""
 
     running: RunningTrial
@@ -50,7 +50,7 @@ class Trials:
         slots: int,
         is_interrupted: Callable[[], bool],
     ) -> None:
-        self.open: dict[int, OpenTrial] = {}
+        self.open: dict[int, ScheduledTrial] = {}
         self.error: BaseException | None = None
         """What ends the search, to be raised once the open trials have finished."""
         self._search = search
@@ -85,17 +85,17 @@ class Trials:
         except BaseException as error:
             self.stop(error)
 
-    def start(self) -> OpenTrial | None:
+    def start(self) -> ScheduledTrial | None:
         """Start a trial that is `wanted`, unless the search has been stopped since."""
         if self.may_start:
             with self._stopping_on_error():
-                trial = OpenTrial(self._search.begin())
+                trial = ScheduledTrial(self._search.begin())
                 self._budget.count_start()
                 self.open[trial.running.spec.number] = trial
                 return trial
         return None
 
-    def size(self, trial: OpenTrial, size_of: Callable[[Any], Any]) -> int | None:
+    def size(self, trial: ScheduledTrial, size_of: Callable[[Any], Any]) -> int | None:
         """Ask the user's function. Return None if that has ended the trial."""
         try:
             size = call_out(size_of, trial.running.trial)
@@ -108,7 +108,7 @@ class Trials:
             return None
         return int(size)
 
-    def place(self, trial: OpenTrial, slots: Slots) -> RunningTrial:
+    def place(self, trial: ScheduledTrial, slots: Slots) -> RunningTrial:
         """Record that the trial runs on `slots` from now on, and describe it as it now is."""
         real, spec = trial.running.trial, trial.running.spec
         trial.stretches.append(Stretch(slots, self._period, time.time()))
@@ -116,20 +116,20 @@ class Trials:
         trial.running = RunningTrial(real, answers.spec_of(real, spec.checkpoint_dir))
         return trial.running
 
-    def unplace(self, trial: OpenTrial) -> None:
+    def unplace(self, trial: ScheduledTrial) -> None:
         if trial.stretches and (last := trial.stretches[-1]).end is None:
             trial.stretches[-1] = dataclasses.replace(last, end=(now := time.time()))
             self._slot_seconds += len(last.slots) * (now - last.start)
 
-    def fail(self, trial: OpenTrial, error: BaseException, catch: Catch | None = None) -> None:
+    def fail(self, trial: ScheduledTrial, error: BaseException, catch: Catch | None = None) -> None:
         """End a trial with an error that was raised in the driver."""
         failure = Failure.of(error, None, catch=self._catch if catch is None else catch)
         is_pruned = isinstance(error, optuna.TrialPruned)
         if not (is_pruned or failure.caught):
             self.stop(error)
-        self.finish(trial, Ended(Pruned(str(error)) if is_pruned else Failed(failure)))
+        self.finish(trial, AttemptResult(Pruned(str(error)) if is_pruned else Failed(failure)))
 
-    def finish(self, trial: OpenTrial, ended: Ended, *, counts: bool = True) -> None:
+    def finish(self, trial: ScheduledTrial, ended: AttemptResult, *, counts: bool = True) -> None:
         """With `counts`, a failure counts towards those that may come in a row."""
         running, outcome = trial.running, ended.outcome
         del self.open[running.spec.number]

@@ -36,7 +36,7 @@ _CANNOT_RUN = 127
 
 
 def main() -> None:
-    workers, rank_variables, port, *addresses = sys.argv[1:]
+    group_id, rank_variables, port, *addresses = sys.argv[1:]
     key = bytes.fromhex(os.environ.pop(tcp.KEY_VARIABLE))
     rank = int(next(os.environ[name] for name in rank_variables.split(",") if name in os.environ))
     try:
@@ -52,8 +52,8 @@ def main() -> None:
         hostname = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
         cores, free_port = len(os.sched_getaffinity(0)), reserved.getsockname()[1]
         supervisor = Supervisor(driver, link.socket)
-        link.send(messages.LinkHello(int(workers), rank))
-        driver.send(messages.Hello(int(workers), rank, hostname, gpus.visible(), cores, free_port))
+        link.send(messages.LinkHello(int(group_id), rank))
+        driver.send(messages.Hello(int(group_id), rank, hostname, gpus.visible(), cores, free_port))
         supervisor.run()
 
 

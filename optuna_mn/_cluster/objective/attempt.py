@@ -8,8 +8,8 @@ import pickle
 import re
 import time
 
-from optuna_mn._cluster.driver.attempt import Attempt, Ended
-from optuna_mn._cluster.driver.group import SETTLE_SECONDS, State, Workers
+from optuna_mn._cluster.driver.attempt import Attempt, AttemptResult
+from optuna_mn._cluster.driver.group import SETTLE_SECONDS, State, WorkerGroup
 from optuna_mn._cluster.driver.slots import hosts_of
 from optuna_mn._cluster.wire import protocol
 from optuna_mn._failure import Failure
@@ -33,13 +33,13 @@ _GPU_ERROR = re.compile(r"AcceleratorError|CUDA(Runtime|Driver)Error|CUDA error|
 
 class ObjectiveAttempt(Attempt):
     def __init__(
-        self, running: RunningTrial, workers: Workers, store: TrialStore, limits: Limits
+        self, running: RunningTrial, group: WorkerGroup, store: TrialStore, limits: Limits
     ) -> None:
-        super().__init__(running, workers, limits)
+        super().__init__(running, group, limits)
         self._store = store
         self._first_cause: Outcome | None = None
         self._gave_up: Outcome | None = None
-        self._pulses: dict[int, float] = dict.fromkeys(range(len(workers.ranks)), self.began)
+        self._pulses: dict[int, float] = dict.fromkeys(range(len(group.ranks)), self.began)
         self._give_up_at = math.inf
         self._grows = False
 
@@ -47,15 +47,15 @@ class ObjectiveAttempt(Attempt):
         match message:
             case protocol.Request(pickled):
                 asked_at = time.monotonic() - waited
-                self.workers.tell(0, self._reply(pickled))
+                self.group.tell(0, self._reply(pickled))
                 self._quiet_since = time.monotonic()
                 self.began += self._quiet_since - asked_at
             # Dumping their stacks can wake frozen ranks, after the trial has been given up.
-            case protocol.TrialEnded() if self._timeout and self.workers.state is State.KILLING:
+            case protocol.TrialEnded() if self._timeout and self.group.state is State.KILLING:
                 pass
             case protocol.TrialEnded(outcome, stop_requested, differing_call):
                 self.stop_requested |= stop_requested
-                if not (self.workers.fate.signal and _is_interruption(outcome)):
+                if not (self.group.exits.signal and _is_interruption(outcome)):
                     keeps_workers = not (isinstance(outcome, Failed) and self._spoils(outcome))
                     self.ended = dataclasses.replace(
                         self._ended(outcome),
@@ -70,7 +70,7 @@ class ObjectiveAttempt(Attempt):
                 self._gave_up = self._gave_up or cause
                 # The rank whose death this one has noticed may take a moment to be reported.
                 delay = SETTLE_SECONDS * _is_connection_error(cause)
-                self.workers.kill(after=delay, dump_stacks=self._timeout is not None)
+                self.group.kill(after=delay, dump_stacks=self._timeout is not None)
             case protocol.StopSearch():
                 self.stop_requested = True
             case protocol.Pulse() if rank in self._pulses:
@@ -79,34 +79,34 @@ class ObjectiveAttempt(Attempt):
     def tick(self, now: float) -> None:
         super().tick(now)
         if now >= self._give_up_at:
-            self.workers.kill(dump_stacks=True)
+            self.group.kill(dump_stacks=True)
         if self._pulses and now - min(self._pulses.values()) > roll_call.LONG_WAIT:
             rank, self._pulses = min(self._pulses, key=self._pulses.__getitem__), {}
             logger.warning(
                 f"Trial {self.running.spec.number}: rank {rank} (host "
-                f"{self.workers.slots[rank].host}) has been silent for {roll_call.LONG_WAIT:g} s. "
+                f"{self.group.slots[rank].host}) has been silent for {roll_call.LONG_WAIT:g} s. "
                 "It is stopped or holds the GIL. `trial_timeout` or `stall_timeout` bounds that."
             )
 
-    def after_workers(self) -> Ended:
-        fate = self.workers.fate
+    def after_workers(self) -> AttemptResult:
+        exits = self.group.exits
         if self._first_cause and not self._is_timeout(self._first_cause):
             return self._ended(self._first_cause)
         if lost := self._lost_host():
             return lost
         if self._timeout:
             return self._timed_out()
-        if fate.signal:
-            return self._death(fate.signal[0], -fate.signal[1])
-        if fate.exits or self._gave_up is None:
+        if exits.signal:
+            return self._death(exits.signal[0], -exits.signal[1])
+        if exits.statuses or self._gave_up is None:
             # A launcher kills every supervisor after one rank's end, so a known status comes first.
-            rank = min(fate.exits, key=lambda rank: fate.exits[rank] is None, default=0)
-            return self._death(rank, fate.exits.get(rank))
+            rank = min(exits.statuses, key=lambda rank: exits.statuses[rank] is None, default=0)
+            return self._death(rank, exits.statuses.get(rank))
         return self._ended(self._gave_up)
 
     def _time_out(self, limit: str, now: float) -> None:
-        for rank in range(len(self.workers.ranks)):
-            self.workers.tell(rank, protocol.TimeOut(self.running.spec.number, limit))
+        for rank in range(len(self.group.ranks)):
+            self.group.tell(rank, protocol.TimeOut(self.running.spec.number, limit))
         self._give_up_at = now + self._limits.failure_timeout + TIME_TO_GIVE_UP
 
     def _reply(self, pickled: bytes) -> protocol.Reply:
@@ -129,8 +129,8 @@ class ObjectiveAttempt(Attempt):
 
     def _note_cause(self, outcome: Outcome) -> None:
         """A cause counts if it came before any process ended, and is no effect of such an end."""
-        fate = self.workers.fate
-        is_effect = fate.exits or fate.lost or _is_connection_error(outcome)
+        exits = self.group.exits
+        is_effect = exits.statuses or exits.lost or _is_connection_error(outcome)
         if not (self._first_cause or is_effect or _is_interruption(outcome)):
             self._first_cause = outcome
 
@@ -140,17 +140,17 @@ class ObjectiveAttempt(Attempt):
 
     def _spoils(self, failed: Failed) -> bool:
         """After any failure, a GPU's memory or its NCCL state may be beyond repair."""
-        return self.workers.has_gpus or bool(_GPU_ERROR.search(failed.failure.traceback))
+        return self.group.has_gpus or bool(_GPU_ERROR.search(failed.failure.traceback))
 
-    def _ended(self, outcome: Outcome) -> Ended:
+    def _ended(self, outcome: Outcome) -> AttemptResult:
         if not isinstance(outcome, Failed):
-            return Ended(outcome)
+            return AttemptResult(outcome)
         if self._grows and outcome.failure.type == LeavesToGrow.__name__:
-            return Ended(outcome, is_growth=True)
+            return AttemptResult(outcome, is_growth=True)
         if self._is_timeout(outcome):
             caught = dataclasses.replace(outcome.failure, caught=True)
-            return Ended(self._with_log(caught), suspects=hosts_of(self.workers.slots))
-        return Ended(self._with_log(outcome.failure))
+            return AttemptResult(self._with_log(caught), suspects=hosts_of(self.group.slots))
+        return AttemptResult(self._with_log(outcome.failure))
 
 
 def _is_interruption(outcome: Outcome) -> bool:

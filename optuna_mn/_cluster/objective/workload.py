@@ -8,7 +8,7 @@ import uuid
 import weakref
 
 from optuna_mn._cluster.driver.attempt import Attempt
-from optuna_mn._cluster.driver.group import Workers
+from optuna_mn._cluster.driver.group import WorkerGroup
 from optuna_mn._cluster.host import entry
 from optuna_mn._cluster.objective.attempt import ObjectiveAttempt
 from optuna_mn._cluster.sites import environment
@@ -28,36 +28,36 @@ class ObjectiveWorkload:
         self._load = tcp.encode(load)
         self._store = store
         self._limits = limits
-        self._publishers: weakref.WeakKeyDictionary[Workers, Publisher] = (
+        self._publishers: weakref.WeakKeyDictionary[WorkerGroup, Publisher] = (
             weakref.WeakKeyDictionary()
         )
 
-    def prepare(self, workers: Workers, envs: list[dict[str, str]]) -> None:
+    def prepare(self, group: WorkerGroup, envs: list[dict[str, str]]) -> None:
         def on_message(rank: int, message: object, waited: float) -> None:
             if isinstance(message, protocol.Ready):
-                workers.become_ready()
+                group.become_ready()
             elif isinstance(message, protocol.CannotLoad):
-                workers.cannot_start(f"Rank {rank} could not load:\n{message.traceback}")
+                group.cannot_start(f"Rank {rank} could not load:\n{message.traceback}")
 
-        workers.listener = on_message
+        group.listener = on_message
         argv, name = [sys.executable, entry.__file__, "worker"], uuid.uuid4().hex[:8]
         path = environment.import_path()
         starts = [
             messages.Start(argv, env | path, os.getcwd(), self._logs.of_start(name, rank), True)
             for rank, env in enumerate(envs)
         ]
-        workers.start(starts)
-        for rank in workers.ranks:
+        group.start(starts)
+        for rank in group.ranks:
             assert rank.link is not None
             rank.link.send_encoded(self._load)
-        self._publishers[workers] = Publisher(self._store.study)
+        self._publishers[group] = Publisher(self._store.study)
 
-    def begin(self, workers: Workers, running: RunningTrial) -> Attempt:
-        for index, rank in enumerate(workers.ranks):
+    def begin(self, group: WorkerGroup, running: RunningTrial) -> Attempt:
+        for index, rank in enumerate(group.ranks):
             rank.log = self._logs.of_trial(running.spec.number, index)
-        workers.tell(0, Announcement(running.spec, self._publishers[workers].changes()))
-        return ObjectiveAttempt(running, workers, self._store, self._limits)
+        group.tell(0, Announcement(running.spec, self._publishers[group].changes()))
+        return ObjectiveAttempt(running, group, self._store, self._limits)
 
-    def dismiss(self, workers: Workers) -> None:
-        workers.tell(0, protocol.Dismissal())
-        workers.await_exits(_TIME_TO_EXIT)
+    def dismiss(self, group: WorkerGroup) -> None:
+        group.tell(0, protocol.Dismissal())
+        group.await_exits(_TIME_TO_EXIT)

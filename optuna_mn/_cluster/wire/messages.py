@@ -19,7 +19,7 @@ LINK_VARIABLE = "OPTUNA_MN_LINK"
 class Hello:
     """The first message on a supervisor's own connection."""
 
-    workers: int
+    group_id: int
     rank: int
     hostname: str
     gpus: list[str]
@@ -31,7 +31,7 @@ class Hello:
 class LinkHello:
     """The first message on a second connection, which the supervisor hands to its child."""
 
-    workers: int
+    group_id: int
     rank: int
 
 
