@@ -16,6 +16,7 @@ from optuna_mn._failure import Catch
 
 Objective = Callable[[Any, Any], Any]
 Callback = Callable[[optuna.Study, FrozenTrial], None]
+NO_TRIAL_CALL = "made no trial call"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,16 +39,19 @@ class Limits:
         given = [(name, seconds) for name, seconds in limits if seconds is not None]
         return min(given, key=lambda limit: limit[1], default=None)
 
-    def passed_limit(self, began: float, quiet_since: float | None, now: float) -> str | None:
+    def passed_limit(
+        self, began: float, quiet_since: float | None, now: float, silence: str = NO_TRIAL_CALL
+    ) -> str | None:
         """Which limit a trial has passed, worded to follow its number.
 
         `quiet_since` is when its last trial call was answered, or None during one.
+        `silence` says what the trial has done since then.
         """
         whole, stall = self.trial_timeout, self.stall_timeout
         if whole is not None and now - began >= whole:
             return f"outlasted trial_timeout={whole:g} s"
         if stall is not None and quiet_since is not None and now - quiet_since >= stall:
-            return f"made no trial call for stall_timeout={stall:g} s"
+            return f"{silence} for stall_timeout={stall:g} s"
         return None
 
     def check(self) -> Limits:

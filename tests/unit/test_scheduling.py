@@ -1,18 +1,19 @@
 """The driver's decisions about slots and hosts, with no process and no clock."""
 
 import random
-import socket
 from unittest import mock
 
 import optuna
 import pytest
+from harness.scheduling import Scheduling
 
 from optuna_mn import Cluster
 from optuna_mn._cluster.driver import growth
-from optuna_mn._cluster.driver.group import State, WorkerGroup
+from optuna_mn._cluster.driver.group import WorkerGroup
 from optuna_mn._cluster.driver.health import Health
-from optuna_mn._cluster.driver.scheduler import Ask, Dismiss, Launch, Refuse, Scheduler, Use
+from optuna_mn._cluster.driver.scheduler import Ask, Dismiss, Launch, Refuse, Use
 from optuna_mn._cluster.driver.slots import Slot, SlotPool
+from optuna_mn._cluster.driver.states import Gone, Starting
 from optuna_mn._cluster.sites import choice, environment, slurm
 from optuna_mn._cluster.sites.allocation import Host
 from optuna_mn._cluster.wire import messages
@@ -36,7 +37,7 @@ def test_a_trial_takes_few_hosts_in_equal_shares_and_leaves_whole_ones():
 
 
 def test_workers_are_started_for_the_trials_that_are_wanted_and_then_used_again():
-    scheduler = Scheduler(SlotPool({"a": 2, "b": 2, "c": 2}), 2)
+    scheduler = Scheduling(SlotPool({"a": 2, "b": 2, "c": 2}), 2)
 
     assert [(d.group_id, shown(d.slots)) for d in scheduler.decide(2)] == [
         (0, "a0 a1"),
@@ -57,7 +58,7 @@ class Simulation:
 
     def __init__(self, rng, hosts, size, trials):
         self.rng, self.size, self.trials_left = rng, size, trials
-        self.scheduler = Scheduler(SlotPool(hosts), size, may_grow=True)
+        self.scheduler = Scheduling(SlotPool(hosts), size, may_grow=True)
         self.all_slots = sum(hosts.values())
         self.hosts, self.lost = list(hosts), set()
         self.slots, self.held, self.events, self.running = {}, set(), {}, {}
@@ -79,22 +80,22 @@ class Simulation:
 
     def carry_out(self, decision):
         match decision:
-            case Launch(workers, slots):
+            case Launch(group_id, slots):
                 shares = {sum(s.host == host for s in slots) for host in {s.host for s in slots}}
                 assert len(shares) == 1
                 assert len(set(slots)) == len(slots) and self.held.isdisjoint(slots)
                 assert self.lost.isdisjoint(slot.host for slot in slots)
                 self.held |= set(slots)
-                self.slots[workers], self.events[workers] = slots, "start"
-            case Use(workers, trial):
-                assert workers not in self.events
+                self.slots[group_id], self.events[group_id] = slots, "start"
+            case Use(group_id, trial):
+                assert group_id not in self.events
                 trial = trial or self.start()
                 wait = self.slots_given - self.waiting_since.pop(trial, self.slots_given)
                 self.longest_wait = max(self.longest_wait, wait)
-                self.slots_given += len(self.slots[workers])
-                self.running[workers], self.events[workers] = trial, "step"
-            case Dismiss(workers):
-                self.events[workers] = "go"
+                self.slots_given += len(self.slots[group_id])
+                self.running[group_id], self.events[group_id] = trial, "step"
+            case Dismiss(group_id):
+                self.events[group_id] = "go"
             case Ask():
                 size = self.rng.choice([1, 1, 2, 3, 8, 8, 16, self.all_slots // 4, 5000])
                 self.waiting_since[trial := self.start()] = self.slots_given
@@ -102,28 +103,26 @@ class Simulation:
             case Refuse(trial, _):
                 self.ended.append(trial)
 
-    def happen(self, workers):
-        scheduler, event, luck = self.scheduler, self.events.pop(workers), self.rng.random()
+    def happen(self, group_id):
+        scheduler, event, luck = self.scheduler, self.events.pop(group_id), self.rng.random()
         if luck < 0.01 and len(self.lost) < len(self.hosts) // 3:
-            self.lost.add(host := self.slots[workers][0].host)
+            self.lost.add(host := self.slots[group_id][0].host)
             scheduler.pool.retire(scheduler.pool.slots_on(host))
         if event == "go" or luck < 0.05:
-            self.ended += [self.running.pop(workers)] if workers in self.running else []
-            self.held -= set(self.slots.pop(workers))
-            scheduler.on_gone(workers)
+            self.ended += [self.running.pop(group_id)] if group_id in self.running else []
+            self.held -= set(self.slots.pop(group_id))
+            self.carry_out(scheduler.on_gone(group_id))
         elif (
             event == "step"
             and not self.trials_left
-            and (size := scheduler.larger_size(workers, 64))
+            and (size := scheduler.larger_size(group_id, 64))
         ):
-            assert size in [len(self.slots[workers]) << n for n in range(1, 7)] and size <= 64
-            scheduler.grow(workers, self.running.pop(workers), size)
-            scheduler.on_left_to_grow(workers)
-            scheduler.on_stopping(workers)
-            self.events[workers], self.growths = "go", self.growths + 1
+            assert size in [len(self.slots[group_id]) << n for n in range(1, 7)] and size <= 64
+            scheduler.leave_to_grow(group_id, self.running.pop(group_id), size)
+            self.events[group_id], self.growths = "go", self.growths + 1
         else:
-            self.ended += [self.running.pop(workers)] if event == "step" else []
-            scheduler.on_idle(workers)
+            self.ended += [self.running.pop(group_id)] if event == "step" else []
+            scheduler.on_idle(group_id)
 
 
 def test_no_slot_is_held_twice_no_trial_starves_and_every_trial_ends():
@@ -144,7 +143,7 @@ def test_no_slot_is_held_twice_no_trial_starves_and_every_trial_ends():
 
 
 def test_smaller_trials_fill_gaps_but_not_for_ever():
-    scheduler = Scheduler(SlotPool({"a": 2}), None)
+    scheduler = Scheduling(SlotPool({"a": 2}), None)
     scheduler.enqueue(0, 1)
     [launch] = scheduler.decide(0)
     scheduler.on_idle(launch.group_id)
@@ -168,13 +167,12 @@ def test_smaller_trials_fill_gaps_but_not_for_ever():
     ("trials", "sizes"), [(1, [8]), (2, [4, 4]), (3, [2, 2, 2]), (5, [2, 2, 2])]
 )
 def test_the_last_trials_share_the_free_slots(trials, sizes):
-    scheduler, grown = Scheduler(SlotPool({"a": 4, "b": 4}), 1, may_grow=True), []
+    scheduler, grown = Scheduling(SlotPool({"a": 4, "b": 4}), 1, may_grow=True), []
     for launch in scheduler.decide(trials):
         scheduler.on_idle(launch.group_id)
     for use in scheduler.decide(trials):
         if size := scheduler.larger_size(use.group_id, 8):
-            scheduler.grow(use.group_id, use.group_id, size)
-            scheduler.on_left_to_grow(use.group_id)
+            scheduler.leave_to_grow(use.group_id, use.group_id, size)
             scheduler.on_gone(use.group_id)
             grown.append(size)
 
@@ -195,27 +193,39 @@ def test_growth_is_weighed_against_the_steps_that_other_trials_went_on_for():
     assert [growth.pays_off(10, 1, larger, restart_seconds=5) for larger in (2, 4)] == [False, True]
 
 
-def test_workers_are_gone_only_when_their_processes_are_or_after_a_minute():
-    with (
-        socket.create_server(("127.0.0.1", 0)) as server,
-        socket.create_connection(server.getsockname()) as tcp,
-    ):
-        for dies, seconds in [(True, 30), (False, 61)]:
-            workers, peer = (
-                WorkerGroup((Slot("a", 0),), mock.Mock(), 300, 30),
-                mock.Mock(socket=tcp),
-            )
-            workers.attach(peer, Hello(0, 0, "a", [], 1, 0))
-            workers.kill()
-            workers.advance(0)
-            workers.receive(0, peer, messages.Killing("log", ""), 0)
-            waited = 0
-            while workers.state is not State.GONE:
-                if (waited := waited + 1) == 30 and dies:
-                    workers.receive(0, peer, messages.Gone(), 0)
-                workers.advance(1)
+def being_killed(**peer):
+    """A group of one rank, its supervisor's connection, and its launcher."""
+    launcher, peer = mock.Mock(), mock.Mock(silent_for=lambda: 0, **peer)
+    slots, limits = (Slot("a", 0),), {"patience": 300, "grace": 30}
+    group = WorkerGroup(0, slots, Starting(0), launcher, on_event=mock.Mock(), **limits)
+    group.attach(peer, Hello(0, 0, "a", [], 1, 0))
+    group.kill()
+    group.advance(0)
+    return group, peer, launcher
 
-            assert (waited, workers.exits.survivors) == (seconds, not dies)
+
+@pytest.mark.parametrize(("dies", "seconds"), [(True, 30), (False, 61)])
+def test_workers_are_gone_only_when_their_processes_are_or_after_a_minute(dies, seconds):
+    group, peer, _ = being_killed()
+    group.receive(0, peer, messages.Killing("log", ""), 0)
+    waited = 0
+    while not isinstance(group.state, Gone):
+        if (waited := waited + 1) == 30 and dies:
+            group.receive(0, peer, messages.Gone(), 0)
+        group.advance(1)
+
+    assert (waited, group.state.has_survivors) == (seconds, not dies)
+
+
+@pytest.mark.parametrize(("is_open", "step"), [(True, 1), (False, 0.1)])
+def test_a_supervisor_that_does_not_answer_is_left_to_its_launcher(is_open, step):
+    group, _, launcher = being_killed(is_open=is_open)
+    calls = []
+    for _ in range(4):
+        group.advance(step)
+        calls.append([call[0] for call in launcher.method_calls])
+
+    assert calls == [[], ["terminate"], ["terminate"], ["terminate", "kill"]]
 
 
 def lose(health, count, host="a"):

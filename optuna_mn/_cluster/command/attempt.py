@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import signal
-import time
 from collections.abc import Callable
 
 from optuna_mn._cluster.command.metrics import Metric
-from optuna_mn._cluster.driver.attempt import Attempt, AttemptResult, describe_exit
-from optuna_mn._cluster.driver.group import WorkerGroup
-from optuna_mn._cluster.driver.slots import hosts_of
+from optuna_mn._cluster.driver import states
+from optuna_mn._cluster.driver.attempt import Assignment, BaseAttempt, describe_exit
+from optuna_mn._cluster.driver.results import AttemptResult, CommandFailed, Finished
 from optuna_mn._cluster.wire import messages
 from optuna_mn._failure import Catch, Failure
 from optuna_mn._log import logger
 from optuna_mn._options import Limits
 from optuna_mn._outcome import Completed, Failed, Outcome, Pruned
-from optuna_mn._search.search import RunningTrial
 from optuna_mn._trial_spec import TrialCall
 from optuna_mn.exceptions import TrialTimeoutError
 
@@ -27,106 +25,98 @@ class MetricNotFoundError(ValueError):
     """A command exited without having printed its metric."""
 
 
-class CommandAttempt(Attempt):
+class CommandAttempt(BaseAttempt):
     """`is_first(topic)` tells whether no other trial of the search has logged that topic."""
+
+    ranks_exit_alone = True
+    _SILENCE = "printed nothing"
 
     def __init__(
         self,
-        running: RunningTrial,
-        group: WorkerGroup,
+        assignment: Assignment,
         limits: Limits,
         catch: Catch,
         watch: messages.Watch,
         is_first: Callable[[str], bool],
     ) -> None:
-        super().__init__(running, group, limits)
+        super().__init__(assignment, limits)
         self._catch = catch
         self._watch = watch
         self._is_first = is_first
         self._reports = 0
         self._output: messages.Output | None = None
-        self._first_cause: Outcome | None = None
-        """Why the driver has stopped the command, other than for a timeout."""
 
     def on_message(self, rank: int, message: object, waited: float) -> None:
         match message:
             case messages.Printed():
-                self._quiet_since = time.monotonic()
+                self._quiet_since = self._clock()
             case messages.Reports(reports):
-                self.has_news = True
+                self._group.notify(states.Reported())
                 self._report(reports)
             case messages.Output():
                 self._output = message
-            case messages.Exited(status) if status != 0 and not self.group.is_leaving:
-                self.group.kill()
+            case messages.Exited(status) if status != 0 and not self._group.is_leaving:
+                self._group.kill()
 
-    def after_workers(self) -> AttemptResult:
-        exits = self.group.exits
-        if self._first_cause:
-            self._explain()
-            return AttemptResult(self._first_cause)
-        if lost := self._lost_host():
-            return lost
-        if self._timeout:
-            what = self._timeout.replace("made no trial call", "printed nothing")
-            error = TrialTimeoutError(
-                f"trial {self.running.spec.number} {what}. Raise it if the work is just slow."
-            )
-            return AttemptResult(self._with_output(error), suspects=hosts_of(self.group.slots))
-        if exits.signal:
-            # Whatever the command then exited with, its training was cut short.
-            return self._death(exits.signal[0], -exits.signal[1])
-        # A launcher kills every supervisor after one rank's end, so a known status comes first.
+    def _result_of_cause(self, cause: Outcome) -> AttemptResult:
+        self._explain()
+        return Finished(cause)
+
+    def _timeout_failure(self, limit: str) -> Failure:
+        message = f"trial {self.number} {limit}. Raise it if the work is just slow."
+        return self._with_output(TrialTimeoutError(message))
+
+    def _result_of_exits(self) -> AttemptResult:
+        exits = self._group.exits
         failed = [rank for rank, status in exits.statuses.items() if status != 0]
-        failed += [rank for rank in range(len(self.group.ranks)) if rank not in exits.statuses]
+        failed += [rank for rank in range(len(self._group.ranks)) if rank not in exits.statuses]
         if failed or self._output is None:
-            rank = min(failed, key=lambda rank: exits.statuses.get(rank) is None, default=0)
+            rank = exits.culprit_among(failed)
             return self._exit_of(rank, exits.statuses.get(rank) or None)
         return self._result(self._output)
 
     def _time_out(self, limit: str, now: float) -> None:
-        self.group.signal(signal.SIGTERM)
+        self._group.signal(signal.SIGTERM)
 
     def _report(self, reports: list[tuple[int, float]]) -> None:
-        exits = self.group.exits
+        exits = self._group.exits
         # Once the command has been signalled, it may print the metric of half an epoch.
         if exits.signal:
             return
-        has_failed = any(status != 0 for status in exits.statuses.values())
         try:
             for step, value in reports:
                 self._reports += 1
-                self.running.answer(TrialCall("report", (value, step)))
-                if not has_failed and self.running.answer(TrialCall("should_prune")).result:
+                self._running.answer(TrialCall("report", (value, step)))
+                if not exits.has_failure and self._running.answer(TrialCall("should_prune")).result:
                     self._first_cause = Pruned(f"Its metric was {value:g} at step {step}.")
                     break
         except BaseException as error:
             self._first_cause = Failed(Failure.of(error, None, catch=self._catch))
         if self._first_cause:
-            self.group.signal(signal.SIGTERM)
+            self._group.signal(signal.SIGTERM)
 
     def _exit_of(self, rank: int, status: int | None) -> AttemptResult:
         if status is None or status < 0:
             return self._death(rank, status)
-        failure = self._lost(rank, f"{describe_exit(status)}.", with_log=True).failure
-        not_retried = Failed(dataclasses.replace(failure, interrupted=False))
-        return AttemptResult(not_retried, suspects=[self.group.slots[rank].host])
+        failure = self._lost(rank, f"{describe_exit(status)}.", with_log=True)
+        not_retried = dataclasses.replace(failure, interrupted=False)
+        return CommandFailed(not_retried, self._group.slots[rank].host)
 
     def _result(self, output: messages.Output) -> AttemptResult:
         pairs = zip(self._watch.metrics, output.last, strict=True)
         if missing := [_quote(metric) for metric, reading in pairs if reading is None]:
             error = MetricNotFoundError(
-                f"the first rank of trial {self.running.spec.number} exited without printing "
+                f"the first rank of trial {self.number} exited without printing "
                 f"{' or '.join(missing)} with a number. {_advice(output.names)}"
             )
-            return AttemptResult(self._with_output(error), suspects=[])
+            return CommandFailed(self._with_output(error), None)
         self._explain()
         values = [reading.value for reading in output.last if reading]
-        return AttemptResult(Completed(values if len(values) > 1 else values[0]))
+        return Finished(Completed(values if len(values) > 1 else values[0]))
 
     def _explain(self) -> None:
         """Say, once in a search, what the user would otherwise not see."""
-        output, watch, number = self._output, self._watch, self.running.spec.number
+        output, watch, number = self._output, self._watch, self.number
         if output is None or None in output.last:
             return
         if not self._first_cause and self._is_first("line"):
@@ -146,13 +136,12 @@ class CommandAttempt(Attempt):
                 "not be pruned. Name a coarser step, such as the epoch."
             )
 
-    def _with_output(self, error: Exception) -> Failed:
-        first = self.group.ranks[0]
+    def _with_output(self, error: Exception) -> Failure:
+        first = self._group.ranks[0]
         tail = first.last_words.tail if first.last_words else ""
         ending = f"ends:\n{tail}" if tail else "is empty."
-        error = type(error)(f"{error} The first rank's log, {first.log}, {ending}")
-        failure = Failure.of(error, 0, catch=(Exception,))
-        return Failed(dataclasses.replace(failure, host=self.group.slots[0].host))
+        whole = type(error)(f"{error} The first rank's log, {first.log}, {ending}")
+        return self._on_first_rank(whole)
 
 
 def _quote(metric: Metric) -> str:

@@ -11,8 +11,10 @@ import optuna
 from optuna_mn._cluster.command import Command
 from optuna_mn._cluster.command.arguments import to_argv
 from optuna_mn._cluster.command.attempt import MOST_REPORTS, CommandAttempt
-from optuna_mn._cluster.driver.attempt import Attempt, AttemptResult
+from optuna_mn._cluster.driver import states
+from optuna_mn._cluster.driver.attempt import Assignment
 from optuna_mn._cluster.driver.group import WorkerGroup
+from optuna_mn._cluster.driver.results import Finished
 from optuna_mn._cluster.host.logs import Logs
 from optuna_mn._cluster.wire import messages
 from optuna_mn._comm import placement_of
@@ -56,15 +58,14 @@ class CommandWorkload:
 
     def prepare(self, group: WorkerGroup, envs: Envs) -> None:
         self._envs[group] = _as_under_torchrun(envs) if self._framework == "torch" else envs
-        group.become_ready()
+        group.notify(states.BecameReady())
 
-    def begin(self, group: WorkerGroup, running: RunningTrial) -> Attempt:
+    def begin(self, assignment: Assignment) -> CommandAttempt | Finished:
+        group, running = assignment.group, assignment.running
         try:
             argv = to_argv(call_out(self._command.arguments, self._trial(running)))
         except optuna.TrialPruned as pruned:
-            attempt = self._attempt(group, running)
-            attempt.ended = AttemptResult(Pruned(str(pruned)), keeps_workers=True)
-            return attempt
+            return Finished(Pruned(str(pruned)))
         metrics, step = self._command.metrics, self._command.step
         # A retry may resume, and its count of reports would then start in the middle of training.
         is_retry = HISTORY_ATTR in running.spec.facts["system_attrs"]
@@ -77,9 +78,8 @@ class CommandWorkload:
             log = group.ranks[rank].log = self._logs.of_trial(running.spec.number, rank)
             own = watch if rank == 0 else None
             starts.append(messages.StartCommand(argv, env, os.getcwd(), log, False, own, every))
-        group.start(starts)
-        group.let_ranks_exit()
-        return self._attempt(group, running, watch)
+        group.start_ranks(starts)
+        return CommandAttempt(assignment, self._limits, self._catch, watch, self._is_first)
 
     def dismiss(self, group: WorkerGroup) -> None:
         group.kill()
@@ -91,12 +91,6 @@ class CommandWorkload:
             running.spec, placement, alone, None, None, answer, running.trial, self._study
         )
         return MultiNodeTrial(context)  # type: ignore[arg-type]
-
-    def _attempt(
-        self, group: WorkerGroup, running: RunningTrial, watch: messages.Watch | None = None
-    ) -> Attempt:
-        watch = watch or messages.Watch((), None, 0)
-        return CommandAttempt(running, group, self._limits, self._catch, watch, self._is_first)
 
     def _is_first(self, topic: str) -> bool:
         is_first = topic not in self._said

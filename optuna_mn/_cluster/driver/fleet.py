@@ -1,22 +1,22 @@
-"""All of a driver's workers: starting them, routing their messages, and giving their slots back."""
+"""All of a driver's worker groups: starting them, routing their messages, and removing them."""
 
 from __future__ import annotations
 
 import collections
-import sys
 from collections.abc import Iterable
 
+from optuna_mn._cluster.driver import states
 from optuna_mn._cluster.driver.attempt import describe_exit
+from optuna_mn._cluster.driver.backend import Backend
 from optuna_mn._cluster.driver.config import ClusterConfig
-from optuna_mn._cluster.driver.group import State, WorkerGroup
+from optuna_mn._cluster.driver.group import WorkerGroup
 from optuna_mn._cluster.driver.launcher_process import LauncherProcess
 from optuna_mn._cluster.driver.scheduler import Launch
 from optuna_mn._cluster.driver.slots import Slot, SlotPool, hosts_of
 from optuna_mn._cluster.driver.workload import Workload
-from optuna_mn._cluster.host import entry, gpus
 from optuna_mn._cluster.sites import environment
-from optuna_mn._cluster.wire import messages, tcp
-from optuna_mn._cluster.wire.listener import Closed, Listener, Peer
+from optuna_mn._cluster.wire import messages
+from optuna_mn._cluster.wire.listener import Closed, Peer
 from optuna_mn._log import logger
 from optuna_mn.exceptions import WorkerLostError
 
@@ -28,17 +28,22 @@ _TIME_TO_EXIT = 1.0
 
 class Fleet:
     def __init__(
-        self, config: ClusterConfig, pool: SlotPool, workload: Workload, failure_timeout: float
+        self,
+        config: ClusterConfig,
+        backend: Backend,
+        pool: SlotPool,
+        workload: Workload,
+        failure_timeout: float,
     ) -> None:
         self.groups: dict[int, WorkerGroup] = {}
+        self.events: collections.deque[tuple[WorkerGroup, states.Event]] = collections.deque()
+        """What the groups have told the driver, in order, and it has yet to act on."""
         self._config = config
+        self._backend = backend
         self._pool = pool
         self._workload = workload
         self._grace = failure_timeout + _TIME_TO_EXIT
-        self._addresses = environment.driver_addresses(config.allocation)
-        address = environment.LOOPBACK if self._addresses == [environment.LOOPBACK] else ""
-        self._listener = Listener(address, 2 * pool.free_count)
-        self._owners: dict[Peer, tuple[int, int]] = {}
+        self._owners: dict[Peer, tuple[WorkerGroup, int]] = {}
         self._failed_starts: collections.Counter[Slot] = collections.Counter()
         self._exiting: dict[LauncherProcess, float] = {}
 
@@ -47,39 +52,26 @@ class Fleet:
         return not (self.groups or self._exiting)
 
     def launch(self, launch: Launch) -> None:
-        launcher = self._config.launcher
-        argv = [sys.executable, entry.__file__, "supervisor", str(launch.group_id)]
-        argv += [",".join(launcher.rank_variables), str(self._listener.port), *self._addresses]
-        env = environment.for_launcher() | {tcp.KEY_VARIABLE: self._listener.key.hex()}
-        launcher_process = LauncherProcess(launcher.command_lines(launch.slots, argv), env)
+        launcher_process = self._backend.launch(launch.group_id, launch.slots)
         self.groups[launch.group_id] = WorkerGroup(
-            launch.slots, launcher_process, launcher.patience, self._grace
+            launch.group_id,
+            launch.slots,
+            states.Starting(self._backend.now(), launch.request),
+            launcher_process,
+            patience=self._config.launcher.patience,
+            grace=self._grace,
+            on_event=lambda group, event: self.events.append((group, event)),
         )
 
-    def poll(self, seconds: float) -> list[tuple[Peer, object]]:
-        return self._listener.poll(seconds)
-
-    def deliver(self, peer: Peer, message: object, waited: float) -> int | None:
-        """Hand a message to its workers, and return their id."""
+    def deliver(self, peer: Peer, message: object, waited: float) -> WorkerGroup | None:
+        """Hand a message to its group, and return that group."""
         if isinstance(message, messages.Hello | messages.LinkHello):
-            if message.group_id not in self.groups:
-                peer.close()
-                return None
-            self._owners[peer] = (message.group_id, message.rank)
-            self.groups[message.group_id].attach(peer, message)
-            return message.group_id
+            return self._attach(peer, message)
         if peer not in self._owners:
             return None
-        group_id, rank = (
-            self._owners.pop(peer) if isinstance(message, Closed) else self._owners[peer]
-        )
-        self.groups[group_id].receive(rank, peer, message, waited)
-        return group_id
-
-    def advance(self, group: WorkerGroup, seconds: float) -> None:
-        if group.state is State.CONNECTING and group.is_connected and not group.is_leaving:
-            self._prepare(group)
-        group.advance(seconds)
+        group, rank = self._owners.pop(peer) if isinstance(message, Closed) else self._owners[peer]
+        group.receive(rank, peer, message, waited)
+        return group
 
     def reap(self, now: float) -> None:
         """A launcher exits after its supervisors, unless it is waiting for a lost host."""
@@ -90,17 +82,18 @@ class Fleet:
             elif now > deadline:
                 launcher_process.terminate()
 
-    def remove(self, group_id: int, now: float) -> None:
-        """Forget workers that are gone, and retire the slots that they have shown to be bad."""
-        group = self.groups.pop(group_id)
+    def remove(self, group: WorkerGroup) -> None:
+        """Forget a group that is gone, and retire the slots that it has shown to be bad."""
+        assert isinstance(group.state, states.Gone)
+        del self.groups[group.id]
         group.hang_up()
         for rank in group.ranks:
             for peer in filter(None, (rank.supervisor, rank.link)):
                 self._owners.pop(peer, None)
-        self._exiting[group.launcher_process] = now + _TIME_FOR_LAUNCHER
+        self._exiting[group.launcher_process] = self._backend.now() + _TIME_FOR_LAUNCHER
         for host in hosts_of(group.slots[rank] for rank in group.exits.lost):
             self.retire(self._pool.slots_on(host), "the host has stopped answering")
-        if group.exits.survivors:
+        if group.state.has_survivors:
             self.retire(group.slots, "their processes have outlasted SIGKILL")
         if group.was_ready:
             for slot in group.slots:
@@ -121,14 +114,23 @@ class Fleet:
             logger.warning(f"{len(usable)} slot(s) on {hosts} are no longer used: {reason}.")
 
     def close(self) -> None:
-        """Hang up, which makes any supervisor that is left kill its rank."""
-        self._listener.close()
+        self._backend.close()
         for launcher_process in [
             *(group.launcher_process for group in self.groups.values()),
             *self._exiting,
         ]:
             launcher_process.terminate()
             launcher_process.close()
+
+    def _attach(self, peer: Peer, hello: messages.Hello | messages.LinkHello) -> WorkerGroup | None:
+        if (group := self.groups.get(hello.group_id)) is None:
+            peer.close()
+            return None
+        self._owners[peer] = (group, hello.rank)
+        group.attach(peer, hello)
+        if isinstance(group.state, states.Connecting) and group.is_connected:
+            self._prepare(group)
+        return group
 
     def _prepare(self, group: WorkerGroup) -> None:
         config, first = self._config, group.ranks[0].supervisor
@@ -141,12 +143,11 @@ class Fleet:
             )
         except ValueError as error:
             return group.cannot_start(str(error))
-        group.has_gpus = any(env.get(gpus.VISIBLE) for env in envs)
         self._workload.prepare(group, envs)
 
 
 def failed_start(group: WorkerGroup) -> WorkerLostError:
-    """Why workers that are gone never became ready."""
+    """Why a group that is gone never became ready."""
     exits, outputs = group.exits, [group.launcher_process.output()]
     if exits.problem:
         cause = exits.problem

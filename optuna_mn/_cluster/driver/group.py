@@ -1,32 +1,37 @@
-"""The driver's view of one small job: its supervisors, and how its processes came to end."""
+"""The processes of one trial as the driver sees them, from their launch until they are gone."""
 
 from __future__ import annotations
 
 import dataclasses
-import enum
 import math
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
+from optuna_mn._cluster.driver import states
 from optuna_mn._cluster.driver.launcher_process import LauncherProcess
 from optuna_mn._cluster.driver.slots import Slots
-from optuna_mn._cluster.wire import messages, tcp
+from optuna_mn._cluster.driver.states import (
+    Busy,
+    Connecting,
+    Gone,
+    Idle,
+    Killing,
+    KillStage,
+    Leaving,
+    Loading,
+    Running,
+    Starting,
+)
+from optuna_mn._cluster.wire import messages, protocol
 from optuna_mn._cluster.wire.listener import Closed, Peer
 
 # When a whole allocation is signalled, the driver may be the last to hear of it.
 SETTLE_SECONDS = 2.0
 TIME_TO_LOAD = 900.0
 TIME_TO_DIE = 60.0
-_TIME_TO_ANSWER = 2.0
-
-
-class State(enum.Enum):
-    CONNECTING = enum.auto()
-    LOADING = enum.auto()
-    READY = enum.auto()
-    """They are idle, or running a trial."""
-    KILLING = enum.auto()
-    GONE = enum.auto()
+# The seconds after the order to kill at which each stage ends: if a supervisor has not answered,
+# and if its connection has closed, so that it never will.
+_STAGE_ENDS = {KillStage.SUPERVISORS_ASKED: (2.0, 0.2), KillStage.LAUNCHER_TERMINATED: (4.0, 0.4)}
 
 
 @dataclasses.dataclass
@@ -52,68 +57,101 @@ class Exits:
     """The first rank to get Ctrl-C or SIGTERM, and which of them."""
     problem: str | None = None
     """Why they could not start."""
-    survivors: bool = False
-    """Some process has outlasted SIGKILL."""
+    settled_at: float = -math.inf
+    """Until this time, the driver may yet get the signal that has ended these processes."""
 
+    @property
+    def has_failure(self) -> bool:
+        return any(status != 0 for status in self.statuses.values())
 
-def ignore(rank: int, message: object, waited: float) -> None:
-    """The listener of workers that have no trial."""
+    def culprit_among(self, ranks: Iterable[int]) -> int:
+        """A launcher kills every supervisor after one rank's end, so a known status comes first."""
+        return min(ranks, key=lambda rank: self.statuses.get(rank) is None, default=0)
 
 
 class WorkerGroup:
-    """It keeps its own deadlines, on a clock that only `advance` moves.
+    """It has one `state`, which only its own methods change.
 
-    Whatever is not about the processes themselves goes to `listener`, as do their exits. It also
-    gets the longest time for which the message can have waited for the driver.
+    Its deadlines are on a clock that only `advance` moves, so that the time which the driver
+    spends in a callback is not held against the workers.
+
+    Args:
+        patience: The seconds that the supervisors get to connect.
+        grace: The seconds that the ranks get to exit after a signal.
+        on_event: Queues an event for the driver.
     """
 
     def __init__(
-        self, slots: Slots, launcher_process: LauncherProcess, patience: float, grace: float
+        self,
+        group_id: int,
+        slots: Slots,
+        task: Starting,
+        launcher_process: LauncherProcess,
+        *,
+        patience: float,
+        grace: float,
+        on_event: Callable[[WorkerGroup, states.Event], None],
     ) -> None:
+        self.id = group_id
         self.slots = slots
+        self.state: states.State = Connecting(task)
         self.launcher_process = launcher_process
-        self.state = State.CONNECTING
         self.ranks = [Rank() for _ in slots]
         self.exits = Exits()
-        self.was_ready = False
-        self.is_leaving = False
-        """They take no more trials."""
-        self.has_gpus = False
-        self.listener: Callable[[int, object, float], None] = ignore
         self._patience = patience
         self._grace = grace
-        self._now = self._since = 0.0
-        self._kill_at = math.inf
-        self._settled_at = -math.inf
-        self._awaits_all_exits = False
-        self._dump_stacks = False
-        self._escalations = [launcher_process.terminate, launcher_process.kill]
+        self._on_event = on_event
+        self._now = 0.0
 
     @property
     def is_connected(self) -> bool:
         return all(rank.hello and rank.link for rank in self.ranks)
 
-    def attach(self, peer: Peer, hello: messages.Hello | messages.LinkHello) -> None:
-        rank = self.ranks[hello.rank]
-        if isinstance(hello, messages.LinkHello):
-            rank.link = peer
-        else:
-            rank.supervisor, rank.hello = peer, hello
-            tcp.give_up_after(peer.socket, messages.DRIVER_PATIENCE)
-        if self.state is not State.CONNECTING:
-            peer.close()
+    @property
+    def is_leaving(self) -> bool:
+        """Whether it takes no more trials."""
+        return isinstance(self.state, (Leaving, Killing, Gone))
 
-    def start(self, starts: list[messages.Start]) -> None:
-        """Start each rank's process."""
+    @property
+    def was_ready(self) -> bool:
+        return not isinstance(self.state.task, Starting)
+
+    @property
+    def attempt(self) -> states.Attempt | None:
+        task = self.state.task
+        return task.attempt if isinstance(task, Running) else None
+
+    def notify(self, event: states.Event) -> None:
+        self._on_event(self, event)
+
+    # What the driver and the workloads order.
+
+    def start_ranks(self, starts: list[messages.Start]) -> None:
+        """Have each supervisor start its rank's process."""
         for rank, start in zip(self.ranks, starts, strict=True):
             assert rank.supervisor is not None
             rank.supervisor.send(start)
-        if self.state is State.CONNECTING:
-            self.state, self._since = State.LOADING, self._now
+        if isinstance(self.state, Connecting):
+            self.state = Loading(self.state.task, self._now)
 
-    def become_ready(self) -> None:
-        if self.state in (State.CONNECTING, State.LOADING):
-            self.state, self.was_ready = State.READY, True
+    def run(self, task: Running) -> None:
+        """Begin an attempt, or note that the running one is to grow."""
+        if isinstance(self.state, (Leaving, Killing, Gone)):
+            self.state = dataclasses.replace(self.state, task=task)
+        else:
+            self.state = Busy(task)
+
+    def finish_task(self, now: float) -> None:
+        """The group has started, or its attempt is over. It is idle unless it is leaving."""
+        if isinstance(self.state, (Leaving, Killing, Gone)):
+            self.state = dataclasses.replace(self.state, task=None)
+        else:
+            self.state = Idle(now)
+
+    def leave_to_grow(self, growth: states.Growing) -> None:
+        """The attempt is over, and the group has been dismissed."""
+        assert isinstance(self.state, (Leaving, Killing, Gone))
+        self.state = dataclasses.replace(self.state, task=growth)
 
     def tell(self, rank: int, message: object) -> None:
         """Send a message to a rank's own process."""
@@ -122,116 +160,147 @@ class WorkerGroup:
 
     def signal(self, signum: int) -> None:
         """Pass a signal to every rank, and kill them once their handlers have had their time."""
-        self.exits.signal, self._settled_at = self.exits.signal or (0, signum), -math.inf
+        self.exits.signal, self.exits.settled_at = self.exits.signal or (0, signum), -math.inf
         for rank in self.ranks:
             if rank.supervisor:
                 rank.supervisor.send(messages.Signal(signum))
         self.await_exits(self._grace)
 
-    def let_ranks_exit(self) -> None:
-        """From now on, one rank's exit does not end the others."""
-        self._awaits_all_exits = True
-
     def await_exits(self, seconds: float) -> None:
         """Give every rank this long to exit by itself, even if another has exited."""
-        self.let_ranks_exit()
         self.kill(after=seconds)
+        if isinstance(self.state, Leaving):
+            self.state = dataclasses.replace(self.state, awaits_all_exits=True)
 
     def kill(self, *, after: float = 0.0, dump_stacks: bool = False) -> None:
-        self.is_leaving = True
-        if self._now + after < self._kill_at:
-            self._kill_at, self._dump_stacks = self._now + after, dump_stacks
+        """The earliest of such orders counts. `advance` carries it out."""
+        state, kill_at = self.state, self._now + after
+        if not self.is_leaving:
+            self.state = Leaving(state.task, kill_at, dump_stacks)
+        elif isinstance(state, Leaving) and kill_at < state.kill_at:
+            self.state = dataclasses.replace(state, kill_at=kill_at, dump_stacks=dump_stacks)
 
     def cannot_start(self, problem: str) -> None:
         self.exits.problem = self.exits.problem or problem
         self.kill()
-
-    def receive(self, index: int, peer: Peer, message: object, waited: float) -> None:
-        rank = self.ranks[index]
-        match message:
-            case messages.Signalled(signum, reached):
-                self._on_signal(index if reached is None else reached, signum)
-            case messages.Exited(status):
-                self._on_exit(index, status)
-                self.listener(index, message, waited)
-            case messages.Killing():
-                rank.last_words = message
-            case messages.Gone():
-                rank.is_gone = True
-            case Closed(host_lost=True) if peer is rank.supervisor:
-                # Its supervisor has less patience, and has killed the rank by self._now.
-                rank.is_gone = True
-                self.exits.lost.append(index)
-                self.kill()
-            case Closed() if peer is rank.supervisor and self.state is not State.KILLING:
-                self._settled_at = max(self._settled_at, self._now + SETTLE_SECONDS / 2)
-                self._on_exit(index, None)
-                self.kill()
-            case Closed():
-                pass
-            case _:
-                self.listener(index, message, waited)
-
-    def advance(self, seconds: float) -> None:
-        self._now += seconds
-        if self.state is State.CONNECTING and not self.is_leaving:
-            if self.launcher_process.any_has_exited:
-                self.cannot_start("The launcher exited.")
-            elif self._now - self._since > self._patience and not self.is_connected:
-                self.cannot_start(f"Not all had connected after {self._patience:g} s.")
-        elif self.state is State.LOADING and self._now - self._since > TIME_TO_LOAD:
-            self.cannot_start(f"They were not ready after {TIME_TO_LOAD:g} s.")
-        if self._now >= self._kill_at and self.state not in (State.KILLING, State.GONE):
-            self._kill()
-        if self.state is State.KILLING:
-            self._await_deaths()
 
     def hang_up(self) -> None:
         for peer in (peer for rank in self.ranks for peer in (rank.supervisor, rank.link)):
             if peer:
                 peer.close()
 
+    # What the processes say.
+
+    def attach(self, peer: Peer, hello: messages.Hello | messages.LinkHello) -> None:
+        rank = self.ranks[hello.rank]
+        if isinstance(hello, messages.LinkHello):
+            rank.link = peer
+        else:
+            rank.supervisor, rank.hello = peer, hello
+            peer.give_up_after(messages.DRIVER_PATIENCE)
+        if not isinstance(self.state, (Connecting, Leaving)):
+            peer.close()
+
+    def receive(self, index: int, peer: Peer, message: object, waited: float) -> None:
+        """Whatever is not about the processes goes to the attempt, as do their exits."""
+        rank, is_killing = self.ranks[index], isinstance(self.state, Killing)
+        match message:
+            case protocol.Ready() if not is_killing:
+                self.notify(states.BecameReady())
+            case protocol.CannotLoad(traceback):
+                self.cannot_start(f"Rank {index} could not load:\n{traceback}")
+            case messages.Signalled(signum, reached):
+                self._on_signal(index if reached is None else reached, signum)
+            case messages.Killing():
+                rank.last_words = message
+            case messages.Gone():
+                rank.is_gone = True
+            case Closed(host_lost=True) if peer is rank.supervisor:
+                # Its supervisor has less patience, and has killed the rank by now.
+                rank.is_gone = True
+                self.exits.lost.append(index)
+                self.kill()
+            case Closed() if peer is rank.supervisor and not is_killing:
+                self.exits.settled_at = max(self.exits.settled_at, self._now + SETTLE_SECONDS / 2)
+                self._on_exit(index, None)
+                self.kill()
+            case Closed():
+                pass
+            case _:
+                if isinstance(message, messages.Exited):
+                    self._on_exit(index, message.status)
+                if attempt := self.attempt:
+                    attempt.on_message(index, message, waited)
+
     def _on_signal(self, rank: int, signum: int) -> None:
         # A launcher may answer one rank's death by signalling the others.
-        has_failed = any(status != 0 for status in self.exits.statuses.values())
-        if self.exits.signal is None and not has_failed and self.state is not State.KILLING:
-            self.exits.signal, self._settled_at = (rank, signum), self._now + SETTLE_SECONDS
+        if not (self.exits.signal or self.exits.has_failure or isinstance(self.state, Killing)):
+            self.exits.signal, self.exits.settled_at = (rank, signum), self._now + SETTLE_SECONDS
             self.await_exits(self._grace)
 
     def _on_exit(self, rank: int, status: int | None) -> None:
         if status in (-signal.SIGINT, -signal.SIGTERM):
             self._on_signal(rank, -(status or 0))
         self.exits.statuses.setdefault(rank, status)
-        if len(self.exits.statuses) == len(self.ranks) or not self._awaits_all_exits:
+        others_go_on = isinstance(self.state, Leaving) and self.state.awaits_all_exits
+        others_go_on |= self.attempt is not None and self.attempt.ranks_exit_alone
+        if len(self.exits.statuses) == len(self.ranks) or not others_go_on:
             self.kill()
 
-    def _kill(self) -> None:
-        self.state, self._since = State.KILLING, self._now
-        for rank in self.ranks:
-            if rank.supervisor:
-                rank.supervisor.send(messages.Kill(rank.log, self._dump_stacks))
+    # What time does.
 
-    def _await_deaths(self) -> None:
-        waited = self._now - self._since
+    def advance(self, seconds: float) -> None:
+        """Move the group's clock, and act on the deadlines that have passed."""
+        self._now += seconds
+        match self.state:
+            case Connecting() if self.launcher_process.any_has_exited:
+                self.cannot_start("The launcher exited.")
+            case Connecting() if self._now > self._patience and not self.is_connected:
+                self.cannot_start(f"Not all had connected after {self._patience:g} s.")
+            case Loading(since=since) if self._now - since > TIME_TO_LOAD:
+                self.cannot_start(f"They were not ready after {TIME_TO_LOAD:g} s.")
+        if isinstance(self.state, Leaving) and self._now >= self.state.kill_at:
+            for rank in self.ranks:
+                if rank.supervisor:
+                    rank.supervisor.send(messages.Kill(rank.log, self.state.dump_stacks))
+            self.state = Killing(self.state.task, self._now)
+        if isinstance(self.state, Killing):
+            self.state = self._await_deaths(self.state)
+            if isinstance(self.state, Gone):
+                self.notify(states.Vanished())
+
+    def _await_deaths(self, state: Killing) -> Killing | Gone:
+        waited = self._now - state.since
         for index, rank in enumerate(self.ranks):
             peer = None if rank.is_gone else rank.supervisor
-            if peer and peer.is_open and tcp.silent_for(peer.socket) >= messages.DRIVER_PATIENCE:
+            if peer and peer.is_open and peer.silent_for() >= messages.DRIVER_PATIENCE:
                 self.receive(index, peer, Closed(host_lost=True), 0.0)
-        # A supervisor that never came, has vanished or is frozen is left to its launcher.
+        stage = self._escalate(state.stage, waited)
+        are_gone = all(_is_gone(rank, stage) for rank in self.ranks)
+        if are_gone and self._now >= self.exits.settled_at:
+            return Gone(state.task)
+        if waited > TIME_TO_DIE:
+            return Gone(state.task, has_survivors=True)
+        return dataclasses.replace(state, stage=stage)
+
+    def _escalate(self, stage: KillStage, waited: float) -> KillStage:
+        """A supervisor that never came, has vanished or is frozen is left to its launcher."""
         unanswered = [rank for rank in self.ranks if not (rank.last_words or rank.is_gone)]
-        is_overdue = waited >= _TIME_TO_ANSWER * (3 - len(self._escalations))
+        if not unanswered or stage is KillStage.LAUNCHER_KILLED:
+            return stage
         has_vanished = any(not (rank.supervisor and rank.supervisor.is_open) for rank in unanswered)
         others_are_gone = all(rank.is_gone for rank in self.ranks if rank.last_words)
-        is_early = has_vanished and others_are_gone and waited >= 0.2 * (3 - len(self._escalations))
-        if unanswered and self._escalations and (is_overdue or is_early):
-            self._escalations.pop(0)()
-        if all(map(self._is_gone, self.ranks)) and self._now >= self._settled_at:
-            self.state = State.GONE
-        elif waited > TIME_TO_DIE:
-            self.state, self.exits.survivors = State.GONE, True
+        usual_end, early_end = _STAGE_ENDS[stage]
+        if waited < (early_end if has_vanished and others_are_gone else usual_end):
+            return stage
+        if stage is KillStage.SUPERVISORS_ASKED:
+            self.launcher_process.terminate()
+            return KillStage.LAUNCHER_TERMINATED
+        self.launcher_process.kill()
+        return KillStage.LAUNCHER_KILLED
 
-    def _is_gone(self, rank: Rank) -> bool:
-        if rank.is_gone:
-            return True
-        is_connected = any(peer and peer.is_open for peer in (rank.supervisor, rank.link))
-        return not is_connected and (rank.last_words is not None or not self._escalations)
+
+def _is_gone(rank: Rank, stage: KillStage) -> bool:
+    is_connected = any(peer and peer.is_open for peer in (rank.supervisor, rank.link))
+    was_killed = rank.last_words is not None or stage is KillStage.LAUNCHER_KILLED
+    return rank.is_gone or (was_killed and not is_connected)

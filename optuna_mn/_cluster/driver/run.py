@@ -9,6 +9,7 @@ import optuna
 
 from optuna_mn._cluster.command import Command
 from optuna_mn._cluster.command.workload import CommandWorkload
+from optuna_mn._cluster.driver.backend import Backend
 from optuna_mn._cluster.driver.config import ClusterConfig
 from optuna_mn._cluster.driver.loop import Driver
 from optuna_mn._cluster.driver.stopping import StopSignals
@@ -87,10 +88,17 @@ class ClusterRun:
     def _drive(self, progress: Progress, signals: StopSignals) -> BaseException | None:
         config, slots = self._config, sum(self._config.allocation.slots.values())
         trials = Trials(
-            self._search, self._budget, progress, self._catch, slots, lambda: bool(signals.failure)
+            self._search,
+            self._budget,
+            progress,
+            self._catch,
+            slots,
+            lambda: bool(signals.failure),
+            time.monotonic,
         )
+        timeout = self._limits.failure_timeout
         try:
-            Driver(config, self._workload, trials, self._limits.failure_timeout, signals).run()
+            Driver(config, Backend(config), self._workload, trials, timeout, signals).run()
         except BaseException as error:
             self._store.abandon_after(error, None)
             raise

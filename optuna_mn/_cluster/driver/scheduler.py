@@ -1,11 +1,14 @@
-"""Deciding which workers to start, use and dismiss. It does nothing itself, and needs no clock."""
+"""Deciding which worker groups to start, use and dismiss. It needs no process and no clock."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
+from collections.abc import Mapping
 
-from optuna_mn._cluster.driver.slots import SlotPool, Slots
+from optuna_mn._cluster.driver.group import WorkerGroup
+from optuna_mn._cluster.driver.slots import Slot, SlotPool, Slots
+from optuna_mn._cluster.driver.states import Busy, Growing, Idle, Running, SlotRequest, Starting
 
 # Each waiting trial was sampled without the results that come in meanwhile, so few should wait.
 MAX_WAITING = 4
@@ -15,11 +18,12 @@ MAX_WAITING = 4
 class Launch:
     group_id: int
     slots: Slots
+    request: SlotRequest | None = dataclasses.field(default=None, compare=False)
 
 
 @dataclasses.dataclass(frozen=True)
 class Use:
-    """Run a waiting trial on these idle workers, or for None a new trial."""
+    """Run a waiting trial on this idle group, or for None a new trial."""
 
     group_id: int
     trial: int | None = None
@@ -46,225 +50,198 @@ class Refuse:
 Decision = Launch | Use | Dismiss | Ask | Refuse
 
 
-@dataclasses.dataclass(eq=False)
-class _Request:
-    trial: int
-    size: int
-    old_size: int | None = None
-    """A grown trial goes on at this size, if its larger workers do not come."""
-    overtaken_by: int = 0
-    """How many slots have gone to later trials while this one waited."""
-
-
 @dataclasses.dataclass
-class _Growth:
-    request: _Request
-    slots: Slots
-    has_left: bool = False
+class _Plan:
+    """The decisions of one call of `decide`, and the groups as those decisions will leave them."""
+
+    idle: list[WorkerGroup]
+    """The group that has been idle longest comes first."""
+    soon_free: list[Slot]
+    """The slots of the groups that are leaving, and have no trial to finish."""
+    starting_for_new: int
+    """How many groups are starting, with no trial waiting for them."""
+    decisions: list[Decision] = dataclasses.field(default_factory=list)
+
+    @classmethod
+    def of(cls, groups: Mapping[int, WorkerGroup]) -> _Plan:
+        idle, soon_free, starting_for_new = {}, list[Slot](), 0
+        for group in groups.values():
+            state = group.state
+            if isinstance(state, Busy):
+                continue
+            if isinstance(state, Idle):
+                idle[group] = state.since
+            elif group.is_leaving and group.attempt is None:
+                soon_free += group.slots
+            if isinstance(state.task, Starting) and state.task.request is None:
+                starting_for_new += 1
+        return cls(sorted(idle, key=idle.__getitem__), soon_free, starting_for_new)
+
+    def use(self, group: WorkerGroup, trial: int | None) -> None:
+        self.idle.remove(group)
+        self.decisions.append(Use(group.id, trial))
+
+    def dismiss(self, group: WorkerGroup) -> None:
+        self.idle.remove(group)
+        self.soon_free += group.slots
+        self.decisions.append(Dismiss(group.id))
 
 
 class Scheduler:
-    """Keeps track of which workers hold which slots, and of the trials that wait for some.
+    """Gives out the slots, and queues the trials that wait for some. It only reads `groups`.
 
-    With one `size` for all trials, workers come first and their trial second, so that workers which
-    cannot start use up no trial. With None, each trial brings its size. Smaller trials then fill
-    the gaps, until they have overtaken a waiting trial by as many slots as there are.
+    With one `size` for all trials, a group is started first and its trial second, so that workers
+    which cannot start use up no trial. With None, each trial brings its size. Small trials may then
+    start ahead of a large one that is waiting, but not for ever. Once they have used as many slots
+    as the cluster has, the large one goes next.
     """
 
-    def __init__(self, pool: SlotPool, size: int | None, *, may_grow: bool = False) -> None:
+    def __init__(
+        self,
+        pool: SlotPool,
+        groups: Mapping[int, WorkerGroup],
+        size: int | None,
+        *,
+        may_grow: bool = False,
+    ) -> None:
         self.pool = pool
+        self._groups = groups
         self._size = size
         self._may_grow = may_grow
         self._all_slots = pool.free_count
         self._ids = itertools.count()
-        self._slots: dict[int, Slots] = {}
-        self._starting: dict[int, _Request | None] = {}
-        self._idle: dict[int, None] = {}
-        self._busy: set[int] = set()
-        self._stopping: set[int] = set()
-        self._waiting: list[_Request] = []
-        self._growing: dict[int, _Growth] = {}
-        self._decided: list[Decision] = []
+        self._waiting: list[SlotRequest] = []
         self._has_started_any = False
 
     @property
     def has_room(self) -> bool:
         """Whether a new trial, or one that waits, might get slots now."""
-        has_work = bool(self._decided or self._idle or self._waiting)
-        return has_work or self.pool.free_count >= (1 if self._may_grow else self._size or 1)
+        if self._waiting or self.pool.free_count >= (1 if self._may_grow else self._size or 1):
+            return True
+        return any(isinstance(group.state, Idle) for group in self._groups.values())
 
     def enqueue(self, trial: int, size: int) -> None:
-        self._waiting.append(_Request(trial, size))
-
-    def forget_waiting(self) -> None:
-        """The waiting trials have been ended."""
-        self._waiting.clear()
-        self._starting = dict.fromkeys(self._starting)
-        for group_id in list(self._growing):
-            self.cancel_growth(group_id)
+        self._waiting.append(SlotRequest(trial, size))
 
     def decide(self, wanted: float) -> list[Decision]:
-        """What to do, given that `wanted` more trials may start."""
-        for group_id in list(self._idle):
-            if not self.pool.are_usable(self._slots[group_id]):
-                self._dismiss(group_id)
-        is_open = self._serve_waiting()
+        """What to do if `wanted` more trials may start. Carry it all out before asking again."""
+        plan = _Plan.of(self._groups)
+        self._has_started_any |= bool(plan.idle)
+        for group in list(plan.idle):
+            if not self.pool.are_usable(group.slots):
+                plan.dismiss(group)
+        is_open = self._serve_waiting(plan)
         if is_open and self._size is not None:
-            self._serve_new(self._size, wanted)
+            self._serve_new(plan, self._size, wanted)
         elif is_open and wanted >= 1:
-            self._look_ahead()
+            self._look_ahead(plan)
         if self._may_grow and wanted < 1:
             # Their slots are of more use to the trials that are left.
-            for group_id in list(self._idle):
-                self._dismiss(group_id)
-        decided, self._decided = self._decided, []
-        return decided
+            for group in list(plan.idle):
+                plan.dismiss(group)
+        return plan.decisions
 
-    def on_idle(self, group_id: int) -> None:
-        """They have started, or have finished a trial and can run another."""
-        self._has_started_any = True
-        self._busy.discard(group_id)
-        self._idle[group_id] = None
-        if request := self._starting.pop(group_id, None):
-            self._waiting.insert(0, request)
+    def settle(self, group: WorkerGroup) -> None:
+        """Call this before a group's task is dropped, to take back what the task holds."""
+        match group.state.task:
+            case Starting(request=SlotRequest() as request):
+                self._waiting.insert(0, request)
+            case Growing() as growth:
+                self._waiting.insert(0, growth.request)
+                self.pool.give_back(_without(growth.slots, group.slots))
+            case Running(growth=Growing() as growth):
+                self.pool.give_back(_without(growth.slots, group.slots))
 
-    def on_stopping(self, group_id: int) -> None:
-        """They take no more trials. Their slots stay theirs until they are gone."""
-        self._idle.pop(group_id, None)
-        self._busy.discard(group_id)
-        self._stopping.add(group_id)
+    def release(self, group: WorkerGroup) -> Launch | None:
+        """Take back the slots of a group that is gone. Return its trial's larger group, if any."""
+        task = group.state.task
+        if isinstance(task, Growing) and self.pool.are_usable(task.slots):
+            self.pool.give_back(_without(group.slots, task.slots))
+            return Launch(next(self._ids), task.slots, task.request)
+        self.settle(group)
+        self.pool.give_back(group.slots)
+        return None
 
-    def on_gone(self, group_id: int) -> None:
-        self.on_stopping(group_id)
-        self._stopping.remove(group_id)
-        if request := self._starting.pop(group_id, None):
-            self._waiting.insert(0, request)
-        growth = self._growing.get(group_id)
-        if growth and growth.has_left and self.pool.are_usable(growth.slots):
-            del self._growing[group_id]
-            self.pool.give_back(_without(self._slots.pop(group_id), growth.slots))
-            return self._launch(growth.slots, growth.request)
-        if growth and growth.has_left:
-            self._waiting.insert(0, growth.request)
-        self.cancel_growth(group_id)
-        self.pool.give_back(self._slots.pop(group_id))
-
-    def larger_size(self, group_id: int, most: int) -> int | None:
+    def larger_size(self, group: WorkerGroup, most: int) -> int | None:
         """The size to which this group's trial could double now, leaving others their share."""
-        size = len(self._slots[group_id])
-        if self._waiting or group_id in self._growing or 2 * size > most:
+        size = len(group.slots)
+        if self._waiting or not _could_grow(group) or 2 * size > most:
             return None
-        others = [
-            len(self._slots[group_id])
-            for group_id in self._busy - {group_id} - self._growing.keys()
-        ]
-        trials = len(self._busy | self._growing.keys() | self._starting.keys())
-        share = min(most, self.pool.usable_count // max(1, trials))
+        with_tasks = [each for each in self._groups.values() if each.state.task]
+        others = [len(each.slots) for each in with_tasks if each is not group and _could_grow(each)]
+        share = min(most, self.pool.usable_count // max(1, len(with_tasks)))
         spare = self.pool.free_count - sum(_doubled(other, share) - other for other in others)
         larger = _doubled(size, min(max(share, 2 * size), size + spare))
-        while larger > size and not self.pool.would_fit(larger, self._slots[group_id]):
+        while larger > size and not self.pool.would_fit(larger, group.slots):
             larger //= 2
         return larger if larger > size else None
 
-    def grow(self, group_id: int, trial: int, size: int) -> None:
+    def reserve(self, group: WorkerGroup, trial: int, size: int) -> Growing:
         """Set slots aside for a size that `larger_size` has just given."""
-        own = self._slots[group_id]
-        self.pool.give_back(own)
+        self.pool.give_back(group.slots)
         slots = self.pool.take(size)
         assert slots is not None
-        self.pool.remove(own)
-        self._growing[group_id] = _Growth(_Request(trial, size, len(own)), slots)
+        self.pool.remove(group.slots)
+        return Growing(SlotRequest(trial, size, len(group.slots)), slots)
 
-    def on_left_to_grow(self, group_id: int) -> None:
-        """The larger workers are launched once these are gone."""
-        self._growing[group_id].has_left = True
-
-    def cancel_growth(self, group_id: int) -> None:
-        if growth := self._growing.pop(group_id, None):
-            self.pool.give_back(_without(growth.slots, self._slots[group_id]))
-
-    def _serve_waiting(self) -> bool:
+    def _serve_waiting(self, plan: _Plan) -> bool:
         """Return whether later trials may have what is left."""
-        passed_over: list[_Request] = []
+        passed_over: list[SlotRequest] = []
         for request in self._waiting[:]:
-            if self._serve(request):
+            if self._serve(plan, request):
                 self._waiting.remove(request)
                 for earlier in passed_over:
                     earlier.overtaken_by += request.size
                 continue
-            held = [
-                slot
-                for group_id in (*self._idle, *self._stopping)
-                for slot in self._slots[group_id]
-            ]
+            held = plan.soon_free + [slot for group in plan.idle for slot in group.slots]
             if self.pool.would_fit(request.size, held):
-                self._make_room(request.size)
+                # Idle groups of other sizes make room, and this trial goes next.
+                while plan.idle and not self.pool.would_fit(request.size, plan.soon_free):
+                    plan.dismiss(plan.idle[0])
                 return False
             if request.overtaken_by >= self._all_slots:
                 return False
             passed_over.append(request)
         return True
 
-    def _serve(self, request: _Request) -> bool:
-        same = next(
-            (group_id for group_id in self._idle if len(self._slots[group_id]) == request.size),
-            None,
-        )
-        if same is not None:
-            self._use(same, request.trial)
+    def _serve(self, plan: _Plan, request: SlotRequest) -> bool:
+        if same := next((group for group in plan.idle if len(group.slots) == request.size), None):
+            plan.use(same, request.trial)
         elif request.old_size:
             request.size, request.old_size = request.old_size, None
-            return self._serve(request)
+            return self._serve(plan, request)
         elif slots := self.pool.take(request.size):
-            self._launch(slots, request)
+            plan.decisions.append(Launch(next(self._ids), slots, request))
         elif not self.pool.could_fit(request.size):
-            self._decided.append(Refuse(request.trial, request.size))
+            plan.decisions.append(Refuse(request.trial, request.size))
         else:
             return False
         return True
 
-    def _make_room(self, size: int) -> None:
-        """Dismiss idle workers of other sizes, until a trial of this size will fit."""
-        held = [slot for group_id in self._stopping for slot in self._slots[group_id]]
-        for group_id in list(self._idle):
-            if self.pool.would_fit(size, held):
-                break
-            held += self._slots[group_id]
-            self._dismiss(group_id)
-
-    def _serve_new(self, size: int, wanted: float) -> None:
-        for group_id in list(self._idle):
-            if wanted >= 1 and len(self._slots[group_id]) != size:
-                self._dismiss(group_id)
-            elif wanted >= 1:
-                self._use(group_id, None)
+    def _serve_new(self, plan: _Plan, size: int, wanted: float) -> None:
+        while plan.idle and wanted >= 1:
+            if len((group := plan.idle[0]).slots) == size:
+                plan.use(group, None)
                 wanted -= 1
-        wanted -= sum(request is None for request in self._starting.values())
+            else:
+                plan.dismiss(group)
+        wanted -= plan.starting_for_new
         while wanted >= 1 and (slots := self.pool.take(size)):
-            self._launch(slots, None)
+            plan.decisions.append(Launch(next(self._ids), slots))
             wanted -= 1
 
-    def _look_ahead(self) -> None:
+    def _look_ahead(self, plan: _Plan) -> None:
         if not self._has_started_any:
             # One rank shows that workers can start at all, before any trial depends on it.
-            if not self._slots and (slots := self.pool.take(1)):
-                self._launch(slots, None)
-        elif len(self._waiting) < MAX_WAITING and (self._idle or self.pool.free_count):
-            self._decided.append(Ask())
+            if not (self._groups or plan.decisions) and (slots := self.pool.take(1)):
+                plan.decisions.append(Launch(next(self._ids), slots))
+        elif len(self._waiting) < MAX_WAITING and (plan.idle or self.pool.free_count):
+            plan.decisions.append(Ask())
 
-    def _launch(self, slots: Slots, request: _Request | None) -> None:
-        group_id = next(self._ids)
-        self._slots[group_id], self._starting[group_id] = slots, request
-        self._decided.append(Launch(group_id, slots))
 
-    def _use(self, group_id: int, trial: int | None) -> None:
-        self._idle.pop(group_id, None)
-        self._busy.add(group_id)
-        self._decided.append(Use(group_id, trial))
-
-    def _dismiss(self, group_id: int) -> None:
-        self.on_stopping(group_id)
-        self._decided.append(Dismiss(group_id))
+def _could_grow(group: WorkerGroup) -> bool:
+    task = group.state.task
+    return isinstance(task, Running) and task.growth is None
 
 
 def _doubled(size: int, most: int) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 
 import optuna
 
-from optuna_mn._cluster.driver.attempt import AttemptResult
+from optuna_mn._cluster.driver.results import Died, Finished, Loss, TimedOut
 from optuna_mn._cluster.driver.slots import Slots
 from optuna_mn._failure import Catch, Failure
 from optuna_mn._log import logger
@@ -32,8 +32,8 @@ class ScheduledTrial:
 
     running: RunningTrial
     stretches: list[Stretch] = dataclasses.field(default_factory=list)
-    seconds_used: float = 0.0
-    """Of `trial_timeout`, by the workers that it has outgrown."""
+    seconds_run: float = 0.0
+    """Seconds that the trial ran before it grew. They count towards `trial_timeout`."""
     steps: int = 0
     """How often it has asked whether to prune."""
 
@@ -49,6 +49,7 @@ class Trials:
         catch: Catch,
         slots: int,
         is_interrupted: Callable[[], bool],
+        clock: Callable[[], float],
     ) -> None:
         self.open: dict[int, ScheduledTrial] = {}
         self.error: BaseException | None = None
@@ -58,12 +59,13 @@ class Trials:
         self._progress = progress
         self._catch = catch
         self._is_interrupted = is_interrupted
+        self._clock = clock
         self._period = Period(time.time(), slots)
         self._slot_seconds = 0.0
 
     @property
     def may_start(self) -> bool:
-        return self._budget.allows_another(time.monotonic()) and not self._is_interrupted()
+        return self._budget.allows_another(self._clock()) and not self._is_interrupted()
 
     def wanted(self) -> float:
         """How many more trials may start for now."""
@@ -127,17 +129,21 @@ class Trials:
         is_pruned = isinstance(error, optuna.TrialPruned)
         if not (is_pruned or failure.caught):
             self.stop(error)
-        self.finish(trial, AttemptResult(Pruned(str(error)) if is_pruned else Failed(failure)))
+        self.finish(trial, Finished(Pruned(str(error)) if is_pruned else Failed(failure)))
 
-    def finish(self, trial: ScheduledTrial, ended: AttemptResult, *, counts: bool = True) -> None:
+    def finish(
+        self, trial: ScheduledTrial, result: Finished | Loss, *, counts: bool = True
+    ) -> None:
         """With `counts`, a failure counts towards those that may come in a row."""
-        running, outcome = trial.running, ended.outcome
+        running = trial.running
+        outcome = result.outcome if isinstance(result, Finished) else Failed(result.failure)
+        differing_call = result.differing_call if isinstance(result, Finished | TimedOut) else None
         del self.open[running.spec.number]
         self.unplace(trial)
         with self._stopping_on_error():
-            if ended.is_death and isinstance(outcome, Failed):
-                outcome = Failed(_retried_once(running, outcome.failure))
-            stored = self._search.finish(running, outcome, ended.differing_call)
+            if isinstance(result, Died):
+                outcome = Failed(_retried_once(running, result.failure))
+            stored = self._search.finish(running, outcome, differing_call)
             self._progress.advance(stored.frozen.state)
             if stored.uncaught:
                 raise stored.uncaught.rebuild()

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from typing import Protocol
 
-from optuna_mn._cluster.driver.attempt import Attempt
+from optuna_mn._cluster.driver.attempt import Assignment
 from optuna_mn._cluster.driver.group import WorkerGroup
-from optuna_mn._search.search import RunningTrial
+from optuna_mn._cluster.driver.results import Finished
+from optuna_mn._cluster.driver.states import Attempt
 
 
 class Workload(Protocol):
     def prepare(self, group: WorkerGroup, envs: list[dict[str, str]]) -> None:
-        """All supervisors have connected. Have `group.become_ready` called, now or later."""
+        """All supervisors have connected. This leads to `BecameReady`, now or later."""
 
-    def begin(self, group: WorkerGroup, running: RunningTrial) -> Attempt:
-        """Run a trial on workers that are ready."""
+    def begin(self, assignment: Assignment) -> Attempt | Finished:
+        """Run a trial on an idle group. The trial may finish before any rank has heard of it."""
 
     def dismiss(self, group: WorkerGroup) -> None:
-        """Let idle workers exit, and kill them if they do not."""
+        """Let a group's ranks exit, and kill them if they do not."""

@@ -6,24 +6,27 @@ import dataclasses
 import math
 import pickle
 import re
-import time
 
-from optuna_mn._cluster.driver.attempt import Attempt, AttemptResult
-from optuna_mn._cluster.driver.group import SETTLE_SECONDS, State, WorkerGroup
+from optuna_mn._cluster.driver import states
+from optuna_mn._cluster.driver.attempt import Assignment, BaseAttempt
+from optuna_mn._cluster.driver.group import SETTLE_SECONDS
+from optuna_mn._cluster.driver.results import AttemptResult, Finished, LeftToGrow, TimedOut
 from optuna_mn._cluster.driver.slots import hosts_of
-from optuna_mn._cluster.wire import protocol
+from optuna_mn._cluster.wire import messages, protocol
 from optuna_mn._failure import Failure
+from optuna_mn._lockstep.first_cause import timeout_error
 from optuna_mn._lockstep.watchdog import roll_call
 from optuna_mn._log import logger
 from optuna_mn._options import Limits
 from optuna_mn._outcome import Failed, Outcome
-from optuna_mn._search.search import RunningTrial
 from optuna_mn._search.store import TrialStore
+from optuna_mn._stack import PACKAGE_FOLDER
 from optuna_mn._trial_spec import LeavesToGrow, TrialCall
 from optuna_mn.exceptions import TrialTimeoutError
 
 # Beyond `failure_timeout`, any rank that is not frozen has given up within this time.
 TIME_TO_GIVE_UP = 6.0
+_DUMP_HEADING = "Stack (most recent call first):"
 
 # What a rank raises when another has died.
 _CONNECTION_ERRORS = ("PeerLost", "DistBackendError", "DistNetworkError")
@@ -31,38 +34,39 @@ _CONNECTION_ERRORS = ("PeerLost", "DistBackendError", "DistNetworkError")
 _GPU_ERROR = re.compile(r"AcceleratorError|CUDA(Runtime|Driver)Error|CUDA error|device-side assert")
 
 
-class ObjectiveAttempt(Attempt):
+class ObjectiveAttempt(BaseAttempt):
     def __init__(
-        self, running: RunningTrial, group: WorkerGroup, store: TrialStore, limits: Limits
+        self, assignment: Assignment, store: TrialStore, limits: Limits, *, has_gpus: bool
     ) -> None:
-        super().__init__(running, group, limits)
+        super().__init__(assignment, limits)
+        self._should_grow = assignment.should_grow
         self._store = store
-        self._first_cause: Outcome | None = None
+        self._has_gpus = has_gpus
+        self._refusal: Failure | None = None
+        """The driver was signalled, so every call gets this for an answer."""
         self._gave_up: Outcome | None = None
-        self._pulses: dict[int, float] = dict.fromkeys(range(len(group.ranks)), self.began)
+        self._pulses = dict.fromkeys(range(len(self._group.ranks)), self._quiet_since)
         self._give_up_at = math.inf
         self._grows = False
 
     def on_message(self, rank: int, message: object, waited: float) -> None:
         match message:
             case protocol.Request(pickled):
-                asked_at = time.monotonic() - waited
-                self.group.tell(0, self._reply(pickled))
-                self._quiet_since = time.monotonic()
-                self.began += self._quiet_since - asked_at
+                asked_at = self._clock() - waited
+                self._group.tell(0, self._reply(pickled))
+                self._quiet_since = self._clock()
+                self._began += self._quiet_since - asked_at
             # Dumping their stacks can wake frozen ranks, after the trial has been given up.
-            case protocol.TrialEnded() if self._timeout and self.group.state is State.KILLING:
+            case protocol.TrialEnded() if self._timeout and self._is_being_killed:
                 pass
             case protocol.TrialEnded(outcome, stop_requested, differing_call):
-                self.stop_requested |= stop_requested
-                if not (self.group.exits.signal and _is_interruption(outcome)):
-                    keeps_workers = not (isinstance(outcome, Failed) and self._spoils(outcome))
-                    self.ended = dataclasses.replace(
-                        self._ended(outcome),
-                        differing_call=differing_call,
-                        keeps_workers=keeps_workers,
-                    )
-            case protocol.Trouble(number, outcome) if number == self.running.spec.number:
+                if stop_requested:
+                    self._group.notify(states.AskedToStop())
+                if not (self._group.exits.signal and _is_interruption(outcome)):
+                    keeps_group = not (isinstance(outcome, Failed) and self._spoils(outcome))
+                    result = self._result_of(outcome, differing_call)
+                    self._group.notify(states.AttemptEnded(result, keeps_group))
+            case protocol.Trouble(number, outcome) if number == self.number:
                 self._note_cause(outcome)
             case protocol.GaveUp(cause, report):
                 logger.debug(f"The workers are killed: {report}")
@@ -70,55 +74,63 @@ class ObjectiveAttempt(Attempt):
                 self._gave_up = self._gave_up or cause
                 # The rank whose death this one has noticed may take a moment to be reported.
                 delay = SETTLE_SECONDS * _is_connection_error(cause)
-                self.group.kill(after=delay, dump_stacks=self._timeout is not None)
+                self._group.kill(after=delay, dump_stacks=self._timeout is not None)
             case protocol.StopSearch():
-                self.stop_requested = True
+                self._group.notify(states.AskedToStop())
             case protocol.Pulse() if rank in self._pulses:
-                self._pulses[rank] = time.monotonic()
+                self._pulses[rank] = self._clock()
 
     def tick(self, now: float) -> None:
         super().tick(now)
         if now >= self._give_up_at:
-            self.group.kill(dump_stacks=True)
+            self._group.kill(dump_stacks=True)
         if self._pulses and now - min(self._pulses.values()) > roll_call.LONG_WAIT:
             rank, self._pulses = min(self._pulses, key=self._pulses.__getitem__), {}
             logger.warning(
-                f"Trial {self.running.spec.number}: rank {rank} (host "
-                f"{self.group.slots[rank].host}) has been silent for {roll_call.LONG_WAIT:g} s. "
+                f"Trial {self.number}: rank {rank} (host "
+                f"{self._group.slots[rank].host}) has been silent for {roll_call.LONG_WAIT:g} s. "
                 "It is stopped or holds the GIL. `trial_timeout` or `stall_timeout` bounds that."
             )
 
-    def after_workers(self) -> AttemptResult:
-        exits = self.group.exits
-        if self._first_cause and not self._is_timeout(self._first_cause):
-            return self._ended(self._first_cause)
-        if lost := self._lost_host():
-            return lost
-        if self._timeout:
-            return self._timed_out()
-        if exits.signal:
-            return self._death(exits.signal[0], -exits.signal[1])
-        if exits.statuses or self._gave_up is None:
-            # A launcher kills every supervisor after one rank's end, so a known status comes first.
-            rank = min(exits.statuses, key=lambda rank: exits.statuses[rank] is None, default=0)
-            return self._death(rank, exits.statuses.get(rank))
-        return self._ended(self._gave_up)
+    def interrupt(self, failure: Failure, signum: int) -> None:
+        self._refusal = failure
+        super().interrupt(failure, signum)
+
+    @property
+    def _is_being_killed(self) -> bool:
+        return isinstance(self._group.state, states.Killing)
+
+    def _result_of_cause(self, cause: Outcome) -> AttemptResult | None:
+        # The stacks that the ranks dumped as they were killed say more about a timeout.
+        return None if self._is_timeout(cause) else self._result_of(cause)
+
+    def _timeout_failure(self, limit: str) -> Failure:
+        stacks = enumerate(_dumped_stack(rank.last_words) for rank in self._group.ranks)
+        return self._with_log(self._on_first_rank(timeout_error(self.number, limit, stacks)))
+
+    def _result_of_exits(self) -> AttemptResult:
+        exits = self._group.exits
+        if self._gave_up and not exits.statuses:
+            return self._result_of(self._gave_up)
+        rank = exits.culprit_among(exits.statuses)
+        return self._death(rank, exits.statuses.get(rank))
 
     def _time_out(self, limit: str, now: float) -> None:
-        for rank in range(len(self.group.ranks)):
-            self.group.tell(rank, protocol.TimeOut(self.running.spec.number, limit))
+        for rank in range(len(self._group.ranks)):
+            self._group.tell(rank, protocol.TimeOut(self.number, limit))
         self._give_up_at = now + self._limits.failure_timeout + TIME_TO_GIVE_UP
 
     def _reply(self, pickled: bytes) -> protocol.Reply:
-        if self.refusal:
-            return protocol.Reply(failure=self.refusal)
+        if self._refusal:
+            return protocol.Reply(failure=self._refusal)
         try:
             call = pickle.loads(pickled)
             if isinstance(call, TrialCall):
-                result = self.running.answer(call)
-                self.has_news |= call.method == "report"
+                result = self._running.answer(call)
+                if call.method == "report":
+                    self._group.notify(states.Reported())
                 if call.method == "should_prune" and not result.result:
-                    self._grows = self._grows or self.should_grow()
+                    self._grows = self._grows or self._should_grow()
                     if self._grows:
                         raise LeavesToGrow
             else:
@@ -129,7 +141,7 @@ class ObjectiveAttempt(Attempt):
 
     def _note_cause(self, outcome: Outcome) -> None:
         """A cause counts if it came before any process ended, and is no effect of such an end."""
-        exits = self.group.exits
+        exits = self._group.exits
         is_effect = exits.statuses or exits.lost or _is_connection_error(outcome)
         if not (self._first_cause or is_effect or _is_interruption(outcome)):
             self._first_cause = outcome
@@ -140,17 +152,30 @@ class ObjectiveAttempt(Attempt):
 
     def _spoils(self, failed: Failed) -> bool:
         """After any failure, a GPU's memory or its NCCL state may be beyond repair."""
-        return self.group.has_gpus or bool(_GPU_ERROR.search(failed.failure.traceback))
+        return self._has_gpus or bool(_GPU_ERROR.search(failed.failure.traceback))
 
-    def _ended(self, outcome: Outcome) -> AttemptResult:
+    def _result_of(self, outcome: Outcome, differing_call: str | None = None) -> AttemptResult:
         if not isinstance(outcome, Failed):
-            return AttemptResult(outcome)
+            return Finished(outcome, differing_call)
         if self._grows and outcome.failure.type == LeavesToGrow.__name__:
-            return AttemptResult(outcome, is_growth=True)
+            return LeftToGrow()
+        failure = self._with_log(outcome.failure)
         if self._is_timeout(outcome):
-            caught = dataclasses.replace(outcome.failure, caught=True)
-            return AttemptResult(self._with_log(caught), suspects=hosts_of(self.group.slots))
-        return AttemptResult(self._with_log(outcome.failure))
+            caught = dataclasses.replace(failure, caught=True)
+            return TimedOut(caught, hosts_of(self._group.slots), differing_call)
+        return Finished(Failed(failure), differing_call)
+
+    def _with_log(self, failure: Failure) -> Failure:
+        log = self._group.ranks[failure.rank or 0].log
+        text = f"{failure.traceback.rstrip()}\nThat rank's log is {log}."
+        return dataclasses.replace(failure, traceback=text)
+
+
+def _dumped_stack(words: messages.Killing | None) -> str:
+    _, heading, dump = (words.tail if words else "").rpartition(_DUMP_HEADING)
+    frames = [line for line in dump.splitlines() if line.startswith("  File")]
+    outside = [line for line in reversed(frames) if PACKAGE_FOLDER not in line]
+    return "\n".join(outside) if heading else "  no answer"
 
 
 def _is_interruption(outcome: Outcome) -> bool:

@@ -47,6 +47,12 @@ class Peer:
         opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         selector.register(opened, selectors.EVENT_READ, self)
 
+    def give_up_after(self, seconds: int) -> None:
+        tcp.give_up_after(self.socket, seconds)
+
+    def silent_for(self) -> float:
+        return tcp.silent_for(self.socket)
+
     def send(self, message: object) -> None:
         self.send_encoded(tcp.encode(message))
 

@@ -1,0 +1,64 @@
+"""How an attempt ended. An attempt is one run of a trial on one worker group."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from optuna_mn._failure import Failure
+from optuna_mn._outcome import Outcome
+
+
+@dataclasses.dataclass(frozen=True)
+class Finished:
+    """The trial's own code decided: it returned, was pruned or raised."""
+
+    outcome: Outcome
+    differing_call: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class LeftToGrow:
+    """The trial is not over. It goes on in a larger group."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Died:
+    """A rank's process ended in mid-trial, perhaps because of the trial's parameters."""
+
+    failure: Failure
+    host: str
+
+
+@dataclasses.dataclass(frozen=True)
+class HostLost:
+    failure: Failure
+
+
+@dataclasses.dataclass(frozen=True)
+class TimedOut:
+    failure: Failure
+    hosts: list[str]
+    differing_call: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class CommandFailed:
+    failure: Failure
+    host: str | None
+    """Where a rank exited with an error. It is None if the command only printed no metric."""
+
+
+Loss = Died | HostLost | TimedOut | CommandFailed
+"""The ends that count against the search, and against a host, whatever `catch` says."""
+
+AttemptResult = Finished | LeftToGrow | Loss
+
+
+def hosts_to_blame(loss: Loss) -> list[str]:
+    """A lost host is not among them, since it is retired at once."""
+    match loss:
+        case Died(host=host) | CommandFailed(host=str(host)):
+            return [host]
+        case TimedOut(hosts=hosts):
+            return hosts
+    return []

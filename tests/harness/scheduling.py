@@ -1,0 +1,49 @@
+"""A scheduler with worker groups that have no processes, whose states a test changes by hand."""
+
+import itertools
+
+from optuna_mn._cluster.driver import states
+from optuna_mn._cluster.driver.group import WorkerGroup
+from optuna_mn._cluster.driver.scheduler import Dismiss, Launch, Scheduler, Use
+
+
+class Scheduling:
+    """It does to the groups what the driver would."""
+
+    def __init__(self, pool, size, may_grow=False):
+        self.pool, self.groups = pool, {}
+        self.scheduler = Scheduler(pool, self.groups, size, may_grow=may_grow)
+        self.enqueue = self.scheduler.enqueue
+        self._clock = itertools.count()
+
+    def decide(self, wanted):
+        return list(map(self.carry_out, self.scheduler.decide(wanted)))
+
+    def carry_out(self, decision):
+        match decision:
+            case Launch(group_id, slots, request):
+                task, unused = states.Starting(0, request), {"patience": 0, "grace": 0}
+                self.groups[group_id] = WorkerGroup(
+                    group_id, slots, task, None, on_event=None, **unused
+                )
+            case Use(group_id):
+                self.groups[group_id].run(states.Running("an attempt"))
+            case Dismiss(group_id):
+                self.groups[group_id].kill()
+        return decision
+
+    def on_idle(self, group_id):
+        self.scheduler.settle(self.groups[group_id])
+        self.groups[group_id].finish_task(next(self._clock))
+
+    def on_gone(self, group_id):
+        """Return the launch of the trial's larger group, if there is one."""
+        return self.carry_out(self.scheduler.release(self.groups.pop(group_id)))
+
+    def larger_size(self, group_id, most):
+        return self.scheduler.larger_size(self.groups[group_id], most)
+
+    def leave_to_grow(self, group_id, trial, size):
+        group = self.groups[group_id]
+        group.kill()
+        group.leave_to_grow(self.scheduler.reserve(group, trial, size))
