@@ -1,0 +1,212 @@
+"""The whole driver, with no process and a made-up clock."""
+
+import random
+import signal
+
+import optuna
+import pytest
+from harness.growing import sizes
+from harness.simulation import FOR_EVER, SimulatedCluster
+
+from optuna_mn import WorkerLostError
+from optuna_mn._cluster.driver import states
+from optuna_mn._cluster.driver.group import WorkerGroup
+from optuna_mn._trial_spec import TrialCall
+
+
+def train(trial, epochs=3, seconds=10, first=0):
+    x = yield TrialCall("suggest_float", ("x", 0, 1))
+    for epoch in range(first, epochs):
+        yield seconds
+        yield TrialCall("report", (x, epoch))
+        yield TrialCall("should_prune")
+    return x
+
+
+def crash(trial, status=-signal.SIGSEGV):
+    trial.group.exit(trial.ranks - 1, status)
+    yield FOR_EVER
+
+
+def test_healthy_trials_fill_the_slots_and_keep_their_groups():
+    cluster = SimulatedCluster({"a": 4, "b": 4}, ranks_per_trial=2)
+
+    assert cluster.optimize(train, 8) is None
+
+    assert cluster.states == ["COMPLETE"] * 8
+    assert len(cluster.groups) == 4
+    # Two seconds to start, and two rounds of thirty.
+    assert 62 < cluster.time < 62.5
+
+
+def test_a_group_goes_through_its_states_in_order(monkeypatch):
+    seen = []
+
+    def note(group, name, value):
+        if name == "state" and type(value) not in seen[-1:]:
+            seen.append(type(value))
+        object.__setattr__(group, name, value)
+
+    monkeypatch.setattr(WorkerGroup, "__setattr__", note)
+
+    SimulatedCluster({"a": 1}).optimize(train, 2)
+
+    trial = [states.Busy, states.Idle]
+    start, end = [states.Connecting, states.Loading, states.Idle], [states.Killing, states.Gone]
+    assert seen == [*start, *trial, *trial, states.Leaving, *end]
+
+
+def test_a_death_costs_one_trial_and_one_group():
+    cluster = SimulatedCluster({"a": 4}, ranks_per_trial=2)
+
+    cluster.optimize(lambda trial: (crash if trial.number == 1 else train)(trial), total_trials=3)
+
+    assert cluster.states == ["COMPLETE", "FAIL", "COMPLETE", "COMPLETE"]
+    assert "rank 1 (host a) of trial 1 was killed by SIGSEGV" in cluster.failure(1)["message"]
+    assert cluster.study.trials[2].system_attrs["retry_history"] == [1]
+    assert len(cluster.groups) == 3
+
+
+def test_a_frozen_group_is_killed_once_it_has_had_its_time_to_answer():
+    def freeze(trial):
+        trial.group.is_frozen = True
+        yield FOR_EVER
+
+    cluster = SimulatedCluster({"a": 1})
+
+    cluster.optimize(freeze, 1, stall_timeout=100, failure_timeout=30)
+
+    assert "made no trial call for stall_timeout=100 s" in cluster.failure(0)["message"]
+    assert 2 + 100 + 30 + 6 < cluster.time < 2 + 100 + 30 + 6.5
+
+
+def test_a_slow_callback_is_not_held_against_a_trial_that_waits_for_an_answer():
+    def callback(study, trial):
+        cluster.time += 500
+
+    cluster = SimulatedCluster({"a": 2})
+
+    cluster.optimize(
+        lambda trial: train(trial, 3 * trial.number), 2, callbacks=[callback], trial_timeout=40
+    )
+
+    assert cluster.states == ["COMPLETE"] * 2
+
+
+def test_a_lost_hosts_trial_is_run_again_on_another():
+    cluster = SimulatedCluster({"a": 1, "b": 1})
+    cluster.after(15, lambda: cluster.lose("b"))
+
+    assert cluster.optimize(train, total_trials=3) is None
+
+    assert cluster.states == ["COMPLETE", "FAIL", "COMPLETE", "COMPLETE"]
+    assert (cluster.failure(1)["host"], cluster.failure(1)["interrupted"]) == ("b", True)
+    assert [group.hosts for group in cluster.groups] == [{"a"}, {"b"}]
+
+
+def test_a_host_on_which_every_trial_dies_is_retired():
+    cluster = SimulatedCluster({"good": 1, "bad": 1}, max_retries=0)
+
+    cluster.optimize(
+        lambda trial: crash(trial) if "bad" in trial.group.hosts else train(trial, seconds=3),
+        total_trials=4,
+    )
+
+    assert (cluster.states.count("FAIL"), cluster.states.count("COMPLETE")) == (5, 4)
+    assert sum("on bad are no longer used: trials keep dying" in line for line in cluster.log) == 1
+
+
+def test_a_search_that_gets_nowhere_raises_its_first_cause():
+    cluster = SimulatedCluster({"a": 1})
+
+    error = cluster.optimize(lambda trial: crash(trial, 3), 100)
+
+    assert type(error) is WorkerLostError
+    assert "of trial 0 exited with code 3" in str(error)
+    assert [state for state in cluster.states if state != "WAITING"] == ["FAIL"] * 5
+
+
+def test_a_signal_ends_running_and_waiting_trials_alike():
+    cluster = SimulatedCluster({"a": 3}, ranks_per_trial=lambda trial: 2)
+    cluster.after(15, lambda: cluster.signal_the_driver(signal.SIGTERM))
+
+    cluster.optimize(train, 2)
+
+    assert cluster.states == ["FAIL", "FAIL", "WAITING", "WAITING"]
+    assert [cluster.failure(number)["type"] for number in (0, 1)] == ["SystemExit"] * 2
+    assert cluster.time < 15.5
+
+
+def resuming(epochs, seconds):
+    """An objective that goes on from the last epoch which any of its attempts has reported."""
+
+    def objective(trial):
+        done = len(trial.cluster.study.trials[trial.number].intermediate_values)
+        return train(trial, epochs, seconds, done)
+
+    return objective
+
+
+@pytest.mark.parametrize(("seconds", "expected"), [(10, [1, 4]), (0.01, [1])])
+def test_a_trial_grows_only_if_that_saves_more_than_a_restart_takes(seconds, expected):
+    cluster = SimulatedCluster({"a": 4}, grow_to=4)
+
+    cluster.optimize(resuming(5, seconds), 1)
+
+    [trial] = cluster.study.trials
+    assert (trial.state.name, sizes(trial)) == ("COMPLETE", expected)
+
+
+def test_a_trial_whose_larger_group_cannot_start_goes_on_at_its_old_size():
+    cluster = SimulatedCluster({"a": 1, "b": 1}, grow_to=2)
+    cluster.unreachable.add("b")
+
+    cluster.optimize(resuming(2, 10), 1)
+
+    [trial] = cluster.study.trials
+    assert (trial.state.name, set(sizes(trial))) == ("COMPLETE", {1})
+    assert any("Workers could not start on a, b" in line for line in cluster.log)
+
+
+def with_random_faults(seed):
+    def objective(trial):
+        rng = random.Random(f"{seed} {trial.number} {trial.ranks}")
+        yield from resuming(rng.randrange(4), rng.uniform(0.1, 3))(trial)
+        fault = rng.randrange(12)
+        trial.group.is_frozen = fault == 0
+        if fault < 2:
+            yield FOR_EVER
+        if fault < 4:
+            yield from crash(trial, rng.choice([1, -signal.SIGKILL, -signal.SIGTERM]))
+        if fault < 6:
+            raise [KeyError, optuna.TrialPruned][fault - 4]
+        return 0
+
+    rng = random.Random(seed)
+    hosts = {name: rng.choice([2, 4]) for name in "abc"}
+    size = rng.choice([1, 2, lambda trial: [1, 2, 1, 4, 99][trial.number % 5]])
+    cluster = SimulatedCluster(hosts, size, rng.choice([None, 4]), reuse_workers=seed % 5 > 0)
+    cluster.after(rng.uniform(3, 60), lambda: cluster.lose("c"))
+    cluster.after(rng.uniform(3, 200), lambda: cluster.signal_the_driver(signal.SIGINT))
+    error = cluster.optimize(
+        objective, total_trials=10, catch=(KeyError,), stall_timeout=5, failure_timeout=1
+    )
+    return cluster, error
+
+
+def test_under_random_faults_no_slot_is_held_twice_and_no_trial_is_left_running():
+    ends = set()
+    for seed in range(30):
+        cluster, error = with_random_faults(seed)
+
+        done = cluster.states.count("COMPLETE") + cluster.states.count("PRUNED")
+        assert "RUNNING" not in cluster.states, seed
+        assert done == 10 or (done < 10 and (cluster.signals.failure or error)), seed
+        ends |= {cluster.failure(n)["type"] for n, s in enumerate(cluster.states) if s == "FAIL"}
+    assert ends == {
+        "KeyError",
+        "KeyboardInterrupt",
+        "TrialTimeoutError",
+        "ValueError",
+        "WorkerLostError",
+    }
