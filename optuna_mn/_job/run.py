@@ -150,7 +150,7 @@ class JobRun:
     def _conclude(self) -> Failure | None:
         """Wait for every group, bring all snapshots up to date, and agree on what to raise."""
         check_in, coordinator = self._job.check_in, self._coordinator
-        own = coordinator.failure if coordinator else None
+        own = coordinator.lifecycle.failure if coordinator else None
         ends = check_in.from_all("end", lambda: (own, self._watchdog.signal))
         failures = [signal for _, signal in ends] + [failure for failure, _ in ends]
 
@@ -170,8 +170,9 @@ class JobRun:
 
     def _error_for(self, failure: Failure) -> BaseException:
         own, self._ranks.own_error = self._ranks.own_error, None
-        if self._coordinator and self._coordinator.own_error is not None:
-            own, self._coordinator.own_error = self._coordinator.own_error, None
+        lifecycle = self._coordinator.lifecycle if self._coordinator else None
+        if lifecycle and lifecycle.own_error is not None:
+            own, lifecycle.own_error = lifecycle.own_error, None
         # An error that cannot be pickled is better raised as itself on each rank that has one.
         prefers_own = failure.rank == self._job.rank or failure.pickled is None
         if own is not None and type(own).__name__ == failure.type and prefers_own:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import enum
 import math
 from collections.abc import Collection, Sequence
 
@@ -16,13 +15,14 @@ from optuna_mn._log import logger
 from optuna_mn._options import Callback
 from optuna_mn._outcome import Completed, Failed, Outcome, Pruned
 from optuna_mn._search import answers
+from optuna_mn._search.placements import Stretch
 from optuna_mn._search.store import TrialStore
 from optuna_mn._stack import call_out
 from optuna_mn._storage import internals
 from optuna_mn._trial_spec import Answer, TrialCall, TrialSpec
 
 RETRY_PAUSE = 0.25
-"""Seconds to leave before asking again after `NoTrial.NOT_YET`."""
+"""Seconds to leave before asking again when there is no `room` yet."""
 
 _WAITING = (
     "The last trials of {} are running in another job. Waiting until they finish, or until their "
@@ -30,17 +30,12 @@ _WAITING = (
 )
 
 
-class NoTrial(enum.Enum):
-    TOTAL_REACHED = enum.auto()
-    """The study has `total_trials`, or every point of an exhaustive sampler."""
-    NOT_YET = enum.auto()
-    """The running trials will reach that total, unless one of them fails."""
-
-
 @dataclasses.dataclass(frozen=True)
 class RunningTrial:
     trial: Trial
     spec: TrialSpec
+    stretches: list[Stretch] = dataclasses.field(default_factory=list)
+    """Where and when it has run so far."""
 
     def answer(self, call: TrialCall) -> Answer:
         return answers.answer(self.trial, call)
@@ -78,22 +73,12 @@ class Search:
         """Whether a sampler or a callback has called ``study.stop()``."""
         return internals.was_stopped(self._store.study)
 
-    def start(
-        self, beside: Collection[int] = (), *, in_turn: bool = False
-    ) -> RunningTrial | NoTrial:
-        """Start a trial, if `total_trials` allows.
-
-        Args:
-            beside: The numbers of the trials that other searches of the same job are running.
-            in_turn: Those searches wait to start their trials until this call returns.
-        """
-        room = self.room(beside)
-        if room is None:
-            return NoTrial.TOTAL_REACHED
-        return self.begin(in_turn=in_turn) if room else NoTrial.NOT_YET
-
     def room(self, beside: Collection[int] = ()) -> float | None:
-        """How many more trials `total_trials` allows for now, or None if it has been reached."""
+        """How many more trials `total_trials` allows for now, or None if it has been reached.
+
+        An exhaustive sampler's points are such a total too. `beside` holds the numbers of the
+        trials that other searches of the same job are running.
+        """
         ours = self._running.union(beside)
         self._store.refresh()
         self._store.retry_lapsed(ours)
@@ -114,7 +99,10 @@ class Search:
         return min(most, max(0, self._total - done - expected))
 
     def begin(self, *, in_turn: bool = False) -> RunningTrial:
-        """Start a trial for which there is `room`."""
+        """Start a trial for which there is `room`.
+
+        With `in_turn`, the job's other searches wait to start their trials until this returns.
+        """
         trial_id = self._store.claim()
         try:
             trial, folder = self._store.prepare(trial_id, in_turn=in_turn)

@@ -1,6 +1,7 @@
 """A search in the test's own process, with no ranks, on Optuna's own trials."""
 
 import contextlib
+import enum
 import logging
 import time
 
@@ -10,13 +11,29 @@ import pytest
 from optuna_mn._failure import Failure
 from optuna_mn._log import logger
 from optuna_mn._outcome import Completed, Failed, Pruned
-from optuna_mn._search.search import NoTrial, Search
+from optuna_mn._search.search import Search
 from optuna_mn._search.store import TrialStore
 from optuna_mn._storage import opening
 
 
 class Subclass(optuna.storages.RDBStorage):
     """Goes through Optuna's models instead of our SQL."""
+
+
+class NoTrial(enum.Enum):
+    TOTAL_REACHED = enum.auto()
+    """The study has `total_trials`, or every point of an exhaustive sampler."""
+    NOT_YET = enum.auto()
+    """The running trials will reach that total, unless one of them fails."""
+
+
+class PlainSearch(Search):
+    def start(self):
+        """Start a trial if there is room for one."""
+        room = self.room()
+        if room is None:
+            return NoTrial.TOTAL_REACHED
+        return self.begin() if room else NoTrial.NOT_YET
 
 
 def extended(*values):
@@ -42,7 +59,7 @@ def searching(study, total_trials=None, callbacks=(), **of_the_store):
     store = TrialStore(study, **of_the_store)
     try:
         with store.optimizing():
-            yield store, Search(store, total_trials, callbacks, 0)
+            yield store, PlainSearch(store, total_trials, callbacks, 0)
     finally:
         if engine := opening.server_of(study._storage):
             engine.dispose()

@@ -5,11 +5,10 @@ import sqlite3
 
 import optuna
 import pytest
-from harness.searching import extended, open_study, optimize, searching
+from harness.searching import NoTrial, extended, open_study, optimize, searching
 
 from optuna_mn._failure import Failure
 from optuna_mn._outcome import Completed, Failed
-from optuna_mn._search.search import NoTrial
 
 SPACE = {"a": [0, 1], "b": [0, 1, 2]}
 POINTS = list(itertools.product(*SPACE.values()))

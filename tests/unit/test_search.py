@@ -3,13 +3,13 @@
 import optuna
 import pytest
 from harness.jobs import states
+from harness.searching import NoTrial, PlainSearch
 from optuna.trial import TrialState
 
 from optuna_mn._failure import Failure
 from optuna_mn._options import Limits
 from optuna_mn._outcome import Completed, Failed, Pruned
 from optuna_mn._search.budget import Budget
-from optuna_mn._search.search import NoTrial, Search
 from optuna_mn._search.store import TrialStore
 from optuna_mn._trial_spec import TrialCall
 
@@ -24,7 +24,7 @@ def store(request, tmp_path):
 
 def test_several_trials_run_at_once_and_end_in_any_order(store):
     seen = []
-    search = Search(store, 3, [lambda study, trial: seen.append(trial.number)], None)
+    search = PlainSearch(store, 3, [lambda study, trial: seen.append(trial.number)], None)
     first, second, third = (search.start() for _ in range(3))
     assert search.start() is NoTrial.NOT_YET
     x = second.answer(TrialCall("suggest_float", ("x", 0, 1)))
@@ -42,7 +42,7 @@ def test_several_trials_run_at_once_and_end_in_any_order(store):
 
 
 def test_the_first_outcome_of_a_trial_is_the_one_that_is_stored(store):
-    search, lost = Search(store, None, [], None), Failed(Failure.of(KeyboardInterrupt(), 0))
+    search, lost = PlainSearch(store, None, [], None), Failed(Failure.of(KeyboardInterrupt(), 0))
     abandoned, finishing = search.start(), search.start()
     store.abandon(lost, trial_id=abandoned.spec.trial_id)
     store.study.sampler.after_trial = lambda *args: store.abandon(lost)

@@ -1,4 +1,4 @@
-"""The driver's dealings with the search: starting, sizing, recording and finishing its trials."""
+"""The driver's open trials, and what it adds to their lifecycle: a budget, sizes and deaths."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import numbers
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import optuna
@@ -16,9 +16,10 @@ from optuna_mn._cluster.driver.slots import Slots
 from optuna_mn._failure import Catch, Failure
 from optuna_mn._log import logger
 from optuna_mn._outcome import Failed, Pruned
-from optuna_mn._search import answers, placements
+from optuna_mn._search import answers
 from optuna_mn._search.budget import Budget
-from optuna_mn._search.placements import Period, Stretch
+from optuna_mn._search.lifecycle import Lifecycle
+from optuna_mn._search.placements import Period
 from optuna_mn._search.progress import Progress
 from optuna_mn._search.search import RunningTrial, Search
 from optuna_mn._stack import call_out
@@ -31,7 +32,6 @@ class ScheduledTrial:
     """A trial that has started and not ended. It may be waiting for workers."""
 
     running: RunningTrial
-    stretches: list[Stretch] = dataclasses.field(default_factory=list)
     seconds_run: float = 0.0
     """Seconds that the trial ran before it grew. They count towards `trial_timeout`."""
     steps: int = 0
@@ -52,16 +52,20 @@ class Trials:
         clock: Callable[[], float],
     ) -> None:
         self.open: dict[int, ScheduledTrial] = {}
-        self.error: BaseException | None = None
-        """What ends the search, to be raised once the open trials have finished."""
         self._search = search
         self._budget = budget
         self._progress = progress
         self._catch = catch
         self._is_interrupted = is_interrupted
         self._clock = clock
-        self._period = Period(time.time(), slots)
-        self._slot_seconds = 0.0
+        period = Period(time.time(), slots)
+        self._lifecycle = Lifecycle(search, period, None, is_interrupted, lambda _: budget.stop())
+
+    @property
+    def error(self) -> BaseException | None:
+        """What has ended the search, to be raised once the open trials have finished."""
+        failure, own = self._lifecycle.failure, self._lifecycle.own_error
+        return failure.rebuild() if failure and own is None else own
 
     @property
     def may_start(self) -> bool:
@@ -69,33 +73,23 @@ class Trials:
 
     def wanted(self) -> float:
         """How many more trials may start for now."""
-        with self._stopping_on_error():
-            room = self._search.room() if self.may_start else 0
-            if room is not None:
-                return min(room, self._budget.trials_left)
-        self.stop()
-        return 0
+        room = self._lifecycle.room() if self.may_start else 0
+        if room is None:
+            self.stop()
+        return min(room or 0, self._budget.trials_left)
 
     def stop(self, error: BaseException | None = None) -> None:
-        self.error = error if self.error is None else self.error
         self._budget.stop()
-
-    @contextlib.contextmanager
-    def _stopping_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            self.stop(error)
+        if error is not None:
+            self._lifecycle.fail(error)
 
     def start(self) -> ScheduledTrial | None:
         """Start a trial that is `wanted`, unless the search has been stopped since."""
-        if self.may_start:
-            with self._stopping_on_error():
-                trial = ScheduledTrial(self._search.begin())
-                self._budget.count_start()
-                self.open[trial.running.spec.number] = trial
-                return trial
-        return None
+        if not (self.may_start and (running := self._lifecycle.start())):
+            return None
+        self._budget.count_start()
+        trial = self.open[running.spec.number] = ScheduledTrial(running)
+        return trial
 
     def size(self, trial: ScheduledTrial, size_of: Callable[[Any], Any]) -> int | None:
         """Ask the user's function. Return None if that has ended the trial."""
@@ -112,16 +106,14 @@ class Trials:
 
     def place(self, trial: ScheduledTrial, slots: Slots) -> RunningTrial:
         """Record that the trial runs on `slots` from now on, and describe it as it now is."""
-        real, spec = trial.running.trial, trial.running.spec
-        trial.stretches.append(Stretch(slots, self._period, time.time()))
-        placements.record(real, trial.stretches)
-        trial.running = RunningTrial(real, answers.spec_of(real, spec.checkpoint_dir))
+        running = trial.running
+        self._lifecycle.place(running, slots)
+        spec = answers.spec_of(running.trial, running.spec.checkpoint_dir)
+        trial.running = dataclasses.replace(running, spec=spec)
         return trial.running
 
     def unplace(self, trial: ScheduledTrial) -> None:
-        if trial.stretches and (last := trial.stretches[-1]).end is None:
-            trial.stretches[-1] = dataclasses.replace(last, end=(now := time.time()))
-            self._slot_seconds += len(last.slots) * (now - last.start)
+        self._lifecycle.unplace(trial.running)
 
     def fail(self, trial: ScheduledTrial, error: BaseException, catch: Catch | None = None) -> None:
         """End a trial with an error that was raised in the driver."""
@@ -135,29 +127,26 @@ class Trials:
         self, trial: ScheduledTrial, result: Finished | Loss, *, counts: bool = True
     ) -> None:
         """With `counts`, a failure counts towards those that may come in a row."""
-        running = trial.running
+        running, lifecycle = trial.running, self._lifecycle
+        del self.open[running.spec.number]
+        if isinstance(result, Died):
+            result = dataclasses.replace(result, failure=_retried_once(running, result.failure))
         outcome = result.outcome if isinstance(result, Finished) else Failed(result.failure)
         differing_call = result.differing_call if isinstance(result, Finished | TimedOut) else None
-        del self.open[running.spec.number]
-        self.unplace(trial)
-        with self._stopping_on_error():
-            if isinstance(result, Died):
-                outcome = Failed(_retried_once(running, result.failure))
-            stored = self._search.finish(running, outcome, differing_call)
-            self._progress.advance(stored.frozen.state)
-            if stored.uncaught:
-                raise stored.uncaught.rebuild()
-            if counts and (error := self._budget.count_end(stored.frozen.state)):
-                self.stop(error)
-            if not self._is_interrupted():
-                self._search.call_back(stored)
-        if self._search.was_stopped:
+        if ended := lifecycle.finish(running, outcome, differing_call):
+            with lifecycle.keeping_errors():
+                self._progress.advance(ended.frozen.state)
+                if counts and (error := self._budget.count_end(ended.frozen.state)):
+                    self.stop(error)
+                lifecycle.call_back(ended)
+        if lifecycle.failure or self._search.was_stopped:
             self.stop()
 
     def log_share(self) -> None:
-        slots, seconds = self._period.slots, time.time() - self._period.began
-        if self._slot_seconds:
-            share = self._slot_seconds / (slots * seconds)
+        period, used = self._lifecycle.period, self._lifecycle.slot_seconds
+        slots, seconds = period.slots, time.time() - period.began
+        if used:
+            share = used / (slots * seconds)
             logger.info(f"{slots} slot(s) spent {share:.0%} of {seconds:.0f} s in trials.")
 
 
