@@ -1,4 +1,4 @@
-"""torchrun's variables, such as ``RANK``, from which libraries and children learn their world."""
+"""Making a launched rank's environment describe its trial, for libraries and child processes."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import socket
 import weakref
 from collections.abc import Iterator, Mapping
 
+from optuna_mn._comm.torchrun import World
 from optuna_mn._comm.transport import Transport
 from optuna_mn._comm.trial_comm import TrialComm
 from optuna_mn._placement import Placement
@@ -23,28 +24,13 @@ class Environment:
     """
 
     def __init__(self, ranks: Transport) -> None:
-        hosts = list(dict.fromkeys(ranks.hosts))
-        own_host = ranks.hosts[ranks.rank]
         address = ""
         if ranks.rank == 0:
-            address = f"{LOOPBACK if len(hosts) == 1 else _own_address()} {self._reserve_port()}"
+            host = LOOPBACK if len(set(ranks.hosts)) == 1 else _own_address()
+            address = f"{host} {self._reserve_port()}"
         host, port = ranks.broadcast(address.encode()).decode().split()
-        self._variables = {
-            "RANK": str(ranks.rank),
-            "WORLD_SIZE": str(ranks.size),
-            "LOCAL_WORLD_SIZE": str(ranks.hosts.count(own_host)),
-            "MASTER_ADDR": host,
-            "MASTER_PORT": port,
-        }
-        self._corrections = {
-            "ROLE_RANK": str(ranks.rank),
-            "ROLE_WORLD_SIZE": str(ranks.size),
-            "GROUP_RANK": str(hosts.index(own_host)),
-            "NODE_RANK": str(hosts.index(own_host)),
-            "GROUP_WORLD_SIZE": str(len(hosts)),
-            # No torchrun agent serves this address, so whoever is rank 0 there has to.
-            "TORCHELASTIC_USE_AGENT_STORE": "False",
-        }
+        self._rank = ranks.rank
+        self._world = World(ranks.hosts, host, int(port))
 
     def _reserve_port(self) -> int:
         # A server that also sets SO_REUSEADDR can listen here, but the kernel offers it to nobody.
@@ -56,10 +42,7 @@ class Environment:
         return port
 
     def variables(self, device: int) -> dict[str, str]:
-        """`device` is this rank's index on its host in the whole job, which chooses its GPU."""
-        corrected = {name: value for name, value in self._corrections.items() if name in os.environ}
-        local_rank = os.environ.get("LOCAL_RANK", str(device))
-        return {**self._variables, **corrected, "LOCAL_RANK": local_rank}
+        return self._world.in_a_job(self._rank, device)
 
     def missing_variables(self, device: int) -> dict[str, str]:
         return {

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import uuid
 import weakref
 
 import optuna
@@ -47,9 +46,9 @@ class CommandWorkload:
                 f"The command has {len(command.metrics)} metric(s), but the study has "
                 f"{len(study.directions)} direction(s). Give one metric for each direction."
             )
+        self.imitates_torchrun = framework == "torch"
         self._command = command
         self._study = study
-        self._framework = framework
         self._logs = logs
         self._limits = limits
         self._catch = catch
@@ -57,7 +56,7 @@ class CommandWorkload:
         self._said: set[str] = set()
 
     def prepare(self, group: WorkerGroup, envs: Envs) -> None:
-        self._envs[group] = _as_under_torchrun(envs) if self._framework == "torch" else envs
+        self._envs[group] = envs
         group.notify(states.BecameReady())
 
     def begin(self, assignment: Assignment) -> CommandAttempt | Finished:
@@ -96,18 +95,3 @@ class CommandWorkload:
         is_first = topic not in self._said
         self._said.add(topic)
         return is_first
-
-
-def _as_under_torchrun(envs: Envs) -> Envs:
-    """Lightning, for one, starts ranks of its own unless it finds torchrun's variables."""
-    size, each = int(envs[0]["WORLD_SIZE"]), int(envs[0]["LOCAL_WORLD_SIZE"])
-    shared = {
-        "GROUP_WORLD_SIZE": str(size // each),
-        "ROLE_NAME": "default",
-        "ROLE_WORLD_SIZE": str(size),
-        "TORCHELASTIC_RUN_ID": str(uuid.uuid4()),
-        "TORCHELASTIC_RESTART_COUNT": "0",
-        "TORCHELASTIC_MAX_RESTARTS": "0",
-    }
-    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
-    return [defaults | env | shared | {"ROLE_RANK": env["RANK"]} for env in envs]

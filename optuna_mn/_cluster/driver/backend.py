@@ -12,13 +12,14 @@ from optuna_mn._cluster.host import entry
 from optuna_mn._cluster.sites import environment
 from optuna_mn._cluster.wire import tcp
 from optuna_mn._cluster.wire.listener import Listener, Peer
+from optuna_mn._comm.environment import LOOPBACK
 
 
 class Backend:
     def __init__(self, config: ClusterConfig) -> None:
         self._launcher = config.launcher
         self._addresses = environment.driver_addresses(config.allocation)
-        address = environment.LOOPBACK if self._addresses == [environment.LOOPBACK] else ""
+        address = LOOPBACK if self._addresses == [LOOPBACK] else ""
         self._listener = Listener(address, 2 * sum(config.allocation.slots.values()))
 
     def now(self) -> float:

@@ -139,7 +139,12 @@ class Fleet:
         group.slots = environment.in_launched_order(group.slots, hellos)
         try:
             envs = environment.for_ranks(
-                config.cluster, config.allocation, group.slots, hellos, first.address
+                config.cluster,
+                config.allocation,
+                group.slots,
+                hellos,
+                first.address,
+                as_torchrun=self._workload.imitates_torchrun,
             )
         except ValueError as error:
             return group.cannot_start(str(error))

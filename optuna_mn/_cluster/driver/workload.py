@@ -11,6 +11,9 @@ from optuna_mn._cluster.driver.states import Attempt
 
 
 class Workload(Protocol):
+    imitates_torchrun: bool
+    """Whether its ranks are to get all of torchrun's variables."""
+
     def prepare(self, group: WorkerGroup, envs: list[dict[str, str]]) -> None:
         """All supervisors have connected. This leads to `BecameReady`, now or later."""
 

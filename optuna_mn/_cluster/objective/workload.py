@@ -30,6 +30,8 @@ class _Prepared:
 
 
 class ObjectiveWorkload:
+    imitates_torchrun = False
+
     def __init__(self, load: protocol.Load, store: TrialStore, limits: Limits) -> None:
         self._logs = load.logs
         self._load = tcp.encode(load)

@@ -18,14 +18,13 @@ from optuna_mn._cluster.host.entry import PATH_VARIABLE
 from optuna_mn._cluster.sites import slurm
 from optuna_mn._cluster.sites.allocation import Allocation, check_gpus, is_this_host, same_host
 from optuna_mn._cluster.wire.messages import Hello
-
-LOOPBACK = "127.0.0.1"
+from optuna_mn._comm import torchrun
+from optuna_mn._comm.environment import LOOPBACK
 
 _OF_THIS_PROCESS = re.compile(
     r"HOST(NAME)?|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|SSH_(CLIENT|CONNECTION|TTY)"
-    r"|(LOCAL_|GROUP_|NODE_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*"
     r"|PMIX?_(?!MCA_).*|OMPI_(COMM_WORLD|UNIVERSE)_.*|MPI_LOCAL.*"
-    f"|{slurm.STEP_VARIABLES}"
+    f"|{torchrun.NAMES}|{slurm.STEP_VARIABLES}"
 )
 # A launcher needs these, and sets its own on each host.
 _OF_THE_LAUNCHER = re.compile(r"SLURM_.*|TMPDIR")
@@ -71,9 +70,18 @@ def in_launched_order(slots: Slots, hellos: list[Hello]) -> Slots:
 
 
 def for_ranks(
-    cluster: Cluster, allocation: Allocation, slots: Slots, hellos: list[Hello], first_address: str
+    cluster: Cluster,
+    allocation: Allocation,
+    slots: Slots,
+    hellos: list[Hello],
+    first_address: str,
+    *,
+    as_torchrun: bool,
 ) -> list[dict[str, str]]:
-    """For each rank, what it would see in a job of its trial's size."""
+    """For each rank, what it would see in a job of its trial's size.
+
+    With `as_torchrun`, the ranks cannot tell that torchrun has not started them.
+    """
     shared = {
         name: value
         for name, value in os.environ.items()
@@ -81,19 +89,17 @@ def for_ranks(
     }
     hosts = {host.name: host for host in allocation.hosts}
     each = len(slots) // len(hosts_of(slots))
-    shared |= {
-        "WORLD_SIZE": str(len(slots)),
-        "LOCAL_WORLD_SIZE": str(each),
-        "MASTER_ADDR": LOOPBACK if each == len(slots) else first_address,
-        "MASTER_PORT": str(hellos[0].free_port),
-    }
+    address = LOOPBACK if each == len(slots) else first_address
+    world = torchrun.World([slot.host for slot in slots], address, hellos[0].free_port)
+    describe = world.as_under_torchrun if as_torchrun else world.in_a_worker
+    if as_torchrun:
+        shared = torchrun.DEFAULTS | shared
     # A rank's last words must reach its log even if it crashes.
     shared.setdefault("PYTHONUNBUFFERED", "1")
     envs = []
     for rank, (slot, hello) in enumerate(zip(slots, hellos, strict=True)):
         host, first = hosts[slot.host], rank - rank % each
-        env = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank % each)}
-        env["GROUP_RANK"] = str(rank // each)
+        env = shared | describe(rank)
         env.setdefault("OMP_NUM_THREADS", str(max(1, (host.cores or hello.cores) // host.slots)))
         given = hello.gpus
         if gpus.VISIBLE in os.environ and not allocation.is_slurm and is_this_host(host.name):
