@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import dataclasses
 import pickle
+import re
 import signal
 import socket
 import traceback
@@ -22,6 +24,9 @@ _MAX_MESSAGE = 4_000
 _MAX_TRACEBACK = 16_000
 _MAX_PICKLE = 1 << 20
 _ORIGIN = "_optuna_mn_origin"
+_GPU_CLASSES = ("AcceleratorError", "CUDARuntimeError", "CUDADriverError")
+# What torch reports from cuBLAS and from extensions has no class of its own.
+_GPU_WORDS = re.compile("CUDA error|device-side assert")
 
 
 class RemoteTraceback(Exception):
@@ -42,6 +47,10 @@ class Failure:
     pickled: bytes | None = None
     signum: int | None = None
     """The signal, if this stands for Ctrl-C or SIGTERM."""
+    classes: frozenset[str] = frozenset()
+    """The full names of the exception's class and its bases, which travel even if it cannot."""
+    is_of_a_gpu: bool = False
+    """The exception, or one that led to it, came from a GPU's runtime."""
 
     @classmethod
     def of(
@@ -55,20 +64,18 @@ class Failure:
         caught = isinstance(error, Exception) and isinstance(error, catch)
         if (origin := origin_of(error)) is not None:
             return dataclasses.replace(origin, caught=caught)
-        try:
-            message = str(error)
-        except Exception:
-            message = "<str() failed>"
         lines = traceback.format_exception(type(error), error, from_callee(error.__traceback__))
         return cls(
             rank=rank,
             host=socket.gethostname(),
             type=type(error).__name__,
-            message=_tidy(message, _MAX_MESSAGE),
+            message=_tidy(_message(error), _MAX_MESSAGE),
             traceback=_tidy("".join(lines), _MAX_TRACEBACK),
             interrupted=interrupted or isinstance(error, KeyboardInterrupt),
             caught=caught,
             pickled=_pickle(error),
+            classes=frozenset(map(_full_name, type(error).__mro__)),
+            is_of_a_gpu=any(map(_is_of_a_gpu, _chain(error))),
         )
 
     @classmethod
@@ -84,6 +91,12 @@ class Failure:
     def where(self) -> str:
         who = "the driver" if self.rank is None else f"rank {self.rank}"
         return f"{who} (host {self.host})"
+
+    def is_a(self, *kinds: builtins.type[BaseException] | str) -> bool:
+        """As ``isinstance``. A class that must not be imported here is given by its full name."""
+        return any(
+            (kind if isinstance(kind, str) else _full_name(kind)) in self.classes for kind in kinds
+        )
 
     def record(self) -> dict[str, Any]:
         """The value of the failed trial's user attribute."""
@@ -107,6 +120,33 @@ def origin_of(error: BaseException) -> Failure | None:
     """The failure that `error` was rebuilt from, if it is a copy."""
     origin: Failure | None = vars(error).get(_ORIGIN)
     return origin
+
+
+def _full_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _chain(error: BaseException) -> list[BaseException]:
+    """The error and those that led to it, as a traceback shows them."""
+    chain: dict[int, BaseException] = {}
+    link: BaseException | None = error
+    while link is not None and id(link) not in chain:
+        chain[id(link)] = link
+        hides_context = link.__cause__ is not None or link.__suppress_context__
+        link = link.__cause__ if hides_context else link.__context__
+    return list(chain.values())
+
+
+def _is_of_a_gpu(error: BaseException) -> bool:
+    has_its_class = any(kind.__name__ in _GPU_CLASSES for kind in type(error).__mro__)
+    return has_its_class or bool(_GPU_WORDS.search(_message(error)))
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "<str() failed>"
 
 
 def _tidy(text: str, limit: int) -> str:

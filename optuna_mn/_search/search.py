@@ -134,7 +134,7 @@ class Search:
         if not isinstance(outcome, Failed) or outcome.failure.caught:
             return EndedTrial(frozen, None)
         # A call that was refused because another worker ended the trial is not the user's error.
-        was_refused = stored is None and outcome.failure.type == UpdateFinishedTrialError.__name__
+        was_refused = stored is None and outcome.failure.is_a(UpdateFinishedTrialError)
         return EndedTrial(frozen, None if was_refused else outcome.failure)
 
     def acceptable(self, outcome: Outcome) -> Outcome:

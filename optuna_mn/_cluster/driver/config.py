@@ -80,19 +80,19 @@ def config_for_rerun(rerun: Rerun, config: ClusterConfig, ranks: int | None) -> 
     size = ranks or placements.size_of(rerun.trial) or config.ranks_per_trial
     pool = SlotPool(config.allocation.slots)
     if not callable(size) and not pool.could_fit(size := int(size)):
-        raise ValueError(does_not_fit(size, pool).replace("`ranks_per_trial`", "`ranks`"))
+        raise ValueError(does_not_fit(size, pool, "ranks"))
     rerun.announce(None if callable(size) else size)
     # The original trial's logs stay as they are.
     log_dir = config.log_dir / "reruns"
     return dataclasses.replace(config, ranks_per_trial=size, grow_to=None, log_dir=log_dir)
 
 
-def does_not_fit(size: int, pool: SlotPool) -> str:
+def does_not_fit(size: int, pool: SlotPool, argument: str = "ranks_per_trial") -> str:
     sizes = pool.sizes_that_fit()
     shown = ", ".join(map(str, sizes if len(sizes) <= 24 else [*sizes[:16], "...", *sizes[-6:]]))
     return (
         f"A trial of {size} rank(s) does not fit the slots, since it needs the same number on each "
-        f"of its hosts. `ranks_per_trial` can be {shown or 'nothing, as no slot is left'}."
+        f"of its hosts. `{argument}` can be {shown or 'nothing, as no slot is left'}."
     )
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import math
 import pickle
-import re
 
 from optuna_mn._cluster.driver import states
 from optuna_mn._cluster.driver.attempt import Assignment, BaseAttempt
@@ -13,6 +12,7 @@ from optuna_mn._cluster.driver.group import SETTLE_SECONDS
 from optuna_mn._cluster.driver.results import AttemptResult, Finished, LeftToGrow, TimedOut
 from optuna_mn._cluster.driver.slots import hosts_of
 from optuna_mn._cluster.wire import messages, protocol
+from optuna_mn._comm import PeerLost
 from optuna_mn._failure import Failure
 from optuna_mn._lockstep.first_cause import timeout_error
 from optuna_mn._lockstep.watchdog import roll_call
@@ -29,9 +29,11 @@ TIME_TO_GIVE_UP = 6.0
 _DUMP_HEADING = "Stack (most recent call first):"
 
 # What a rank raises when another has died.
-_CONNECTION_ERRORS = ("PeerLost", "DistBackendError", "DistNetworkError")
-
-_GPU_ERROR = re.compile(r"AcceleratorError|CUDA(Runtime|Driver)Error|CUDA error|device-side assert")
+_CONNECTION_ERRORS = (
+    PeerLost,
+    "torch.distributed.DistBackendError",
+    "torch.distributed.DistNetworkError",
+)
 
 
 class ObjectiveAttempt(BaseAttempt):
@@ -147,17 +149,17 @@ class ObjectiveAttempt(BaseAttempt):
             self._first_cause = outcome
 
     def _is_timeout(self, outcome: Outcome) -> bool:
-        name = outcome.failure.type if isinstance(outcome, Failed) else None
-        return self._timeout is not None and name == TrialTimeoutError.__name__
+        has_timed_out = isinstance(outcome, Failed) and outcome.failure.is_a(TrialTimeoutError)
+        return has_timed_out and self._timeout is not None
 
     def _spoils(self, failed: Failed) -> bool:
         """After any failure, a GPU's memory or its NCCL state may be beyond repair."""
-        return self._has_gpus or bool(_GPU_ERROR.search(failed.failure.traceback))
+        return self._has_gpus or failed.failure.is_of_a_gpu
 
     def _result_of(self, outcome: Outcome, differing_call: str | None = None) -> AttemptResult:
         if not isinstance(outcome, Failed):
             return Finished(outcome, differing_call)
-        if self._grows and outcome.failure.type == LeavesToGrow.__name__:
+        if self._grows and outcome.failure.is_a(LeavesToGrow):
             return LeftToGrow()
         failure = self._with_log(outcome.failure)
         if self._is_timeout(outcome):
@@ -183,4 +185,4 @@ def _is_interruption(outcome: Outcome) -> bool:
 
 
 def _is_connection_error(outcome: Outcome) -> bool:
-    return isinstance(outcome, Failed) and outcome.failure.type in _CONNECTION_ERRORS
+    return isinstance(outcome, Failed) and outcome.failure.is_a(*_CONNECTION_ERRORS)
