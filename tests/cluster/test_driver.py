@@ -220,7 +220,7 @@ def test_a_worker_sees_a_job_of_its_trials_size_and_only_its_gpus(cluster):
 
 
 @pytest.mark.extended
-def test_chainermn_workers_train_together(launcher):
+def test_chainermn_workers_train_together_and_the_driver_imports_no_chainer(launcher):
     def script(me):
         from harness.chainer_training import train
 
@@ -230,7 +230,7 @@ def test_chainermn_workers_train_together(launcher):
 
     job = launcher("cluster-chainermn").to_the_end(script, 2)
 
-    assert job.value[0] == ["FAIL", "COMPLETE"]
+    assert job.value == (["FAIL", "COMPLETE"], False)
     assert job.notes[0] == job.notes[1] != []
 
 

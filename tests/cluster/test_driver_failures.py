@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 
+import optuna
 import psutil
 import pytest
 from harness.jobs import read_notes, states
@@ -298,22 +299,38 @@ def test_nothing_outlives_a_driver_that_is_killed(cluster):
     assert running.finish().states == ["RUNNING", "RUNNING"]
 
 
-def test_a_slow_sampler_or_callback_fails_no_other_trial(mpi_cluster):
+@pytest.mark.parametrize("slow", ["before_trial", "sample_independent", "callback"])
+def test_a_slow_sampler_or_callback_fails_no_other_trial(mpi_cluster, slow):
     def script(me):
+        def hold_up(place, trial):
+            """Trial 0 is still running at each of these places."""
+            if (place, trial.number) == (slow, 2 if slow == "before_trial" else 1):
+                time.sleep(5)
+                held_up.append(study.trials[0].state.name)
+
+        class Sampler(optuna.samplers.RandomSampler):
+            def before_trial(self, study, trial):
+                hold_up("before_trial", trial)
+
+            def sample_independent(self, study, trial, *rest):
+                hold_up("sample_independent", trial)
+                return super().sample_independent(study, trial, *rest)
+
         def objective(trial, comm):
+            trial.suggest_float("x", 0, 1)
+            step = 0
+            while trial.number == 0 and not (me.folder / "2").exists():
+                time.sleep(0.1)
+                trial.report(0, step := step + 1)
             (me.folder / str(trial.number)).touch()
-            me.wait_for("0")
-            for step in range(3):
-                time.sleep(0.1 + 0.2 * (trial.number == 0))
-                trial.report(0, step)
             return 0
 
-        study = me.study(ranks_per_trial=1)
-        callbacks = [lambda study, trial: time.sleep(2.5 * (trial.number == 1))]
-        study.optimize(objective, 4, trial_timeout=2, stall_timeout=2, callbacks=callbacks)
-        return states(study.trials)
+        study, held_up = me.study(ranks_per_trial=1, sampler=Sampler()), []
+        callbacks = [lambda study, trial: hold_up("callback", trial)]
+        study.optimize(objective, 4, trial_timeout=4, stall_timeout=4, callbacks=callbacks)
+        return states(study.trials), held_up
 
-    assert mpi_cluster(script, 2).value == ["COMPLETE"] * 4
+    assert mpi_cluster(script, 2).value == (["COMPLETE"] * 4, ["RUNNING"])
 
 
 def test_sigterm_interrupts_the_drivers_callback(mpi_cluster):

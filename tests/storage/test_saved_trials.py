@@ -123,8 +123,11 @@ def test_jobs_that_start_together_add_it_once_and_do_not_run_it_again(reopen, me
     after = reopen().trials
 
     assert len(results(reopen())) == 1
-    assert set(states(after)) <= {"COMPLETE", "FAIL"}
-    assert states(after) == ["COMPLETE"] or meanwhile
+    # The result goes on its own trial, or else on that trial's retry, or else on a new one. If
+    # the script has added it beside a waiting retry, that retry is failed as not needed.
+    is_journal = Path("journal.log").exists()
+    failed = {"": 0, "lapsed, script": 1 if is_journal else 2}.get(meanwhile, 1)
+    assert states(after) == ["FAIL"] * failed + ["COMPLETE"]
     assert sum(str(path) in line for line in log) == 1
     assert files() == []
     # As if the job had been killed before it could delete the file.
