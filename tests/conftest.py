@@ -14,6 +14,15 @@ LAUNCHER_FIXTURES = ("launch", "either_mpi", "mpich_or_torch", "job_or_cluster",
 def pytest_configure():
     # A shell ignores Ctrl-C in a background command, and the jobs would inherit that from pytest.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # With more threads than cores, gloo's thread spins on a lock whose holder it has pre-empted.
+    # Under this policy, which every job inherits, a thread that wakes up pre-empts nobody.
+    if hasattr(os, "SCHED_BATCH"):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def pytest_xdist_auto_num_workers():
+    """Many tests wait half of the time. Each worker also keeps a few gigabytes of jobs alive."""
+    return min(2 * (os.cpu_count() or 1), 6)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -29,10 +38,23 @@ def pytest_runtest_makereport():
 def pytest_collection_modifyitems(items):
     """A test that runs on several launchers runs on MPICH in `make test`, and on the rest later."""
     for item in items:
-        params = getattr(item, "callspec", None) and item.callspec.params
-        kinds = {params.get(name) for name in LAUNCHER_FIXTURES} if params else set()
-        if kinds - {None, "mpich", "cluster-mpi"}:
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        kinds = {params[name] for name in LAUNCHER_FIXTURES if name in params}
+        if kinds - {"mpich", "cluster-mpi"}:
             item.add_marker(pytest.mark.extended)
+        if group := shared_jobs_of(item, kinds | {params.get("kind")}):
+            item.add_marker(pytest.mark.xdist_group(group))
+
+
+def shared_jobs_of(item, kinds):
+    """Tests that share jobs which are slow to start go to one worker, which starts them once."""
+    if {"start", "to_the_end"} & set(item.function.__code__.co_names):
+        return None
+    if "torch" in kinds or "torchrun" in item.fixturenames:
+        return f"torch-{item.path.parent.name}"
+    if "chainer" in item.path.name:
+        return "chainer"
+    return "openmpi" if "openmpi" in kinds else None
 
 
 @pytest.fixture(scope="session")
@@ -133,7 +155,7 @@ def torchrun(launcher):
 def server():
     if postgres.programs() is None:
         pytest.skip(postgres.HOW_TO_GET_ONE)
-    server = postgres.Postgres()
+    server = postgres.Postgres(syncs=False)
     yield server
     server.close()
 

@@ -40,9 +40,10 @@ def with_driver(url, driver="psycopg2"):
 
 
 class Postgres:
-    def __init__(self, prefix=(), address="127.0.0.1"):
-        """`prefix` is a command that the server runs under."""
+    def __init__(self, prefix=(), address="127.0.0.1", syncs=True):
+        """`prefix` is a command that the server runs under. Only benchmarks need `syncs`."""
         self._address = address
+        self._syncs = syncs
         self.port = free_port()
         self._prefix = list(prefix)
         self._names = itertools.count()
@@ -63,7 +64,7 @@ class Postgres:
         subprocess.run(line, cwd=self._home, check=True, stdout=subprocess.DEVNULL, timeout=60)
 
     def start(self):
-        options = f"-h {self._address} -p {self.port} -k {self._home}"
+        options = f"-h {self._address} -p {self.port} -k {self._home} -c fsync={self._syncs}"
         self._run("pg_ctl", "start", "-D", "data", "-w", "-l", "log", "-o", options)
 
     def stop(self):
