@@ -37,13 +37,26 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """A test that runs on several launchers runs on MPICH in `make test`, and on the rest later."""
+    items[:] = [item for item in items if not is_a_repeat_on_a_cluster(item)]
     for item in items:
-        params = item.callspec.params if hasattr(item, "callspec") else {}
+        params = params_of(item)
         kinds = {params[name] for name in LAUNCHER_FIXTURES if name in params}
         if kinds - {"mpich", "cluster-mpi"}:
             item.add_marker(pytest.mark.extended)
         if group := shared_jobs_of(item, kinds | {params.get("kind")}):
             item.add_marker(pytest.mark.xdist_group(group))
+
+
+def params_of(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def is_a_repeat_on_a_cluster(item):
+    """A job is shared by many tests, but a `Cluster` starts its workers for each one."""
+    params, chosen = params_of(item), item.get_closest_marker("on_a_cluster_only_with")
+    if chosen is None or params["job_or_cluster"] != "cluster-mpi":
+        return False
+    return any(params[name] != value for name, value in chosen.kwargs.items())
 
 
 def shared_jobs_of(item, kinds):

@@ -14,6 +14,7 @@ from harness import processes
 from harness.jobs import states
 from harness.processes import OPENMPI
 from harness.reference_searches import SEARCHES, mixed, two_objectives
+from harness.searching import extended
 
 import optuna_mn
 from optuna_mn._cluster.objective import shipping
@@ -114,8 +115,11 @@ def stored(name, create, **arguments):
     ]
 
 
+QUICK = ["tpe-hyperband", "nsga2"]
+
+
 @pytest.mark.parametrize(
-    "names", [["tpe-hyperband", "nsga2"], pytest.param(list(SEARCHES), marks=pytest.mark.extended)]
+    "names", [QUICK, *extended([name for name in SEARCHES if name not in QUICK])]
 )
 def test_one_trial_at_a_time_gives_plain_optunas_trials(mpi_cluster, names):
     job = mpi_cluster(lambda me: {name: stored(name, me.study) for name in names}, 2, limit=120)

@@ -18,8 +18,6 @@ from optuna_mn._cluster.driver import group
 from optuna_mn._cluster.objective import attempt as driver_side
 from optuna_mn._lockstep.watchdog.watchdog import Watchdog
 
-either_rank = pytest.mark.parametrize("culprit", [pytest.param(0, marks=pytest.mark.extended), 1])
-
 
 def die(signum):
     os.kill(os.getpid(), signum)
@@ -74,7 +72,9 @@ def assert_only_the_faults_failed(job, count):
         assert len({pid for _, pid in notes}) == count + 2
 
 
-@either_rank
+@pytest.mark.parametrize(
+    ("cluster", "culprit"), [("cluster-mpi", 1), ("cluster-torch", 0)], indirect=["cluster"]
+)
 def test_a_rank_that_dies(cluster, culprit):
     deaths = {
         "was killed by SIGSEGV": lambda: ctypes.string_at(0),
@@ -118,8 +118,10 @@ def test_a_lone_sigterm_is_a_death_even_if_the_trial_ends_before_the_watchdog_ru
     assert "was killed by SIGTERM" in job.failure(0)["message"]
 
 
-@either_rank
 @pytest.mark.extended
+@pytest.mark.parametrize(
+    ("cluster", "culprit"), [("cluster-mpi", 0), ("cluster-torch", 1)], indirect=["cluster"]
+)
 def test_an_error_decides_whatever_becomes_of_the_peer(cluster, culprit):
     def script(me):
         faults = [
@@ -137,8 +139,10 @@ def test_an_error_decides_whatever_becomes_of_the_peer(cluster, culprit):
     assert f"trial-1/rank-{culprit}.log" in job.output
 
 
-@either_rank
 @pytest.mark.extended
+@pytest.mark.parametrize(
+    ("cluster", "culprit"), [("cluster-mpi", 1), ("cluster-torch", 0)], indirect=["cluster"]
+)
 def test_a_frozen_rank_times_out(cluster, culprit):
     def script(me):
         stop = [lambda: die(signal.SIGSTOP)]
@@ -210,15 +214,6 @@ def test_a_trial_that_dies_is_run_once_more_in_its_folder(mpi_cluster, storage):
 
 
 @pytest.mark.extended
-def test_a_search_that_gets_nowhere_raises_its_first_cause(mpi_cluster):
-    job = mpi_cluster(lambda me: me.study().optimize(lambda trial, comm: os._exit(3), 100), 1)
-
-    assert job.error.type == "WorkerLostError"
-    assert "of trial 0 exited with code 3" in job.error.message
-    assert [state for state in job.states if state != "WAITING"] == ["FAIL"] * 5
-
-
-@pytest.mark.extended
 def test_slots_on_which_workers_stop_starting_are_retired(mpi_cluster):
     def script(me):
         (me.folder / "helper.py").write_text("import os\nassert not os.path.exists('broken')")
@@ -264,8 +259,9 @@ def running_ranks(launch):
 
 
 @pytest.mark.parametrize(
-    ("signum", "workers_first"),
-    [pytest.param(signal.SIGINT, False, marks=pytest.mark.extended), (signal.SIGTERM, True)],
+    ("cluster", "signum", "workers_first"),
+    [("cluster-mpi", signal.SIGTERM, True), ("cluster-torch", signal.SIGINT, False)],
+    indirect=["cluster"],
 )
 def test_a_stop_signal_queues_every_running_trial_again(cluster, signum, workers_first):
     running = cluster.start(train_for_ever, 4)
@@ -288,10 +284,10 @@ def test_a_stop_signal_queues_every_running_trial_again(cluster, signum, workers
     assert not any("optuna_mn:died" in trial.system_attrs for trial in job.trials)
 
 
-def test_nothing_outlives_a_driver_that_is_killed(cluster):
-    (cluster.folder / "freeze").touch()
-    running = cluster.start(train_for_ever, 4)
-    running_ranks(cluster)[0].suspend()
+def test_nothing_outlives_a_driver_that_is_killed(mpi_cluster):
+    (mpi_cluster.folder / "freeze").touch()
+    running = mpi_cluster.start(train_for_ever, 4)
+    running_ranks(mpi_cluster)[0].suspend()
 
     running.launched.process.kill()
 

@@ -15,14 +15,13 @@ from harness.processes import command, wait_until
 
 import optuna_mn
 
-# A torchrun job takes several times longer to start, and the code under test is the same.
-NEW_JOBS = [("mpich", 0), ("mpich", 2), ("openmpi", 0), ("openmpi", 2), ("torch", 2)]
-either_rank_in_a_new_job = pytest.mark.parametrize(
-    ("launch", "culprit"), NEW_JOBS, indirect=["launch"]
+# Each of these tests needs a new job. The decisions are the same under every launcher, so each
+# fault has one job on MPICH. Another launcher is added where it has its own way to end the ranks.
+
+
+@pytest.mark.parametrize(
+    ("launch", "culprit"), [("mpich", 2), ("openmpi", 0), ("torch", 2)], indirect=["launch"]
 )
-
-
-@either_rank_in_a_new_job
 def test_an_uncaught_error_is_raised_on_every_rank(launch, culprit):
     job = launch.to_the_end(lambda me: second_trial(me, culprit, KeyError("k"), "collective"))
 
@@ -38,14 +37,13 @@ def test_an_uncaught_error_is_raised_on_every_rank(launch, culprit):
 @pytest.mark.parametrize(
     ("launch", "culprit", "cause"),
     [
-        *((*job, cause) for cause in ("ValueError", "TrialTimeoutError") for job in NEW_JOBS),
-        # Rows whose usual course has tests of its own, in every kind of job.
+        ("mpich", 2, "ValueError"),
+        ("mpich", 0, "TrialTimeoutError"),
         ("mpich", 0, "TrialPruned"),
-        ("openmpi", 2, "TrialPruned"),
-        ("torch-mpiexec", 0, "TrialPruned"),
         ("mpich", 2, "SystemExit"),
-        ("openmpi", 0, "SystemExit"),
+        ("openmpi", 0, "ValueError"),
         ("torch", 2, "SystemExit"),
+        ("torch-mpiexec", 0, "TrialPruned"),
     ],
     indirect=["launch"],
 )
@@ -108,7 +106,7 @@ def test_another_rank_stores_the_failure_when_rank_0_is_stuck_holding_the_gil(mp
 
 @pytest.mark.parametrize(
     ("either_mpi", "blocked_in"),
-    [("mpich", "recv"), ("mpich", "split"), ("openmpi", "recv"), ("openmpi", "unguarded")],
+    [("mpich", "recv"), ("mpich", "split"), ("openmpi", "unguarded")],
     indirect=["either_mpi"],
 )
 @pytest.mark.extended
@@ -163,7 +161,16 @@ def test_a_signal_to_one_rank_stops_all_after_the_users_handler(launch, culprit,
     assert (job.failure(0)["rank"], job.failure(0)["interrupted"]) == (culprit, True)
 
 
-@pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    ("launch", "signum"),
+    [
+        ("mpich", signal.SIGINT),
+        ("mpich", signal.SIGTERM),
+        ("openmpi", signal.SIGINT),
+        ("torch", signal.SIGTERM),
+    ],
+    indirect=["launch"],
+)
 def test_a_signal_to_the_launcher(launch, signum):
     def script(me):
         def objective(trial, comm):
@@ -210,7 +217,7 @@ def test_a_signal_between_trials_starts_no_other(launch):
     assert job.states == ["COMPLETE"]
 
 
-@either_rank_in_a_new_job
+@pytest.mark.parametrize(("launch", "culprit"), [("mpich", 2), ("openmpi", 0)], indirect=["launch"])
 def test_sys_exit_on_one_rank_ends_the_job_non_zero(launch, culprit):
     def script(me):
         me.study().optimize(
@@ -225,8 +232,8 @@ def test_sys_exit_on_one_rank_ends_the_job_non_zero(launch, culprit):
     assert (job.failure(0)["rank"], job.failure(0)["interrupted"]) == (culprit, False)
 
 
-@either_rank_in_a_new_job
 @pytest.mark.extended
+@pytest.mark.parametrize(("launch", "culprit"), [("mpich", 0), ("openmpi", 2)], indirect=["launch"])
 def test_a_killed_ranks_trial_fails_once_its_heartbeat_lapses(launch, culprit):
     def script(me):
         def objective(trial, comm):

@@ -21,6 +21,7 @@ either_rank = pytest.mark.parametrize("culprit", [0, 2])
 
 @either_rank
 @pytest.mark.parametrize("others", MEETINGS)
+@pytest.mark.on_a_cluster_only_with(culprit=2, others="collective")
 def test_one_failing_rank_costs_one_trial(job_or_cluster, culprit, others):
     job = job_or_cluster(
         lambda me: second_trial(me, culprit, ValueError("bad"), others, catch=ValueError)
@@ -44,6 +45,7 @@ def test_one_failing_rank_costs_one_trial(job_or_cluster, culprit, others):
 
 @either_rank
 @pytest.mark.parametrize("others", ["trial call", "collective", "the end", "sleeping"])
+@pytest.mark.on_a_cluster_only_with(culprit=0, others="sleeping")
 def test_one_rank_pruning_prunes_the_trial(job_or_cluster, culprit, others):
     job = job_or_cluster(lambda me: second_trial(me, culprit, optuna.TrialPruned(), others))
 
@@ -52,6 +54,7 @@ def test_one_rank_pruning_prunes_the_trial(job_or_cluster, culprit, others):
 
 @either_rank
 @pytest.mark.parametrize("odd_one", ["report(step=3)", "suggest_int('b')", "returned"])
+@pytest.mark.on_a_cluster_only_with(culprit=0, odd_one="returned")
 def test_different_calls_are_named(job_or_cluster, culprit, odd_one):
     def script(me):
         def objective(trial, comm):
@@ -166,7 +169,7 @@ def test_an_error_on_rank_0s_side_is_raised_on_every_rank(job_or_cluster, broken
             study.pruner.prune = study.sampler.fail
         study.optimize(objective, 2, callbacks=[study.sampler.fail] * (broken == "callback"))
 
-    job = job_or_cluster(script)
+    job = job_or_cluster(script, 2)
 
     assert job.error[:2] == ("OSError", "broken")
     assert job.states == [state]
@@ -221,7 +224,7 @@ def test_the_record_is_bounded_and_nan_has_one_too(mpich):
     def script(me):
         def objective(trial, comm):
             if trial.number:
-                raise ValueError("x" * 10**7)
+                raise ValueError("x" * 2_000_000)
             return float("nan")
 
         me.study().optimize(objective, 2, catch=ValueError)

@@ -43,8 +43,12 @@ def test_n_trials_is_exact_and_a_slow_group_takes_fewer(launch, ranks, each):
     assert "21/21" in job.output
 
 
-@pytest.mark.parametrize("storage", ["sqlite", "journal", "postgresql"])
 @pytest.mark.extended
+@pytest.mark.parametrize(
+    ("mpich_or_torch", "storage"),
+    [("mpich", "sqlite"), ("mpich", "postgresql"), ("torch", "journal")],
+    indirect=["mpich_or_torch"],
+)
 def test_samplers_and_the_queue_across_groups(mpich_or_torch, storage, request):
     url = request.getfixturevalue("database") if storage == "postgresql" else None
 
@@ -140,7 +144,7 @@ def test_what_one_group_does_to_the_job(launch, how):
         assert len(job.states) == 5
 
 
-def test_when_the_job_must_end_no_groups_trial_is_left_running(launch):
+def test_when_the_job_must_end_no_groups_trial_is_left_running(mpich):
     def script(me):
         def objective(trial, comm):
             if me.rank == 3:
@@ -150,7 +154,7 @@ def test_when_the_job_must_end_no_groups_trial_is_left_running(launch):
         me.hurry_the_watchdog()
         me.study(ranks_per_trial=2).optimize(objective, 9, failure_timeout=0)
 
-    job = launch.to_the_end(script, 4)
+    job = mpich.to_the_end(script, 4)
 
     assert job.exit_code != 0
     assert job.states == ["FAIL", "FAIL", "WAITING"]

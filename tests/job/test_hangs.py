@@ -311,7 +311,11 @@ def test_sigterm_after_all_ranks_have_returned_keeps_the_value(launch, during, c
     assert job.notes[culprit] == ["finished"]
 
 
-@pytest.mark.parametrize("owner", ["Messenger", "Watchdog"])
+@pytest.mark.parametrize(
+    ("mpich_or_torch", "owner"),
+    [("mpich", "Messenger"), ("mpich", "Watchdog"), ("torch", "Watchdog")],
+    indirect=["mpich_or_torch"],
+)
 def test_a_signal_to_one_rank_as_optimize_closes_ends_all(mpich_or_torch, owner):
     def script(me):
         from optuna_mn._job import run

@@ -36,12 +36,15 @@ def search(name, create, storage):
 
 
 @pytest.fixture(scope="module")
-def plain(tmp_path_factory):
-    url = f"sqlite:///{tmp_path_factory.mktemp('plain')}/study.db"
-    return {name: search(name, optuna.create_study, url) for name in SEARCHES}
+def plain():
+    return {name: search(name, optuna.create_study, None) for name in SEARCHES}
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("launch", "ranks"),
+    [("mpich", 1), ("mpich", 3), ("openmpi", 2), ("torch", 3)],
+    indirect=["launch"],
+)
 def test_trials_equal_plain_optunas(launch, ranks, plain):
     job = launch(lambda me: {name: search(name, me.study, me.url) for name in SEARCHES}, ranks)
 
@@ -141,6 +144,7 @@ def test_properties_can_be_read_by_one_rank_alone(job_or_cluster):
 
 
 @pytest.mark.parametrize("who", [{0}, {2}, {0, 1, 2}], ids=str)
+@pytest.mark.on_a_cluster_only_with(who={2})
 def test_stop(job_or_cluster, who):
     def script(me):
         def objective(trial, comm):

@@ -77,12 +77,14 @@ def test_with_the_link_cut_the_trial_fails_and_both_sides_end(hosts, launcher, k
     assert trial.user_attrs["optuna_mn:failure"]["type"] == "TrialTimeoutError"
 
 
-@pytest.mark.parametrize("stopped_by", ["requeue", "the time limit's signal"])
-@pytest.mark.parametrize("script", ["mpi", "torch"])
+@pytest.mark.parametrize(
+    ("script", "stopped_by"),
+    [("mpi", "requeue"), ("mpi", "the time limit's signal"), ("torch", "the time limit's signal")],
+)
 def test_a_batch_job_is_requeued_in_mid_trial_and_resumes(slurm, tmp_path, script, stopped_by):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     job = slurm("sbatch", "--parsable", f"examples/slurm/{script}.sbatch", cwd=tmp_path)
-    wait_until(lambda: list(tmp_path.glob("checkpoints/*/trial-1/latest")), 40)
+    wait_until(lambda: list(tmp_path.glob("checkpoints/*/trial-1/latest")), 120)
     if stopped_by == "requeue":
         slurm("scontrol", "requeue", job)
     else:

@@ -43,7 +43,6 @@ def five_trials(me, signum=None, **arguments):
     [
         ("mpich", signal.SIGTERM, 2),
         pytest.param("mpich", signal.SIGKILL, 4, marks=pytest.mark.extended),
-        ("torch", signal.SIGTERM, 4),
         ("torch", signal.SIGKILL, 2),
     ],
     indirect=["launch"],

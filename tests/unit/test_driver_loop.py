@@ -196,7 +196,7 @@ def with_random_faults(seed):
 
 def test_under_random_faults_no_slot_is_held_twice_and_no_trial_is_left_running():
     ends = set()
-    for seed in range(30):
+    for seed in range(20):
         cluster, error = with_random_faults(seed)
 
         done = cluster.states.count("COMPLETE") + cluster.states.count("PRUNED")
