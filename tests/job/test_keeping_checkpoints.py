@@ -9,14 +9,13 @@ import threading
 import optuna
 import pytest
 from harness import processes
-from harness.searching import extended, logged, open_study
+from harness.searching import PlainSearch, extended, logged, open_study
 from optuna.trial import TrialState
 
 from optuna_mn._failure import Failure
 from optuna_mn._outcome import Completed, Failed, Pruned
 from optuna_mn._search import deleting
 from optuna_mn._search.keeping import Keep
-from optuna_mn._search.search import Search
 from optuna_mn._search.store import TrialStore
 from optuna_mn._storage.rescue import Rescue
 from optuna_mn._storage.retries import Retry
@@ -36,7 +35,7 @@ def in_its_own_folder(tmp_path, monkeypatch):
 def job(study, root, count, **options):
     store = TrialStore(study, root, keep=Keep(count), **options)
     with store.optimizing():
-        yield Search(store, None, (), 0)
+        yield PlainSearch(store, None, (), 0)
 
 
 def begin(search):
