@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import datetime
 import functools
 import weakref
@@ -26,6 +27,8 @@ _folders: weakref.WeakKeyDictionary[MultiNodeTrial, CheckpointFolders] = weakref
 # loads only the classes that it has been told are plain data.
 torch.serialization.add_safe_globals([FrozenTrial, TrialState, datetime.datetime])
 torch.serialization.add_safe_globals([CategoricalDistribution, FloatDistribution, IntDistribution])
+# Some Pythons, such as Debian 12's 3.11.2, pickle an enum through `getattr`, which torch refuses.
+copyreg.pickle(TrialState, lambda state: (TrialState, (state.value,)))
 
 
 def trainer_kwargs(trial: BaseTrial) -> dict[str, Any]:
