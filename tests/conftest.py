@@ -2,22 +2,17 @@ import os
 import signal
 
 import pytest
-from harness import jobs, postgres, servers
+from harness import jobs, planning, postgres, servers
 from harness.hosts import Hosts
 from harness.processes import OPENMPI, need
 from harness.slurm import Slurm
 
 TRANSPORTS = ["mpich", "openmpi", "torch"]
-LAUNCHER_FIXTURES = ("launch", "either_mpi", "mpich_or_torch", "job_or_cluster", "cluster")
 
 
 def pytest_configure():
     # A shell ignores Ctrl-C in a background command, and the jobs would inherit that from pytest.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    # With more threads than cores, gloo's thread spins on a lock whose holder it has pre-empted.
-    # Under this policy, which every job inherits, a thread that wakes up pre-empts nobody.
-    if hasattr(os, "SCHED_BATCH"):
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def pytest_xdist_auto_num_workers():
@@ -37,37 +32,14 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """A test that runs on several launchers runs on MPICH in `make test`, and on the rest later."""
-    items[:] = [item for item in items if not is_a_repeat_on_a_cluster(item)]
+    items[:] = [item for item in items if not planning.is_a_repeat_on_a_cluster(item)]
     for item in items:
-        params = params_of(item)
-        kinds = {params[name] for name in LAUNCHER_FIXTURES if name in params}
-        if kinds - {"mpich", "cluster-mpi"}:
+        if planning.launchers_of(item) - {"mpich", "cluster-mpi"}:
             item.add_marker(pytest.mark.extended)
-        if group := shared_jobs_of(item, kinds | {params.get("kind")}):
+        if group := planning.shared_jobs_of(item):
             item.add_marker(pytest.mark.xdist_group(group))
-
-
-def params_of(item):
-    return item.callspec.params if hasattr(item, "callspec") else {}
-
-
-def is_a_repeat_on_a_cluster(item):
-    """A job is shared by many tests, but a `Cluster` starts its workers for each one."""
-    params, chosen = params_of(item), item.get_closest_marker("on_a_cluster_only_with")
-    if chosen is None or params["job_or_cluster"] != "cluster-mpi":
-        return False
-    return any(params[name] != value for name, value in chosen.kwargs.items())
-
-
-def shared_jobs_of(item, kinds):
-    """Tests that share jobs which are slow to start go to one worker, which starts them once."""
-    if {"start", "to_the_end"} & set(item.function.__code__.co_names):
-        return None
-    if "torch" in kinds or "torchrun" in item.fixturenames:
-        return f"torch-{item.path.parent.name}"
-    if "chainer" in item.path.name:
-        return "chainer"
-    return "openmpi" if "openmpi" in kinds else None
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        items[:] = planning.mixed(items)
 
 
 @pytest.fixture(scope="session")
@@ -88,9 +60,9 @@ class Launcher:
         self._pool = pool
         self.started = []
 
-    def __call__(self, script, ranks=3, limit=60):
+    def __call__(self, script, ranks=3):
         """In a job that later scripts use too, unless this one ends it."""
-        return self._pool.run(self.kind, ranks, script, self.folder, limit)
+        return self._pool.run(self.kind, ranks, script, self.folder)
 
     def start(self, script, ranks=3, folder=None, **options):
         """In a job of its own, which exits as the script does."""
@@ -99,8 +71,8 @@ class Launcher:
         job.start(script, folder or self.folder, is_last=True)
         return job
 
-    def to_the_end(self, script, ranks=3, limit=60, **options):
-        return self.start(script, ranks, **options).finish(limit)
+    def to_the_end(self, script, ranks=3, **options):
+        return self.start(script, ranks, **options).finish()
 
 
 @pytest.fixture

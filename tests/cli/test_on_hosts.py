@@ -51,7 +51,7 @@ def wait_for_the_end(slurm, job):
         found = slurm.field(job, "JobState")
         return found if found in ("COMPLETED", "FAILED", "CANCELLED") else None
 
-    return wait_until(state, 180)
+    return wait_until(state)
 
 
 def test_the_batch_script(slurm, tmp_path):

@@ -39,8 +39,8 @@ def here(tmp_path, monkeypatch, capsys):
     return execute
 
 
-def run(line, folder, limit=90):
-    return processes.run([*CLI, "run", *shlex.split(line)], folder, limit)
+def run(line, folder):
+    return processes.run([*CLI, "run", *shlex.split(line)], folder)
 
 
 def typed_in(path):
@@ -259,7 +259,7 @@ def test_a_stopped_search_carries_on_though_its_command_exited_0(how, tmp_path):
                     process.terminate()
             time.sleep(0.3)
         first.process.send_signal(signal.SIGINT if how == "Ctrl-C" else signal.SIGTERM)
-        code = first.wait(60)
+        code = first.wait()
 
     assert code == (130 if how == "Ctrl-C" else 143), first.output
     assert "Run the same line again" in first.output
@@ -282,7 +282,7 @@ def test_the_c_example_is_tuned_by_the_line_at_its_top(tmp_path):
     assert processes.run([BIN / "mpicc", EXAMPLES / "relax.c", "-o", "relax"], tmp_path)[0] == 0
     line = typed_in(EXAMPLES / "relax.c").removeprefix("optuna-mn run")
 
-    code, output = run(f"--seed 0 {line}", tmp_path, limit=300)
+    code, output = run(f"--seed 0 {line}", tmp_path)
 
     assert code == 0, output
     assert len(trials_in(tmp_path)) == 20

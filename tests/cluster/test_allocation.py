@@ -181,7 +181,7 @@ def test_a_grown_trial_reaches_the_loss_of_one_that_never_grew(launcher, objecti
         plain.optimize(objective, 1)
         return plain.trials[0].intermediate_values
 
-    job = launcher("cluster-torch")(script, 2, limit=180)
+    job = launcher("cluster-torch")(script, 2)
 
     [grown] = job.trials
     assert sizes(grown) == [1, 2]
@@ -293,9 +293,9 @@ def test_the_ranks_of_a_command_take_a_placeholder_and_status_reads_it_as_it_run
 
     with processes.Launched(line, tmp_path) as search:
         processes.wait_until((tmp_path / "running").exists)
-        processes.wait_until(lambda: f" on {os.uname().nodename} (" in cli("status")[1], 10)
+        processes.wait_until(lambda: f" on {os.uname().nodename} (" in cli("status")[1])
         (tmp_path / "seen").touch()
-        assert search.wait(60) == 0, search.output
+        assert search.wait() == 0, search.output
 
     trials = stored_trials(f"sqlite:///{tmp_path}/optuna-mn.db")
     assert sorted((t.params["gpus"], t.value) for t in trials) == [(2, 2.2), (3, 3.3)]

@@ -209,7 +209,6 @@ def test_a_flood_of_output_reaches_the_log_and_not_the_driver(megabytes, tmp_pat
             study.optimize(Command(scripts("echo loss=0", {flood!r}), metric="loss"), 1)
             print("peak", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
         """,
-        limit=300,
     )
 
     [log] = tmp_path.glob("optuna-mn-logs/*/trial-1/rank-0.log")
@@ -319,7 +318,6 @@ def test_an_unmodified_script_completes_and_is_pruned(arguments, metric, rates, 
         command = Command(lambda trial: {lines!r}[trial.number], metric={metric!r})
         study.optimize(command, 2, failure_timeout=3)
         """,
-        limit=180,
     )
 
     assert states(trials) == ["COMPLETE", "PRUNED"]

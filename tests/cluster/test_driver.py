@@ -122,7 +122,7 @@ QUICK = ["tpe-hyperband", "nsga2"]
     "names", [QUICK, *extended([name for name in SEARCHES if name not in QUICK])]
 )
 def test_one_trial_at_a_time_gives_plain_optunas_trials(mpi_cluster, names):
-    job = mpi_cluster(lambda me: {name: stored(name, me.study) for name in names}, 2, limit=120)
+    job = mpi_cluster(lambda me: {name: stored(name, me.study) for name in names}, 2)
 
     assert job.value == {name: stored(name, optuna.create_study) for name in names}
 
@@ -210,7 +210,7 @@ def test_a_worker_sees_a_job_of_its_trials_size_and_only_its_gpus(cluster):
             study = me.study(comm=me.cluster(ranks=None, backend=backend), ranks_per_trial=2)
             study.optimize(objective, 2)
 
-    job = cluster(script, 2, limit=120)
+    job = cluster(script, 2)
 
     share = str(max(1, len(os.sched_getaffinity(0)) // 4))
     for rank in ("0", "1"):

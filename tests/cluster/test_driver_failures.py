@@ -84,7 +84,7 @@ def test_a_rank_that_dies(cluster, culprit):
     }
     faults = [[death] for death in deaths.values()]
 
-    job = cluster.to_the_end(lambda me: beside_a_neighbour(me, culprit, faults), 4, limit=180)
+    job = cluster.to_the_end(lambda me: beside_a_neighbour(me, culprit, faults), 4)
 
     assert_only_the_faults_failed(job, len(deaths))
     for number, how in enumerate(deaths, 1):
@@ -131,7 +131,7 @@ def test_an_error_decides_whatever_becomes_of_the_peer(cluster, culprit):
         ]
         return beside_a_neighbour(me, culprit, faults, catch=(MemoryError, RuntimeError))
 
-    job = cluster.to_the_end(script, 4, limit=180)
+    job = cluster.to_the_end(script, 4)
 
     assert_only_the_faults_failed(job, 3)
     causes = [(job.failure(n)["type"], job.failure(n)["rank"]) for n in (1, 2, 3)]
@@ -149,7 +149,7 @@ def test_a_frozen_rank_times_out(cluster, culprit):
         faults = [stop, [hold_the_gil, *stop]]
         return beside_a_neighbour(me, culprit, faults, stall_timeout=3)
 
-    job = cluster.to_the_end(script, 4, limit=180)
+    job = cluster.to_the_end(script, 4)
 
     assert_only_the_faults_failed(job, 2)
     for number in (1, 2):
@@ -255,7 +255,7 @@ def running_ranks(launch):
         notes = [read_notes(launch.folder, rank) for rank in range(2)]
         return all(len(each) == 2 for each in notes) and [pid for n in notes for pid, _ in n]
 
-    return [psutil.Process(pid) for pid in wait_until(both_trials, 90)]
+    return [psutil.Process(pid) for pid in wait_until(both_trials)]
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ def test_trials_share_hosts_but_no_gpu_and_a_segfault_costs_one(across, how, fra
 
         me.study(comm=cluster, ranks_per_trial=3).optimize(objective, total_trials=6)
 
-    job = across(how, framework, script).finish(180)
+    job = across(how, framework, script).finish()
 
     assert job.value is None
     assert [trial.value for trial in job.trials] == [3, 3, None, 3, 3, 3, 3]
@@ -71,6 +71,7 @@ def test_trials_share_hosts_but_no_gpu_and_a_segfault_costs_one(across, how, fra
 
 
 @pytest.mark.parametrize(("how", "framework"), [("srun", "torch"), ("hosts", "mpi")])
+@pytest.mark.deadline
 def test_a_trial_on_a_lost_host_resumes_on_the_others(across, hosts, tmp_path, how, framework):
     def script(me, cluster):
         def objective(trial, comm):
@@ -87,10 +88,10 @@ def test_a_trial_on_a_lost_host_resumes_on_the_others(across, hosts, tmp_path, h
         study.optimize(objective, total_trials=3)
 
     running = across(how, framework, script)
-    wait_until(lambda: not running.alive or all(read_notes(tmp_path, r) for r in range(4)), 120)
+    wait_until(lambda: not running.alive or all(read_notes(tmp_path, r) for r in range(4)))
     hosts.cut()
     cut_at = time.time()
-    job = running.finish(120)
+    job = running.finish()
 
     assert job.value is None
     assert job.states == ["FAIL", "COMPLETE", "COMPLETE", "COMPLETE"]
@@ -119,9 +120,9 @@ def test_a_lost_host_disturbs_no_trial_on_another(across, hosts, tmp_path):
         )
 
     running = across("hosts", "mpi", script)
-    wait_until(lambda: not running.alive or (tmp_path / "running-2").exists(), 90)
+    wait_until(lambda: not running.alive or (tmp_path / "running-2").exists())
     hosts.cut()
-    job = running.finish(90)
+    job = running.finish()
 
     assert job.value is None
     assert sorted(job.states[:3]) == ["COMPLETE", "COMPLETE", "FAIL"]
@@ -146,7 +147,7 @@ def test_slots_that_are_not_there_use_up_no_trial(across, how, arguments, words)
         changed = me.cluster(**{"ranks": None, "launcher_args": cluster.launcher_args} | arguments)
         me.study(comm=changed, ranks_per_trial=1).optimize(lambda trial, comm: me.note("ran"), 4)
 
-    job = across(how, "torch", script).finish(90)
+    job = across(how, "torch", script).finish()
 
     assert words in job.error.message
     assert job.notes == [[]] * 6
@@ -156,14 +157,14 @@ def test_the_batch_script_is_requeued_and_resumes(slurm, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     submit = ["sbatch", "--parsable", "--export=ALL,GLOO_SOCKET_IFNAME=link0", "--gpus-per-node=1"]
     job = slurm(*submit, "examples/slurm/cluster.sbatch", "--trials=3", cwd=tmp_path)
-    wait_until(lambda: list(tmp_path.glob("checkpoints/*/trial-1/latest.pt")), 120)
+    wait_until(lambda: list(tmp_path.glob("checkpoints/*/trial-1/latest.pt")))
     slurm("scontrol", "requeue", job)
 
     def has_ended():
         time.sleep(0.5)
         return slurm.field(job, "JobState") in ("COMPLETED", "FAILED")
 
-    wait_until(has_ended, 240)
+    wait_until(has_ended)
     output = (tmp_path / f"slurm-{job}.out").read_text()
     assert (slurm.field(job, "JobState"), slurm.field(job, "Restarts")) == ("COMPLETED", "1"), (
         output
@@ -183,7 +184,7 @@ def test_a_trial_grows_across_hosts(across):
 
         growing(me, objective, cluster)
 
-    job = across("srun", "mpi", script).finish(90)
+    job = across("srun", "mpi", script).finish()
 
     assert job.value is None
     assert [(trial.value, sizes(trial)) for trial in job.trials] == [(2, [1, 4])]

@@ -128,9 +128,9 @@ def test_the_demo_prunes_and_a_second_run_continues_the_study(tmp_path, database
 @pytest.mark.parametrize("name", RESUMING)
 def test_a_stopped_example_resumes_from_its_checkpoint(name, tmp_path):
     with processes.Launched(command(EXAMPLES / name), tmp_path) as first:
-        wait_until(lambda: list(tmp_path.glob("checkpoints/*/trial-2/latest")), 90)
+        wait_until(lambda: list(tmp_path.glob("checkpoints/*/trial-2/latest")))
         first.process.send_signal(signal.SIGTERM)
-        assert first.wait(60) != 0
+        assert first.wait() != 0
 
     code, output = processes.run(command(EXAMPLES / name), tmp_path)
 
@@ -155,11 +155,11 @@ def test_a_sharded_example(name, tmp_path):
 def test_the_stopped_transformers_example_resumes(tmp_path):
     line = command(EXAMPLES / "transformers_resume.py")
     with processes.Launched(line, tmp_path) as first:
-        wait_until(lambda: list(tmp_path.glob("checkpoints/*/trial-0/*/trainer_state.json")), 120)
+        wait_until(lambda: list(tmp_path.glob("checkpoints/*/trial-0/*/trainer_state.json")))
         first.process.send_signal(signal.SIGTERM)
-        assert first.wait(60) != 0
+        assert first.wait() != 0
 
-    code, output = processes.run(line, tmp_path, limit=180)
+    code, output = processes.run(line, tmp_path)
 
     assert code == 0, output
     assert len(re.findall(r"Rank [01] resumes from checkpoint-\d+", output)) == 2
@@ -195,7 +195,7 @@ def test_dice_and_auc_equal_one_processs_with_batch_normalisation(torchrun, rank
         me.study().optimize(objective, 1)
         return dice, whole_dice
 
-    job = torchrun(script, ranks, limit=120)
+    job = torchrun(script, ranks)
 
     assert 0 < job.value[0] == pytest.approx(job.value[1], abs=1e-12)
     assert job.notes == [job.notes[0]] * ranks

@@ -21,7 +21,7 @@ nccl.install(["a", "b"])
 
 def run(folder, script):
     (folder / "tune.py").write_text(PREAMBLE + textwrap.dedent(script))
-    return processes.run(processes.command("torchrun", 2, "tune.py"), folder, limit=90)
+    return processes.run(processes.command("torchrun", 2, "tune.py"), folder)
 
 
 @pytest.mark.extended

@@ -47,7 +47,7 @@ def test_two_trials_at_once_each_on_the_whole_dataset(torchrun):
         me.study(ranks_per_trial=2, pruner=pruner, checkpoint_dir="saved").optimize(objective, 4)
         return lightning.pytorch.utilities.rank_zero_only.rank
 
-    job = torchrun(script, 4, limit=120)
+    job = torchrun(script, 4)
 
     assert job.values == [0, 1, 2, 3]
     assert job.states == ["COMPLETE", "PRUNED"] * 2

@@ -32,7 +32,7 @@ def test_failures_on_a_2d_mesh_cost_one_trial_each_and_nothing_piles_up(torchrun
 
         me.study().optimize(objective, trials, catch=torch.OutOfMemoryError, failure_timeout=600)
 
-    job = torchrun(script, 4, limit=180)
+    job = torchrun(script, 4)
 
     assert job.value is None
     assert job.states == ["COMPLETE", "FAIL", "COMPLETE"] * (trials // 3)

@@ -26,7 +26,7 @@ def test_one_ranks_failure_on_a_mesh_costs_one_trial(launcher):
 
         me.study().optimize(objective, 3, catch=torch.OutOfMemoryError, failure_timeout=600)
 
-    job = launcher("cluster-torch")(script, 4, limit=180)
+    job = launcher("cluster-torch")(script, 4)
 
     loss = pytest.approx(train_on_a_mesh(None))
     assert job.value is None
@@ -50,7 +50,7 @@ def test_children_and_accelerate_see_their_own_trial(launcher):
 
         me.study(ranks_per_trial=2).optimize(objective, 2)
 
-    job = launcher("cluster-torch")(script, 4, limit=180)
+    job = launcher("cluster-torch")(script, 4)
 
     assert job.value is None
     seen = [(trial.value, trial.user_attrs["children"]) for trial in job.trials]
@@ -77,7 +77,7 @@ def test_lightning_resumes_from_last_after_its_worker_died(launcher):
 
         me.study(checkpoint_dir="saved").optimize(objective, total_trials=1)
 
-    job = launcher("cluster-torch")(script, 1, limit=180)
+    job = launcher("cluster-torch")(script, 1)
 
     assert job.value is None
     assert job.notes == [[(0, 0), (0, 1), (1, 2), (1, 3)]]

@@ -120,7 +120,7 @@ def test_a_search_in_two_groups_with_pruning_a_failure_and_a_resumed_trial(torch
         after = trainer_for(me.folder / "after", 4)
         return after.args.world_size, after.is_world_process_zero()
 
-    job = torchrun(script, 4, limit=240)
+    job = torchrun(script, 4)
 
     assert job.values == [(4, rank == 0) for rank in range(4)]
     assert job.states == ["COMPLETE", "PRUNED", "FAIL", "COMPLETE", "FAIL", "COMPLETE"]
@@ -153,7 +153,7 @@ def test_a_callback_that_cannot_work_says_why(torchrun, monitor, arguments, word
 
         me.study().optimize(objective, 1)
 
-    assert words in torchrun(script, 2, limit=120).error.message
+    assert words in torchrun(script, 2).error.message
 
 
 def test_pruning_between_steps_on_one_of_several_data_sets(torchrun):
@@ -177,7 +177,7 @@ def test_pruning_between_steps_on_one_of_several_data_sets(torchrun):
 
         me.study(pruner=PruneSome()).optimize(objective, 1)
 
-    job = torchrun(script, 2, limit=120)
+    job = torchrun(script, 2)
 
     assert job.value is None
     assert job.states == ["PRUNED"]

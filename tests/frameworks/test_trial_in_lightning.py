@@ -62,7 +62,7 @@ def test_a_module_that_holds_its_trial_is_saved_copied_and_resumed(launcher, kin
         loaded = Module.load_from_checkpoint(path)
         return loaded.trial.params == study.best_params, loaded.layer.out_features
 
-    job = launcher(kind)(script, 2, limit=120)
+    job = launcher(kind)(script, 2)
 
     assert job.value == (True, job.trials[0].params["width"])
     assert job.notes == [[4], [4]]
@@ -84,7 +84,7 @@ def test_trainer_kwargs_takes_a_trial_from_ask_and_optunas_own(torchrun):
         )
         return [*results, seen(frozen), seen(optuna.trial.FixedTrial(asked.params))]
 
-    results = torchrun(script, 2, limit=120).value
+    results = torchrun(script, 2).value
 
     assert [result[:2] for result in results] == [(2, 2)] * 3
     assert len({result[2] for result in results}) == 3

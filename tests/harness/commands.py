@@ -28,7 +28,7 @@ def write(folder, name, text):
     (folder / name).write_text(textwrap.dedent(text))
 
 
-def drive(folder, body, limit=90):
+def drive(folder, body):
     """Run `body` in a driver of its own. Return its output, and the study's trials."""
     head = """
         import json, re, resource, sys
@@ -46,7 +46,7 @@ def drive(folder, body, limit=90):
             return lambda trial: ["sh", "-c", texts[trial.number]]
     """
     (folder / "driver.py").write_text(textwrap.dedent(head) + textwrap.dedent(body))
-    code, output = processes.run([sys.executable, "driver.py"], folder, limit)
+    code, output = processes.run([sys.executable, "driver.py"], folder)
     assert code == 0, output
     return output, trials_in(folder)
 

@@ -21,7 +21,7 @@ import cloudpickle
 import optuna
 
 from harness.postgres import with_driver
-from harness.processes import Launched, command
+from harness.processes import LIMIT, Launched, command
 
 LAUNCHERS = {"torch": "torchrun", "torch-mpiexec": "mpich", "torch-alone": "alone"}
 LAUNCHERS |= dict.fromkeys(("cluster-mpi", "cluster-torch", "cluster-chainermn"), "alone")
@@ -132,7 +132,7 @@ class Job:
         with socket.create_server(address, family=socket.AF_UNIX) as listener:
             line = argv(*script) if argv else command(LAUNCHERS.get(kind, kind), size, *script)
             self.launched = Launched(line, self._home.name, env)
-            listener.settimeout(90)
+            listener.settimeout(LIMIT)
             try:
                 accepted = [listener.accept()[0] for _ in range(self.size)]
             except TimeoutError:
@@ -150,7 +150,7 @@ class Job:
         for rank in self._ranks:
             rank.send((script.__module__, _Pickler.dumps(script), str(folder), is_last))
 
-    def finish(self, limit=60):
+    def finish(self, limit=LIMIT):
         deadline = time.monotonic() + limit
         returned, raised, pending = {}, {}, list(self._ranks)
         while pending:
@@ -180,7 +180,7 @@ class Job:
     def close(self):
         """A job that has survived its scripts must exit cleanly."""
         try:
-            assert self.launched.wait(60) == 0, self._output()
+            assert self.launched.wait() == 0, self._output()
         finally:
             self.discard()
 
@@ -198,11 +198,11 @@ class Pool:
     def __init__(self):
         self._jobs = {}
 
-    def run(self, kind, size, script, folder, limit):
+    def run(self, kind, size, script, folder):
         job = self._jobs.pop((kind, size), None) or Job(kind, size)
         try:
             job.start(script, folder, is_last=False)
-            result = job.finish(limit)
+            result = job.finish()
         except BaseException:
             job.discard()
             raise

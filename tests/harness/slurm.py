@@ -54,7 +54,7 @@ class Slurm(contextlib.ExitStack):
         for host in ADDRESSES:
             (home / f"spool-{host}").mkdir()
             self._serve("sh", "-c", "mount -t tmpfs none /dev/shm && exec slurmd -D", host=host)
-        wait_until(lambda: self("sinfo", "-h", "-o", "%t") == "idle", 20, "Slurm's nodes")
+        wait_until(lambda: self("sinfo", "-h", "-o", "%t") == "idle", what="Slurm's nodes")
 
     def _serve(self, *argv, host="node1"):
         self.enter_context(Launched(self._hosts.on(host, *argv), self._home, self.env))

@@ -84,6 +84,7 @@ def test_a_rank_out_of_reach_ends_the_job(launch, culprit, cause):
         assert job.failure(0)["message"] in job.output
 
 
+@pytest.mark.deadline
 def test_another_rank_stores_the_failure_when_rank_0_is_stuck_holding_the_gil(mpich_or_torch):
     def script(me):
         me.hurry_the_watchdog()
@@ -95,7 +96,7 @@ def test_another_rank_stores_the_failure_when_rank_0_is_stuck_holding_the_gil(mp
 
         me.study().optimize(objective, 2, failure_timeout=0)
 
-    job = mpich_or_torch.to_the_end(script, limit=90)
+    job = mpich_or_torch.to_the_end(script)
 
     assert job.exit_code != 0
     assert job.states == ["FAIL"]
@@ -110,6 +111,7 @@ def test_another_rank_stores_the_failure_when_rank_0_is_stuck_holding_the_gil(mp
     indirect=["either_mpi"],
 )
 @pytest.mark.extended
+@pytest.mark.deadline
 def test_what_the_guard_does_not_cover_ends_the_job(either_mpi, blocked_in):
     def script(me):
         me.hurry_the_watchdog()

@@ -164,7 +164,7 @@ def test_a_total_above_two_gigabytes(launch):
         whole = gather(part, me.comm)
         return len(whole), whole[[0, 2, 3, -1]].tolist(), np.count_nonzero(whole)
 
-    assert launch(script, 2, limit=120).value == (2**31 + 8, [1, 2, 3, 4], 4)
+    assert launch(script, 2).value == (2**31 + 8, [1, 2, 3, 4], 4)
 
 
 def test_jax_arrays(mpich):

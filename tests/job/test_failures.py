@@ -479,7 +479,7 @@ def test_random_scripts_with_random_faults(job_or_cluster):
         )
         return [trial.state.name for trial in study.trials]
 
-    job = job_or_cluster(script, limit=120)
+    job = job_or_cluster(script)
 
     assert job.value == job.states
     assert set(job.states) == {"COMPLETE", "PRUNED", "FAIL"}

@@ -244,7 +244,7 @@ def test_four_jobs_start_together_on_an_empty_database(mpich, server):
     folders = [meeting / f"job{index}" for index in range(4)]
     running = [mpich.start(script, 1, folder) for folder in folders if not folder.mkdir()]
 
-    assert [job.finish(120).value for job in running] == [None] * 4
+    assert [job.finish().value for job in running] == [None] * 4
     for url in databases:
         trials = stored_trials(url)
         assert [trial.number for trial in trials] == list(range(8))

@@ -101,7 +101,7 @@ def test_a_slow_join_is_logged_and_listens_on_loopback_only(tmp_path):
                 [sys.executable, "-c", script], tmp_path, env=env | {"RANK": "1"}
             )
 
-            assert (first.wait(60), second[0]) == (0, 0), first.output + second[1]
+            assert (first.wait(), second[0]) == (0, 0), first.output + second[1]
     assert listening == [("127.0.0.1", port)]
 
 
@@ -147,7 +147,7 @@ def test_a_job_restarts_although_its_agents_count_restarts_differently(tmp_path)
     line += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "tune.py"]
 
     with Launched(line, tmp_path) as one, Launched(line, tmp_path) as other:
-        assert (one.wait(100), other.wait(20)) == (0, 0), one.output + other.output
+        assert (one.wait(), other.wait()) == (0, 0), one.output + other.output
 
     assert "restart 0 gives 0.5" in one.output + other.output
     assert "restart 1 gives 0.5" in one.output + other.output

@@ -35,7 +35,7 @@ def search(name, create, storage):
     return repr(seen), stored, [t.number for t in study.best_trials]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def plain():
     return {name: search(name, optuna.create_study, None) for name in SEARCHES}
 

@@ -46,7 +46,7 @@ def test_a_search_across_two_hosts_with_the_database_on_rank_0s(hosts, launcher,
 
     with contextlib.closing(Postgres(hosts.on("node1"))) as server:
         url, port = server.new_database(), server.port
-        job = start_across(hosts, launcher(kind), script, 2).finish(120)
+        job = start_across(hosts, launcher(kind), script, 2).finish()
 
     assert job.value == ([4] * 3 + [None] + [4] * 16, 2, "node2")
     assert job.notes == [[rank < 2, (f"node{1 + rank // 2}", rank % 2)] for rank in range(4)]
@@ -55,6 +55,7 @@ def test_a_search_across_two_hosts_with_the_database_on_rank_0s(hosts, launcher,
 
 
 @either_transport
+@pytest.mark.deadline
 def test_with_the_link_cut_the_trial_fails_and_both_sides_end(hosts, launcher, kind):
     def script(me):
         def objective(trial, comm):
@@ -84,7 +85,7 @@ def test_with_the_link_cut_the_trial_fails_and_both_sides_end(hosts, launcher, k
 def test_a_batch_job_is_requeued_in_mid_trial_and_resumes(slurm, tmp_path, script, stopped_by):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     job = slurm("sbatch", "--parsable", f"examples/slurm/{script}.sbatch", cwd=tmp_path)
-    wait_until(lambda: list(tmp_path.glob("checkpoints/*/trial-1/latest")), 120)
+    wait_until(lambda: list(tmp_path.glob("checkpoints/*/trial-1/latest")))
     if stopped_by == "requeue":
         slurm("scontrol", "requeue", job)
     else:
@@ -94,7 +95,7 @@ def test_a_batch_job_is_requeued_in_mid_trial_and_resumes(slurm, tmp_path, scrip
         time.sleep(0.5)
         return slurm.field(job, "JobState") in ("COMPLETED", "FAILED")
 
-    wait_until(has_ended, 180)
+    wait_until(has_ended)
     output = (tmp_path / f"slurm-{job}.out").read_text()
     assert (slurm.field(job, "JobState"), slurm.field(job, "Restarts")) == ("COMPLETED", "1"), (
         output
@@ -168,6 +169,5 @@ def test_the_containers_entry_script_on_the_two_hosts(hosts, tmp_path):
             lambda: (
                 "digits"
                 in processes.run(hosts.on("node2", sys.executable, "-c", fetch), tmp_path)[1]
-            ),
-            20,
+            )
         )

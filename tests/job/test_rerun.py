@@ -226,7 +226,7 @@ def test_ddp_trains_on_all_ranks_after_a_search_in_groups(launcher, kind):
         study.optimize(lambda trial, comm: comm.size(), 1)
         return model.weight.item(), type(model.weight).__name__, gradient.item()
 
-    job = launcher(kind)(script, 2, limit=120)
+    job = launcher(kind)(script, 2)
 
     assert job.value[1:] == ("Parameter", 0.5)
     assert job.trials[2].value == 1

@@ -60,7 +60,7 @@ def test_the_children_of_each_trial_form_a_world_of_their_own(torchrun, ranks):
 
         me.study(ranks_per_trial=2).optimize(objective, 2)
 
-    job = torchrun(script, ranks, limit=120)
+    job = torchrun(script, ranks)
 
     assert job.value is None
     notes = sorted(note for notes in job.notes for note in notes)
@@ -94,7 +94,7 @@ def test_accelerate_follows_the_trial_and_then_the_job(torchrun, made):
         after = shared or Accelerator(cpu=True)
         return samples(after, me.comm), after.is_main_process
 
-    job = torchrun(script, 4, limit=120)
+    job = torchrun(script, 4)
 
     whole = list(range(16))
     assert job.values == [(whole, rank == 0) for rank in range(4)]
@@ -118,4 +118,4 @@ def test_a_trial_that_fails_while_accumulating_gradients_leaves_accelerate_clean
         AcceleratorState._reset_state(True)
         me.study().optimize(objective, 2, catch=MemoryError)
 
-    assert torchrun(script, 4, limit=120).notes == [[(True, False)] * 2] * 4
+    assert torchrun(script, 4).notes == [[(True, False)] * 2] * 4

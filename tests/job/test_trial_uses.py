@@ -204,7 +204,7 @@ def test_every_plot_and_optunas_callbacks_take_the_study(mpich):
         space = optuna.search_space.IntersectionSearchSpace().calculate(study)
         return [*counts, len(study.trials)], len(plots) >= 24, sorted(space)
 
-    assert mpich(script, 2, limit=120).value == ([3, 5], True, ["x", "y"])
+    assert mpich(script, 2).value == ([3, 5], True, ["x", "y"])
 
 
 def fetch(port, path):
@@ -250,7 +250,7 @@ def test_a_running_dashboard_shows_a_trials_artifact_and_note(either_mode):
     program = f"{sys.prefix}/bin/optuna-dashboard"
     line = [program, "sqlite:///study.db", "--artifact-dir", job.folder, "--port", port]
     with processes.Launched([*map(str, line), "--host", "127.0.0.1"], job.folder) as dashboard:
-        processes.wait_until(lambda: "Listening" in dashboard.output, 60)
+        processes.wait_until(lambda: "Listening" in dashboard.output)
         processes.wait_until(lambda: is_open(port), 30)
         shown = json.loads(fetch(port, "/api/studies/1"))
         content = fetch(port, job.notes[0][0])

@@ -62,7 +62,7 @@ for name in {*dir(BaseStorage)} - {*vars(Buffers)}:
 Buffers.__abstractmethods__ = frozenset()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def empty_tables(tmp_path_factory):
     path = tmp_path_factory.mktemp("tables") / "empty.db"
     optuna.storages.RDBStorage(f"sqlite:///{path}").engine.dispose()

@@ -9,6 +9,23 @@ import sys
 gc.set_threshold(200_000)
 # Collecting all of torch at exit takes another second. The ranks of the harness's jobs still do
 # it, since their tests check that a job exits cleanly, and so do the ranks of the benchmarks.
+is_a_test = "PYTEST_CURRENT_TEST" in os.environ
 is_torchrun = any(word.endswith("/torchrun") for word in sys.orig_argv[1:2])
-if is_torchrun or ("PYTEST_CURRENT_TEST" in os.environ and "harness.rank" not in sys.orig_argv):
+if is_torchrun or (is_a_test and "harness.rank" not in sys.orig_argv):
     atexit.register(gc.freeze)
+
+
+class BatchPolicyForTorch:
+    """With more threads than cores, gloo's thread spins on a lock whose holder it has pre-empted.
+
+    Under the batch policy a thread that wakes up pre-empts nobody. MPI is left as it is, since
+    there the policy keeps the messenger's thread waiting.
+    """
+
+    def find_spec(self, name, *rest):
+        if name == "torch.distributed" and hasattr(os, "SCHED_BATCH"):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+if is_a_test:
+    sys.meta_path.insert(0, BatchPolicyForTorch())
