@@ -7,12 +7,14 @@ export PATH := $(BIN):$(PATH)
 # One thread for each rank. More only makes ranks that share a host fight over its cores.
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: demo test test-all lint test-cluster test-gpu bench soak chaos
+.PHONY: demo test pytest test-all lint test-cluster test-gpu bench soak chaos
 
 demo: $(VENV)/.demo
 	$(BIN)/mpiexec -n 2 python -m mpi4py examples/chainermn_digits.py $(ARGS)
 
-test: lint
+test: lint pytest
+
+pytest: $(VENV)/.dev
 	$(PYTEST) $(ARGS)
 
 # The tests that `make test` leaves out: the other launchers, and the slowest cases.
@@ -52,7 +54,9 @@ $(VENV)/.demo: pyproject.toml $(VENV)/.created
 	touch $@
 
 $(VENV)/.dev: pyproject.toml $(VENV)/.created
-	$(PIP) --build-constraint build-constraints.txt -e ".[dev]"
+	$(PIP) --no-compile --build-constraint build-constraints.txt -e ".[dev]"
+	@# On every core, where pip uses one. Some packages ship files that are not meant to compile.
+	$(BIN)/python -W ignore -m compileall -qq -j 0 $(VENV)/lib || true
 	touch $@ $(VENV)/.demo
 
 $(VENV)/.cluster: $(VENV)/.created

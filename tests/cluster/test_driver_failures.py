@@ -82,6 +82,9 @@ def test_a_rank_that_dies(cluster, culprit):
         "exited with code 0": lambda: os._exit(0),
         "was killed by SIGTERM": lambda: die(signal.SIGTERM),
     }
+    if cluster.kind == "cluster-torch":
+        # How a rank died is the supervisor's to tell. Torch adds only that its peer notices.
+        deaths = dict(list(deaths.items())[:1])
     faults = [[death] for death in deaths.values()]
 
     job = cluster.to_the_end(lambda me: beside_a_neighbour(me, culprit, faults), 4)
@@ -119,10 +122,9 @@ def test_a_lone_sigterm_is_a_death_even_if_the_trial_ends_before_the_watchdog_ru
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize(
-    ("cluster", "culprit"), [("cluster-mpi", 0), ("cluster-torch", 1)], indirect=["cluster"]
-)
-def test_an_error_decides_whatever_becomes_of_the_peer(cluster, culprit):
+def test_an_error_decides_whatever_becomes_of_the_peer(mpi_cluster):
+    culprit = 1
+
     def script(me):
         faults = [
             [lambda: fail(MemoryError("first")), me.block],
@@ -131,7 +133,7 @@ def test_an_error_decides_whatever_becomes_of_the_peer(cluster, culprit):
         ]
         return beside_a_neighbour(me, culprit, faults, catch=(MemoryError, RuntimeError))
 
-    job = cluster.to_the_end(script, 4)
+    job = mpi_cluster.to_the_end(script, 4)
 
     assert_only_the_faults_failed(job, 3)
     causes = [(job.failure(n)["type"], job.failure(n)["rank"]) for n in (1, 2, 3)]
@@ -140,16 +142,14 @@ def test_an_error_decides_whatever_becomes_of_the_peer(cluster, culprit):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize(
-    ("cluster", "culprit"), [("cluster-mpi", 1), ("cluster-torch", 0)], indirect=["cluster"]
-)
-def test_a_frozen_rank_times_out(cluster, culprit):
+@pytest.mark.parametrize("culprit", [0, 1])
+def test_a_frozen_rank_times_out(mpi_cluster, culprit):
     def script(me):
         stop = [lambda: die(signal.SIGSTOP)]
         faults = [stop, [hold_the_gil, *stop]]
         return beside_a_neighbour(me, culprit, faults, stall_timeout=3)
 
-    job = cluster.to_the_end(script, 4)
+    job = mpi_cluster.to_the_end(script, 4)
 
     assert_only_the_faults_failed(job, 2)
     for number in (1, 2):

@@ -7,6 +7,7 @@ import signal
 import optuna
 import pytest
 from harness import docs, processes
+from harness.examples import seed_resuming_study
 from harness.jobs import states, stored_trials
 from harness.postgres import PASSWORD, with_driver
 from harness.processes import ROOT, wait_until
@@ -127,8 +128,9 @@ def test_the_demo_prunes_and_a_second_run_continues_the_study(tmp_path, database
 @pytest.mark.extended
 @pytest.mark.parametrize("name", RESUMING)
 def test_a_stopped_example_resumes_from_its_checkpoint(name, tmp_path):
+    has_a_checkpoint = seed_resuming_study(tmp_path, name.removesuffix("_resume.py"))
     with processes.Launched(command(EXAMPLES / name), tmp_path) as first:
-        wait_until(lambda: list(tmp_path.glob("checkpoints/*/trial-2/latest")))
+        wait_until(has_a_checkpoint)
         first.process.send_signal(signal.SIGTERM)
         assert first.wait() != 0
 

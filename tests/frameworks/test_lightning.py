@@ -83,6 +83,7 @@ def test_a_failure_in_the_very_first_trial_costs_only_that_trial(launcher):
 
 
 @pytest.mark.extended
+@pytest.mark.xdist_group("torch-frameworks")
 def test_sigterm_is_not_exit_code_0_and_the_retry_reports_on(torchrun):
     def script(me):
         def objective(trial, comm):

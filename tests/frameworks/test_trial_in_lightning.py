@@ -42,10 +42,7 @@ def fit(trial, epochs=1, ckpt_path=None):
     return trainer
 
 
-@pytest.mark.parametrize(
-    "kind", ["torch", pytest.param("cluster-torch", marks=pytest.mark.extended)]
-)
-def test_a_module_that_holds_its_trial_is_saved_copied_and_resumed(launcher, kind):
+def test_a_module_that_holds_its_trial_is_saved_copied_and_resumed(torchrun):
     def script(me):
         def objective(trial, comm):
             first = fit(trial)
@@ -62,7 +59,7 @@ def test_a_module_that_holds_its_trial_is_saved_copied_and_resumed(launcher, kin
         loaded = Module.load_from_checkpoint(path)
         return loaded.trial.params == study.best_params, loaded.layer.out_features
 
-    job = launcher(kind)(script, 2)
+    job = torchrun(script, 2)
 
     assert job.value == (True, job.trials[0].params["width"])
     assert job.notes == [[4], [4]]

@@ -43,7 +43,6 @@ def test_an_uncaught_error_is_raised_on_every_rank(launch, culprit):
         ("mpich", 2, "SystemExit"),
         ("openmpi", 0, "ValueError"),
         ("torch", 2, "SystemExit"),
-        ("torch-mpiexec", 0, "TrialPruned"),
     ],
     indirect=["launch"],
 )

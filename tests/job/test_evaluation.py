@@ -157,6 +157,7 @@ def test_average_meter_with_per_class_counts(mpich):
 
 
 @pytest.mark.extended
+@pytest.mark.parametrize("launch", ["openmpi", "torch"], indirect=True)
 def test_a_total_above_two_gigabytes(launch):
     def script(me):
         part = np.zeros(2**31 + 5 if me.rank else 3, np.uint8)

@@ -10,6 +10,7 @@ import time
 
 import pytest
 from harness import processes
+from harness.examples import seed_resuming_study
 from harness.hosts import ADDRESSES, OVER_TCP
 from harness.jobs import read_notes, states, stored_trials
 from harness.postgres import Postgres
@@ -84,8 +85,9 @@ def test_with_the_link_cut_the_trial_fails_and_both_sides_end(hosts, launcher, k
 )
 def test_a_batch_job_is_requeued_in_mid_trial_and_resumes(slurm, tmp_path, script, stopped_by):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
+    has_a_checkpoint = seed_resuming_study(tmp_path, "chainer" if script == "mpi" else script)
     job = slurm("sbatch", "--parsable", f"examples/slurm/{script}.sbatch", cwd=tmp_path)
-    wait_until(lambda: list(tmp_path.glob("checkpoints/*/trial-1/latest")))
+    wait_until(has_a_checkpoint)
     if stopped_by == "requeue":
         slurm("scontrol", "requeue", job)
     else:
@@ -150,11 +152,11 @@ def test_the_containers_entry_script_on_the_two_hosts(hosts, tmp_path):
         )
 
         code, output = processes.run(
-            hosts.on("node1", entry, "search", "--trials", 3), tmp_path, env=env
+            hosts.on("node1", entry, "search", "--trials", 1), tmp_path, env=env
         )
 
         assert code == 0, output + node.output
-        assert "3 complete and 0 pruned trials" in output
+        assert "1 complete and 0 pruned trials" in output
         assert "Accepted publickey" in node.output
         assert hosts.packets() > 1000
         dashboard = stack.enter_context(

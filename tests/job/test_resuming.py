@@ -43,7 +43,7 @@ def five_trials(me, signum=None, **arguments):
     [
         ("mpich", signal.SIGTERM, 2),
         pytest.param("mpich", signal.SIGKILL, 4, marks=pytest.mark.extended),
-        ("torch", signal.SIGKILL, 2),
+        pytest.param("torch", signal.SIGKILL, 2, marks=pytest.mark.xdist_group("torch-job")),
     ],
     indirect=["launch"],
 )
