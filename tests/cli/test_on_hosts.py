@@ -56,8 +56,9 @@ def wait_for_the_end(slurm, job):
 
 def test_the_batch_script(slurm, tmp_path):
     shutil.copytree(EXAMPLES, tmp_path, dirs_exist_ok=True)
-    # The tests run from a checkout, which need not be installed.
-    write(tmp_path, "optuna-mn", f'#!/bin/sh\nexec {sys.executable} -m optuna_mn "$@"\n')
+    # The checkout need not be installed. Without a seed, a trial could diverge and be replaced.
+    run = f'exec {sys.executable} -m optuna_mn run --seed 0 "$@"'
+    write(tmp_path, "optuna-mn", f"#!/bin/sh\nshift\n{run}\n")
     (tmp_path / "optuna-mn").chmod(0o755)
     slurm.env |= OVER_TCP | {"PATH": f"{tmp_path}:{ENV['PATH']}", "TRIALS": "2"}
 

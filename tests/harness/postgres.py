@@ -17,6 +17,8 @@ import psycopg2
 
 from harness.processes import wait_until
 
+WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+PORTS = itertools.count(20_000 + 200 * WORKER)
 PASSWORD = "open-sesame-7"
 HOW_TO_GET_ONE = (
     "No PostgreSQL server program: `apt install postgresql` or `brew install postgresql`."
@@ -30,8 +32,13 @@ def programs():
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """A port that stays free: Linux hands out none below 32768, and each worker has its own."""
+    while True:
+        with (
+            contextlib.suppress(OSError),
+            socket.create_server(("127.0.0.1", next(PORTS))) as probe,
+        ):
+            return probe.getsockname()[1]
 
 
 def with_driver(url, driver="psycopg2"):

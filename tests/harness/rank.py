@@ -12,6 +12,8 @@ import traceback
 from multiprocessing.connection import Client
 from pathlib import Path
 
+import optuna
+
 import optuna_mn
 from optuna_mn._job import liveness
 from optuna_mn._lockstep.watchdog import escalation
@@ -65,6 +67,10 @@ class Rank:
         """Shorten the grace before a job is ended, for tests that are not about its length."""
         escalation.UNWIND_SECONDS, escalation.ANSWER_SECONDS = 0.4, 0.5
         liveness.MARGIN = 2.5
+
+    def prepare_to_stand_in(self):
+        """A rank that stores another's trial has three seconds, too few to import on busy cores."""
+        optuna.storages.RDBStorage("sqlite://")
 
     def wait_for(self, name):
         while not (self.folder / name).exists():

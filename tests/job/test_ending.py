@@ -83,10 +83,10 @@ def test_a_rank_out_of_reach_ends_the_job(launch, culprit, cause):
         assert job.failure(0)["message"] in job.output
 
 
-@pytest.mark.deadline
 def test_another_rank_stores_the_failure_when_rank_0_is_stuck_holding_the_gil(mpich_or_torch):
     def script(me):
         me.hurry_the_watchdog()
+        me.prepare_to_stand_in()
 
         def objective(trial, comm):
             if me.rank == 0:
@@ -110,10 +110,10 @@ def test_another_rank_stores_the_failure_when_rank_0_is_stuck_holding_the_gil(mp
     indirect=["either_mpi"],
 )
 @pytest.mark.extended
-@pytest.mark.deadline
 def test_what_the_guard_does_not_cover_ends_the_job(either_mpi, blocked_in):
     def script(me):
         me.hurry_the_watchdog()
+        me.prepare_to_stand_in()
 
         def objective(trial, comm):
             other = comm.Split(0) if blocked_in == "split" else type(me.comm)(comm)

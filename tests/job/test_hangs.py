@@ -180,7 +180,6 @@ def test_the_users_sigurg_handler_is_called_for_the_users_signals_only(launch):
 
 @pytest.mark.parametrize("culprit", [0, 1])
 @pytest.mark.extended
-@pytest.mark.deadline
 def test_a_group_that_holds_the_gil_is_ended_by_another(mpich, culprit):
     def script(me):
         def objective(trial, comm):

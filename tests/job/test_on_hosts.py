@@ -65,6 +65,7 @@ def test_with_the_link_cut_the_trial_fails_and_both_sides_end(hosts, launcher, k
                 me.sum(1, comm)
                 trial.should_prune()
 
+        me.prepare_to_stand_in()
         me.study().optimize(objective, 3, trial_timeout=3, failure_timeout=1, catch=Exception)
 
     launch = launcher(kind)

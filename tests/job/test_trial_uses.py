@@ -13,6 +13,7 @@ import warnings
 import optuna
 import pytest
 from harness import processes
+from harness.postgres import free_port
 from optuna.artifacts import FileSystemArtifactStore, get_all_artifact_meta, upload_artifact
 from optuna.exceptions import UpdateFinishedTrialError
 
@@ -245,13 +246,12 @@ def test_a_running_dashboard_shows_a_trials_artifact_and_note(either_mode):
 
     job = either_mode(script, 2)
     assert job.value == "of the study"
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     program = f"{sys.prefix}/bin/optuna-dashboard"
     line = [program, "sqlite:///study.db", "--artifact-dir", job.folder, "--port", port]
     with processes.Launched([*map(str, line), "--host", "127.0.0.1"], job.folder) as dashboard:
         processes.wait_until(lambda: "Listening" in dashboard.output)
-        processes.wait_until(lambda: is_open(port), 30)
+        processes.wait_until(lambda: is_open(port))
         shown = json.loads(fetch(port, "/api/studies/1"))
         content = fetch(port, job.notes[0][0])
 
