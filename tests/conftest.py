@@ -49,6 +49,14 @@ def pool():
     pool.close()
 
 
+@pytest.fixture(autouse=True)
+def free_torchs_memory(request, pool):
+    """A worker runs a group's tests in a row, and then has no use for their gigabytes of jobs."""
+    groups = [marker.args[0] for marker in request.node.iter_markers("xdist_group")]
+    if "PYTEST_XDIST_WORKER" in os.environ and not any("torch" in group for group in groups):
+        pool.close(only="torch")
+
+
 class Launcher:
     """Runs `script(me)` on every rank. `me` is a `harness.rank.Rank`."""
 

@@ -212,9 +212,11 @@ class Pool:
             job.discard()
         return result
 
-    def close(self):
+    def close(self, only=None):
+        """End every job, or those of one kind."""
+        jobs = [self._jobs.pop(key) for key in list(self._jobs) if only in (None, key[0])]
         with contextlib.ExitStack() as stack:
-            for job in self._jobs.values():
+            for job in jobs:
                 stack.callback(job.close)
-            for job in self._jobs.values():
+            for job in jobs:
                 job.dismiss()
