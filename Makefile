@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/pytest -n auto
+SELDOM_IMPORTED := /(tests|databricks|mlflow|plotly|jedi|transformers/models)/
 export PATH := $(BIN):$(PATH)
 # One thread for each rank. More only makes ranks that share a host fight over its cores.
 export OMP_NUM_THREADS ?= 1
@@ -56,7 +57,7 @@ $(VENV)/.demo: pyproject.toml $(VENV)/.created
 $(VENV)/.dev: pyproject.toml $(VENV)/.created
 	$(PIP) --no-compile --build-constraint build-constraints.txt -e ".[dev]"
 	@# On every core, where pip uses one. Some packages ship files that are not meant to compile.
-	$(BIN)/python -W ignore -m compileall -qq -j 0 $(VENV)/lib || true
+	$(BIN)/python -W ignore -m compileall -qq -j 0 -x '$(SELDOM_IMPORTED)' $(VENV)/lib || true
 	touch $@ $(VENV)/.demo
 
 $(VENV)/.cluster: $(VENV)/.created

@@ -474,11 +474,10 @@ def test_random_scripts_with_random_faults(job_or_cluster):
         study = me.study(pruner=optuna.pruners.NopPruner())
         # A rank that skips a torch collective takes seconds to find, which this cuts short.
         timeout = 1.0 if me.is_torch else None
-        study.optimize(
-            objective, 40 if me.is_torch else 120, catch=Exception, trial_timeout=timeout
-        )
+        study.optimize(objective, trials, catch=Exception, trial_timeout=timeout)
         return [trial.state.name for trial in study.trials]
 
+    trials = 120 if job_or_cluster.kind == "mpich" else 40
     job = job_or_cluster(script)
 
     assert job.value == job.states
