@@ -6,6 +6,7 @@ import numpy as np
 import optuna
 import pytest
 from harness.chainer_training import communicator
+from harness.searching import extended
 from sklearn.datasets import load_digits
 from sklearn.metrics import f1_score, roc_auc_score
 
@@ -71,7 +72,7 @@ def new_style(batch, device):
     return chainer.dataset.concat_examples(batch, device)
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, pytest.param(4, marks=pytest.mark.extended)])
+@pytest.mark.parametrize("ranks", [3, *extended(1, 2, 4)])
 def test_the_evaluator_gives_scikit_learns_one_process_metrics(mpich, ranks):
     def script(me):
         comm = communicator()

@@ -214,7 +214,13 @@ SAMPLES = {
 }
 
 
-@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.extended] * ("torchrun" in text))
+        for name, text in SAMPLES.items()
+    ],
+)
 def test_sample_in_the_docs(name, tmp_path):
     path = tmp_path / name.partition(":")[2]
     path.write_text(SAMPLES[name])

@@ -208,7 +208,7 @@ def test_first_host_of_a_slurm_list(nodes, first):
     assert first_host(nodes) == first
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+@pytest.mark.parametrize("ranks", [2, 3, 4, pytest.param(1, marks=pytest.mark.extended)])
 def test_epoch_outputs_drop_a_samplers_padding(torchrun, ranks):
     def script(me):
         outputs, weight = EpochOutputs(), torch.ones(2, dtype=torch.bfloat16, requires_grad=True)

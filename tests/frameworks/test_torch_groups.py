@@ -15,8 +15,9 @@ def threads_and_descriptors():
     return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
 
 
-@pytest.mark.parametrize("trials", [12, pytest.param(30, marks=pytest.mark.extended)])
-def test_failures_on_a_2d_mesh_cost_one_trial_each_and_nothing_piles_up(torchrun, trials):
+@pytest.mark.extended
+def test_failures_on_a_2d_mesh_cost_one_trial_each_and_nothing_piles_up(torchrun):
+    trials = 30
     places = ["before the mesh", "after the mesh", "before backward", "before the mean"]
 
     def script(me):
