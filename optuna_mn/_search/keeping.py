@@ -1,7 +1,7 @@
 """``keep_checkpoints``: which trials' folders are no longer needed.
 
-An old view of the study is safe to decide on. A finished trial stays finished, and one that has
-been beaten stays beaten.
+Only the trials whose folders are on disk compete. An old view of the study, or of the disk, is safe
+to decide on: a folder goes only for better ones, which in turn go only for better ones.
 """
 
 from __future__ import annotations
@@ -9,10 +9,11 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import itertools
 import logging
 import numbers
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -52,19 +53,25 @@ class Keep:
 
 
 class Ranking:
-    """The best of the complete trials that it has been shown."""
+    """Finds the best complete trials. It works only on what has changed since the last call."""
 
     def __init__(self, count: int, directions: Sequence[StudyDirection]) -> None:
         self._count = count
         self._signs = [-1 if each == StudyDirection.MAXIMIZE else 1 for each in directions]
         self._best: list[tuple[bool, tuple[float, ...], int]] = []
         """For each trial: whether it is infeasible, its values to minimise, and its number."""
+        self._ranked: set[int] = set()
 
-    @property
-    def numbers(self) -> set[int]:
+    def best_of(self, trials: Iterable[FrozenTrial]) -> set[int]:
+        complete = {trial.number: trial for trial in trials if trial.state == TrialState.COMPLETE}
+        if any(number not in complete for _, _, number in self._best):
+            self._best, self._ranked = [], set()
+        for number in sorted(complete.keys() - self._ranked):
+            self._add(complete[number])
+            self._ranked.add(number)
         return {number for _, _, number in self._best}
 
-    def add(self, trial: FrozenTrial) -> None:
+    def _add(self, trial: FrozenTrial) -> None:
         is_infeasible = not all(value <= 0 for value in trial.constraints.values())
         losses = tuple(sign * value for sign, value in zip(self._signs, trial.values, strict=True))
         new = (is_infeasible, losses, trial.number)
@@ -99,7 +106,6 @@ class Keeper:
         self._refresh = refresh
         self._ranking = Ranking(keep.count, study.directions)
         self._follower = Follower(study)
-        self._news: collections.deque[FrozenTrial] = collections.deque()
         self._unfinished: dict[int, str | None] = {}
         """The folder that each of them names, by the trial's number."""
         self._users: collections.Counter[str | None] = collections.Counter()
@@ -137,34 +143,27 @@ class Keeper:
 
     def _unneeded(self, running_here: Collection[FrozenTrial], saved: Sequence[Path]) -> set[str]:
         parents = checkpoints.study_folders(self._study)
-        self._catch_up()
-        kept = self._ranking.numbers
+        for trial in self._follower.news():
+            self._take_in(trial)
+        folders = filter(self._finished_in.__contains__, self._on_disk(parents))
+        on_disk = {folder: self._finished_in[folder] for folder in folders}
+        kept = self._ranking.best_of(itertools.chain(*on_disk.values()))
         with contextlib.suppress(ValueError):
             if len(self._study.directions) == 1:
                 # Among equal trials, storages differ in which they call the best.
                 kept.add(self._study.best_trial.number)
         return {
             folder
-            for folder in self._on_disk(parents)
-            if (trials := self._finished_in.get(folder))
+            for folder, trials in on_disk.items()
             if not self._is_in_use(folder, running_here)
             if not any(trial.number in kept for trial in trials)
             if not self._awaits_retry(trials) and not self._awaits_result(trials, saved)
         }
 
-    def _catch_up(self) -> None:
-        self._news.extend(self._follower.news())
-        # If a trial raises, it and those after it stay here, so nothing is decided without them.
-        while self._news:
-            self._take_in(self._news[0])
-            self._news.popleft()
-
     def _take_in(self, trial: FrozenTrial) -> None:
         if trial.number in self._finished:
             return
         folder = checkpoints.folder_of(trial)
-        if trial.state == TrialState.COMPLETE:
-            self._ranking.add(trial)
         if trial.number in self._unfinished:
             self._users[self._unfinished.pop(trial.number)] -= 1
         if trial.state.is_finished():

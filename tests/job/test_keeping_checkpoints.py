@@ -140,6 +140,30 @@ def test_two_jobs_with_random_outcomes_interruptions_and_retries(tmp_path, seed)
     assert on_disk == best_folders(trials, count, directions)
 
 
+@pytest.mark.parametrize("better", ["added", "copied", "unused"])
+def test_a_better_trial_that_has_no_folder_displaces_none(tmp_path, better):
+    study = optuna.create_study()
+    with job(study, tmp_path, 1) as search:
+        run(search, Completed(3), Completed(2))
+        if better == "unused":
+            end(search, search.start(), Completed(0))
+        else:
+            attrs = {FOLDER: "elsewhere/trial-7"} if better == "copied" else {}
+            study.add_trial(optuna.create_trial(value=0, system_attrs=attrs))
+        run(search, Completed(4))
+
+    assert (study.best_value, left(tmp_path)) == (0, [1])
+
+
+def test_the_next_best_is_kept_once_the_best_folder_has_been_taken_away(tmp_path):
+    with job(optuna.create_study(), tmp_path, 1) as search:
+        run(search, Completed(1))
+        shutil.rmtree(*tmp_path.glob("*/trial-0"))
+        run(search, Completed(3), Completed(2), Completed(4))
+
+    assert left(tmp_path) == [2]
+
+
 def test_a_lost_trials_folder_waits_for_a_retry_that_is_not_queued_yet(tmp_path):
     study = optuna.create_study()
     with job(study, tmp_path, 1) as search:
