@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import reprlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -101,7 +102,11 @@ def claim_or_create_trial(study: optuna.Study) -> int:
 
 def why_unacceptable(study: optuna.Study, value: Any) -> str | None:
     """Why an objective's return value would fail its trial, if it would."""
-    return _check_values_are_feasible(study, value if isinstance(value, Sequence) else [value])
+    try:
+        return _check_values_are_feasible(study, value if isinstance(value, Sequence) else [value])
+    except Exception as error:
+        # Optuna's check itself raises for some, such as a text with digits or a huge integer.
+        return f"The value {reprlib.repr(value)} is not a number: {error}"
 
 
 def log_completion(study: optuna.Study, trial: FrozenTrial) -> None:

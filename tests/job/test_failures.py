@@ -8,6 +8,7 @@ import threading
 import time
 import weakref
 
+import numpy as np
 import optuna
 import psutil
 import pytest
@@ -220,6 +221,19 @@ def test_an_uncaught_error_is_not_hidden_behind_a_caught_one(job_or_cluster):
 
 
 @pytest.mark.extended
+def test_a_value_that_is_no_number_fails_its_trial_and_the_search_goes_on(either_mode):
+    def script(me):
+        values = [{"loss": 0.5}, np.array([1.0, 2.0]), "v2", 10**400, [{"a": 1}], 0.5]
+        me.study().optimize(lambda trial, comm: values[trial.number], len(values))
+
+    job = either_mode(script, 2)
+
+    assert job.value is None
+    assert job.states == ["FAIL"] * 5 + ["COMPLETE"]
+    assert job.failure(0)["message"] == "The value {'loss': 0.5} could not be cast to float"
+    assert job.failure(1)["message"] == "The value array([1., 2.]) could not be cast to float"
+
+
 def test_the_record_is_bounded_and_nan_has_one_too(mpich):
     def script(me):
         def objective(trial, comm):

@@ -89,6 +89,16 @@ class DriverLink:
             self._inbox.append(message)
 
 
+@dataclasses.dataclass(frozen=True)
+class NotANumber:
+    """Stands in for a value that the driver may be unable to unpickle."""
+
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+
 def as_number(value: Any) -> Any:
     """A tensor becomes a float here, so that the driver need not import its framework.
 
@@ -97,7 +107,7 @@ def as_number(value: Any) -> Any:
     try:
         return float(value)
     except Exception:
-        return value if value is None or isinstance(value, str) else repr(value)
+        return value if value is None or isinstance(value, str) else NotANumber(repr(value))
 
 
 def wait_to_be_killed() -> NoReturn:
