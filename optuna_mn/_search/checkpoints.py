@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 import re
 import uuid
 from pathlib import Path
+from typing import Any
 
 import optuna
 from optuna.trial import FrozenTrial
@@ -14,6 +17,8 @@ from optuna_mn._storage import internals
 from optuna_mn._storage.folders import study_folder
 
 _STUDY_ATTR = "optuna_mn:id"
+_HOME_ATTR = "optuna_mn:home"
+_HOME_FILE = ".home"
 _TRIAL_ATTR = "optuna_mn:checkpoint"
 _WELL_FORMED = re.compile(r"[\w-]+/trial-\d+", re.ASCII)
 
@@ -31,21 +36,54 @@ def made(checkpoint_dir: str | os.PathLike[str]) -> Path:
     return folder
 
 
-def assign_folder(study: optuna.Study, trial: FrozenTrial) -> str:
-    """The trial's folder, relative to ``checkpoint_dir``. A retry inherits it as an attribute."""
+def assign_folder(study: optuna.Study, trial: FrozenTrial, root: Path, home: str) -> str:
+    """The trial's folder, relative to `root`. A retry inherits it as an attribute."""
     if inherited := folder_of(trial):
         return inherited
-    storage, study_id = internals.storage_of(study), internals.study_id(study)
-    # The name is not enough: another database, or a study since deleted, may have used it.
-    token = storage.get_study_system_attrs(study_id).get(_STUDY_ATTR)
-    if token is None:
-        token = uuid.uuid4().hex
-        # Jobs that start together overwrite each other's token, so each also has its own key.
-        storage.set_study_system_attr(study_id, f"{_STUDY_ATTR}:{token}", token)
-        storage.set_study_system_attr(study_id, _STUDY_ATTR, token)
-    folder = f"{study_folder(study.study_name, token)}/trial-{trial.number}"
+    folder = f"{study_folder(study.study_name, _own_token(study, root, home))}/trial-{trial.number}"
+    storage = internals.storage_of(study)
     storage.set_trial_system_attr(internals.trial_id(trial), _TRIAL_ATTR, folder)
     return folder
+
+
+def _own_token(study: optuna.Study, root: Path, home: str) -> str:
+    """What keeps this study's folder apart from those of all others with the same name.
+
+    A copy of a study has the same attributes, so each token is tied to the `home` of the study
+    that drew it.
+    """
+    storage, study_id = internals.storage_of(study), internals.study_id(study)
+    attrs = storage.get_study_system_attrs(study_id)
+    store = functools.partial(storage.set_study_system_attr, study_id)
+    homes = {token: attrs.get(f"{_HOME_ATTR}:{token}") for token in _tokens(attrs)}
+    token = uuid.uuid4().hex
+    if (current := attrs.get(_STUDY_ATTR)) is not None and homes[current] is None:
+        # Release 0.1.0 kept its token only under the key that is overwritten below.
+        store(f"{_STUDY_ATTR}:{current}", current)
+        if _claim(root / study_folder(study.study_name, current), home):
+            token = str(current)
+    elif own := [each for each in homes if homes[each] == home]:
+        return own[0]
+    store(f"{_HOME_ATTR}:{token}", home)
+    # Jobs that start together overwrite each other's token, so each also has its own key.
+    store(f"{_STUDY_ATTR}:{token}", token)
+    store(_STUDY_ATTR, token)
+    return token
+
+
+def _claim(folder: Path, home: str) -> bool:
+    """Earlier releases tied no token to a home. The first copy that goes on gets its folder."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError), open(folder / _HOME_FILE, "x") as file:
+            file.write(home)
+        return (folder / _HOME_FILE).read_text() == home
+    except OSError:
+        return False
+
+
+def _tokens(attrs: dict[str, Any]) -> list[str]:
+    return [attrs[key] for key in sorted(attrs) if key.startswith(_STUDY_ATTR)]
 
 
 def folder_of(trial: FrozenTrial) -> str | None:
@@ -57,8 +95,7 @@ def folder_of(trial: FrozenTrial) -> str | None:
 def study_folders(study: optuna.Study) -> list[str]:
     """The folders in ``checkpoint_dir`` that are this study's own, with the current one first."""
     attrs = internals.storage_of(study).get_study_system_attrs(internals.study_id(study))
-    tokens = (attrs[key] for key in sorted(attrs) if key.startswith(_STUDY_ATTR))
-    return list(dict.fromkeys(study_folder(study.study_name, token) for token in tokens))
+    return list(dict.fromkeys(study_folder(study.study_name, token) for token in _tokens(attrs)))
 
 
 def existing_folder(trial: FrozenTrial, checkpoint_dir: Path | None) -> Path:

@@ -95,6 +95,7 @@ class TrialStore:
         if keep and checkpoint_dir:
             refresh = functools.partial(self.try_refresh, patience=5.0)
             self._keeper = Keeper(study, checkpoint_dir, keep, self._saved, retry, refresh)
+        self._home = opening.home_of(study)
         self._lasts = opening.kind_of(study) not in opening.IN_MEMORY
         self.is_exhausted = False
         """Whether the sampler has found every point of its search space finished or running."""
@@ -229,8 +230,8 @@ class TrialStore:
     def assign_folder(self, trial_id: int) -> Path | None:
         if self._checkpoint_dir is None:
             return None
-        frozen = self._storage.get_trial(trial_id)
-        return self._checkpoint_dir / checkpoints.assign_folder(self.study, frozen)
+        root, frozen = self._checkpoint_dir, self._storage.get_trial(trial_id)
+        return root / checkpoints.assign_folder(self.study, frozen, root, self._home)
 
     def finish(self, trial: Trial, outcome: Outcome) -> Outcome | None:
         """Store the trial's end, and tell the sampler.

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import gc
 import glob
+import hashlib
 import os
 import random
 import time
+import uuid
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -38,6 +41,8 @@ _LIBPQ_DEFAULTS = {
 }
 _MYSQL_DEFAULTS = {"connect_timeout": 10, "read_timeout": 20, "write_timeout": 20}
 
+_in_memory_homes = weakref.WeakKeyDictionary[BaseStorage, str]()
+
 
 def kind_of(study: optuna.Study) -> Kind:
     storage = internals.uncached(internals.storage_of(study))
@@ -48,6 +53,21 @@ def kind_of(study: optuna.Study) -> Kind:
             return "server"
         return "sqlite in memory" if _is_in_memory(storage.engine.url) else "sqlite"
     return "journal" if isinstance(storage, JournalStorage) else "other"
+
+
+def home_of(study: optuna.Study) -> str:
+    """A hash of where the study is stored, which tells it from its copies."""
+    storage = internals.uncached(internals.storage_of(study))
+    place: object = type(storage).__name__
+    if kind_of(study) in IN_MEMORY:
+        place = _in_memory_homes.setdefault(storage, uuid.uuid4().hex)
+    elif isinstance(storage, RDBStorage):
+        url = storage.engine.url
+        server = (url.host or url.query.get("host"), url.port, url.database)
+        place = server if server_of(storage) else os.path.realpath(url.database or "")
+    elif file := internals.journal_file(storage):
+        place = os.path.realpath(file[0])
+    return hashlib.sha256(ascii((place, internals.study_id(study))).encode()).hexdigest()[:32]
 
 
 def server_of(storage: BaseStorage | None) -> Engine | None:

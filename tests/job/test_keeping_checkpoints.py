@@ -9,7 +9,7 @@ import threading
 import optuna
 import pytest
 from harness import processes
-from harness.searching import PlainSearch, extended, logged, open_study
+from harness.searching import PlainSearch, extended, journal, logged, open_study
 from optuna.trial import TrialState
 
 from optuna_mn._failure import Failure
@@ -202,6 +202,34 @@ def test_jobs_that_each_drew_a_token_clear_both_folders(tmp_path):
         run(search, Completed(1))
 
     assert (len(list(tmp_path.glob("test-*"))), left(tmp_path)) == (2, [1])
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "journal", "memory", "of an earlier release"])
+def test_a_study_and_its_copy_leave_each_others_new_folders_alone(tmp_path, kind):
+    def storage(name):
+        if kind == "memory":
+            return optuna.storages.InMemoryStorage()
+        return journal(tmp_path / name) if kind == "journal" else f"sqlite:///{tmp_path}/{name}"
+
+    root, here, there = tmp_path / "saved", storage("here"), storage("there")
+    original = open_study(here)
+    if kind == "of an earlier release":
+        original._storage.set_study_system_attr(original._study_id, "optuna_mn:id", "token")
+        original.add_trial(optuna.create_trial(value=9))
+    else:
+        with job(original, root, 1) as search:
+            run(search, Completed(9))
+    optuna.copy_study(from_study_name="test", from_storage=here, to_storage=there)
+
+    for place, values in [(here, (1, 5)), (there, (5, 2)), (here, (6,)), (there, (6,))]:
+        with job(open_study(place), root, 1) as search:
+            run(search, *map(Completed, values))
+
+    studies = [open_study(here), open_study(there)]
+    assert [(root / s.best_trial.system_attrs[FOLDER]).is_dir() for s in studies] == [True] * 2
+    assert left(root) == [1, 2]
+    ours, theirs = ({t.system_attrs[FOLDER].split("/")[0] for t in s.trials[1:]} for s in studies)
+    assert (len(ours), len(theirs), len(ours | theirs)) == (1, 1, 2)
 
 
 def test_deleting_follows_no_link_and_no_attribute_out_of_the_studys_folder(tmp_path):
