@@ -1,11 +1,13 @@
-"""Keeping a lost trial from passing for a visited point of an exhaustive search."""
+"""Having an exhaustive search try each point once, though trials run at once and get lost."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container
 from typing import Any, cast
 
 import optuna
+from optuna.samplers import BruteForceSampler, GridSampler, PartialFixedSampler
 from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState
 
@@ -20,6 +22,33 @@ def view_of(study: optuna.Study) -> optuna.Study:
     """
     storage = _WithoutLostTrials(internals.storage_of(study))
     return internals.with_storage(study, cast(BaseStorage, storage))
+
+
+def points_left(study: optuna.Study) -> float:
+    """How many trials can start before the sampler may repeat a point, as far as that is known."""
+    sampler = study.sampler
+    # What another wrapper or a subclass does when the points run out is its own affair.
+    parts = vars(sampler).values() if type(sampler) is PartialFixedSampler else [sampler]
+    for part in parts:
+        if type(part) is GridSampler:
+            return internals.grid_points_left(part, view_of(study).get_trials(deepcopy=False))
+        if type(part) is BruteForceSampler:
+            return _branches_left(part, view_of(study).get_trials(deepcopy=False))
+    return math.inf
+
+
+def _branches_left(sampler: BruteForceSampler, trials: list[FrozenTrial]) -> float:
+    """This sampler learns its space from what the trials suggest."""
+    trials = [trial for trial in trials if trial.state != TrialState.WAITING]
+    if not (most := max((len(trial.params) for trial in trials), default=0)):
+        return math.inf
+    running = (t for t in trials if t.state == TrialState.RUNNING and len(t.params) < most)
+    choosing = sum(_is_cut(trial, trials) for trial in running)
+    try:
+        return max(0, internals.open_branches(sampler, trials) - choosing)
+    except ValueError:
+        # The sampler itself says how the space has changed.
+        return math.inf
 
 
 class _WithoutLostTrials:
@@ -42,8 +71,8 @@ class _WithoutLostTrials:
         return [t for t in trials if t.state != TrialState.FAIL or t.number not in hidden]
 
 
-def _is_cut(lost: FrozenTrial, trials: list[FrozenTrial]) -> bool:
-    """Whether it ended between two suggestions, which `BruteForceSampler` takes for a point."""
-    if "grid_id" in lost.system_attrs:
+def _is_cut(trial: FrozenTrial, trials: list[FrozenTrial]) -> bool:
+    """Whether it is between two suggestions, which `BruteForceSampler` takes for a point."""
+    if "grid_id" in trial.system_attrs:
         return False
-    return not lost.params or any(lost.params.items() < trial.params.items() for trial in trials)
+    return not trial.params or any(trial.params.items() < each.params.items() for each in trials)

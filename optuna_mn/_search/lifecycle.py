@@ -65,9 +65,10 @@ class Lifecycle:
         return None
 
     def start(self, *, in_turn: bool = False) -> RunningTrial | None:
-        """Start a trial for which there is `room`."""
+        """Start a trial for which there is `room`, unless the trials since have used it up."""
         with self.keeping_errors():
-            return self._search.begin(in_turn=in_turn)
+            if self._search.has_a_point:
+                return self._search.begin(in_turn=in_turn)
         return None
 
     def place(self, running: RunningTrial, slots: tuple[tuple[str, int], ...]) -> None:

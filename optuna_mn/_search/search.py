@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import math
 from collections.abc import Collection, Sequence
 
 from optuna.exceptions import UpdateFinishedTrialError
@@ -66,12 +65,18 @@ class Search:
         self._callbacks = callbacks
         self._rank = rank
         self._running: set[int] = set()
+        self._has_had_points = False
         self._warnings: set[str] = set()
 
     @property
     def was_stopped(self) -> bool:
         """Whether a sampler or a callback has called ``study.stop()``."""
         return internals.was_stopped(self._store.study)
+
+    @property
+    def has_a_point(self) -> bool:
+        """Whether `room` still holds, since a trial's suggestions may reveal a small space."""
+        return not self._running or self._store.points_left() > 0
 
     def room(self, beside: Collection[int] = ()) -> float | None:
         """How many more trials `total_trials` allows for now, or None if it has been reached.
@@ -82,13 +87,8 @@ class Search:
         ours = self._running.union(beside)
         self._store.refresh()
         self._store.retry_lapsed(ours)
-        if self._store.is_exhausted and not self._store.has_waiting_retry():
-            if self._store.count_elsewhere(ours):
-                self._warn_once(_WAITING.format("the search space"))
-                return 0
-            return 0 if self._running else None
-        # An exhaustive sampler that has run out may still owe a retry, and no more.
-        most = 1 if self._store.is_exhausted else math.inf
+        if not (most := self._points(ours)):
+            return most
         if self._total is None:
             return most
         done, expected = self._store.count(ours)
@@ -97,6 +97,22 @@ class Search:
         if done + expected >= self._total and expected > len(ours):
             self._warn_once(_WAITING.format("`total_trials`"))
         return min(most, max(0, self._total - done - expected))
+
+    def _points(self, ours: Collection[int]) -> float | None:
+        """The room that an exhaustive sampler leaves."""
+        store = self._store
+        if left := store.points_left():
+            self._has_had_points = True
+            return left
+        if elsewhere := store.count_elsewhere(ours):
+            self._warn_once(_WAITING.format("the search space"))
+        if elsewhere or ours:
+            self._has_had_points = True
+            return 0
+        # One trial lets the sampler decide, as in Optuna, if the space was full from the start, or
+        # if a trial with no heartbeat holds a point.
+        is_unsettled = not self._has_had_points or store.has_running_trials()
+        return 1 if is_unsettled and not store.is_exhausted else None
 
     def begin(self, *, in_turn: bool = False) -> RunningTrial:
         """Start a trial for which there is `room`.

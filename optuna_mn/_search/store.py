@@ -180,8 +180,18 @@ class TrialStore:
         """How many trials of other jobs will end or lapse."""
         return len(self._census.beats(self._census.elsewhere(of_this_job)))
 
-    def has_waiting_retry(self) -> bool:
-        return bool(retries.retried_numbers(self._census.unfinished(TrialState.WAITING)))
+    def points_left(self) -> float:
+        """How many trials can start before an exhaustive sampler may repeat a point."""
+        left = 0 if self.is_exhausted else exhaustive.points_left(self.study)
+        if left == math.inf:
+            return left
+        waiting = self._census.unfinished(TrialState.WAITING)
+        # As in Optuna, enqueued trials do not outlast the sampler's stop. Retries do.
+        is_owed = not self.is_exhausted or retries.retried_numbers(waiting)
+        return left + (len(waiting) if is_owed else 0)
+
+    def has_running_trials(self) -> bool:
+        return bool(self._census.unfinished(TrialState.RUNNING))
 
     def retry_lapsed(self, of_this_job: Collection[int]) -> None:
         """Fail the trials whose heartbeat has lapsed, and have them run again."""

@@ -10,6 +10,8 @@ from typing import Any
 
 import optuna
 from optuna.progress_bar import _ProgressBar as ProgressBar
+from optuna.samplers import BruteForceSampler, GridSampler
+from optuna.samplers._brute_force import _TreeNode
 from optuna.storages import BaseStorage, JournalStorage, RDBStorage, _CachedStorage
 from optuna.storages._heartbeat import BaseHeartbeat, get_heartbeat_thread
 from optuna.storages.journal import JournalFileBackend
@@ -107,6 +109,23 @@ def why_unacceptable(study: optuna.Study, value: Any) -> str | None:
     except Exception as error:
         # Optuna's check itself raises for some, such as a text with digits or a huge integer.
         return f"The value {reprlib.repr(value)} is not a number: {error}"
+
+
+def grid_points_left(sampler: GridSampler, trials: Sequence[FrozenTrial]) -> int:
+    attrs = (trial.system_attrs for trial in trials if "grid_id" in trial.system_attrs)
+    taken = {each["grid_id"] for each in attrs if sampler._same_search_space(each["search_space"])}
+    return len(sampler._all_grids) - len(taken)
+
+
+def open_branches(sampler: BruteForceSampler, trials: list[FrozenTrial]) -> int:
+    """How many choices no trial has made yet. Each leads to one point or more.
+
+    Raises:
+        ValueError: If the trials are not of one search space.
+    """
+    tree = _TreeNode()
+    sampler._populate_tree(tree, trials, {})
+    return tree.count_unexpanded(exclude_running=True)
 
 
 def log_completion(study: optuna.Study, trial: FrozenTrial) -> None:

@@ -325,3 +325,16 @@ def test_an_unmodified_script_completes_and_is_pruned(arguments, metric, rates, 
     assert len(reports) >= 3
     assert trials[0].value == reports[-1] < reports[0]
     assert trials[1].datetime_start < trials[0].datetime_complete
+
+
+def test_a_space_that_is_smaller_than_the_slots_is_tried_once(tmp_path):
+    _, trials = drive(
+        tmp_path,
+        """
+        study = make_study(ranks=4, ranks_per_trial=1, sampler=optuna.samplers.BruteForceSampler())
+        arguments = lambda trial: ["echo", "y", trial.suggest_int("x", 0, 1)]
+        study.optimize(Command(arguments, metric="y"))
+        """,
+    )
+
+    assert sorted(trial.value for trial in trials) == [0, 1]

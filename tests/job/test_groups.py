@@ -280,3 +280,20 @@ def test_a_plain_worker_and_the_dashboard_share_a_running_study(mpich, database)
     assert [trial["state"] for trial in shown] == ["Fail", "Running", "Complete", "Complete"]
     assert "for the dashboard" in str(shown[0]["user_attrs"])
     assert running.finish().value == ["FAIL"] + ["COMPLETE"] * 4
+
+
+def test_a_grid_of_five_points_in_four_groups_is_five_trials(mpich):
+    def script(me):
+        def objective(trial, comm):
+            (me.folder / str(trial.number)).touch()
+            me.wait_for("3")
+            time.sleep(0.5)
+            return trial.suggest_int("x", 0, 4)
+
+        study = me.study(
+            sampler=optuna.samplers.GridSampler({"x": [0, 1, 2, 3, 4]}), ranks_per_trial=1
+        )
+        study.optimize(objective)
+        return sorted(trial.value for trial in study.trials)
+
+    assert mpich(script, 4).value == [0, 1, 2, 3, 4]

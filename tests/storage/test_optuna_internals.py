@@ -34,7 +34,8 @@ def test_every_private_name_exists(study, tmp_path):
     trial = optuna.Trial(study, internals.claim_or_create_trial(study))
     file = optuna.storages.journal.JournalFileBackend(str(tmp_path / "journal.log"))
     journal = optuna.storages.JournalStorage(file)
-    owners = (study, trial, study._storage, study._storage._backend, journal, file)
+    samplers = (optuna.samplers.GridSampler({}), optuna.samplers.BruteForceSampler())
+    owners = (study, trial, study._storage, study._storage._backend, journal, file, *samplers)
 
     used = private_names(ROOT / "optuna_mn/_storage/internals.py")
 

@@ -5,10 +5,12 @@ import sqlite3
 
 import optuna
 import pytest
-from harness.searching import NoTrial, extended, open_study, optimize, searching
+from harness.searching import NoTrial, extended, journal, open_study, optimize, searching
+from harness.simulation import SimulatedCluster
 
 from optuna_mn._failure import Failure
 from optuna_mn._outcome import Completed, Failed
+from optuna_mn._trial_spec import TrialCall
 
 SPACE = {"a": [0, 1], "b": [0, 1, 2]}
 POINTS = list(itertools.product(*SPACE.values()))
@@ -72,13 +74,43 @@ def test_it_does_not_end_while_one_of_its_trials_may_be_lost(sampler):
         values = [suggest(running.trial) for running in started]
         for running, value in zip(started[1:], values[1:], strict=True):
             search.finish(running, Completed(value))
-        if sampler == "brute force":
-            assert search.start() is NoTrial.NOT_YET
+        assert search.start() is NoTrial.NOT_YET
         search.finish(started[0], Failed(Failure.of(KeyboardInterrupt(), 0)))
         retry = search.start()
         search.finish(retry, Completed(suggest(retry.trial)))
 
         assert search.start() is NoTrial.TOTAL_REACHED
+    assert points(study) == POINTS
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.parametrize("slots", [2, 4, 5])
+def test_trials_that_run_at_once_repeat_no_point(sampler, slots):
+    def objective(trial):
+        yield 0.5
+        for name, values in SPACE.items():
+            yield TrialCall("suggest_int", (name, 0, values[-1]))
+        yield 10
+        return 0
+
+    cluster = SimulatedCluster({"a": slots})
+    cluster.study.sampler = SAMPLERS[sampler](0)
+
+    assert cluster.optimize(objective) is None
+
+    assert (points(cluster.study), len(cluster.states)) == (POINTS, len(POINTS))
+    # As in Optuna, one more call runs one more trial.
+    assert (cluster.optimize(objective), len(cluster.states)) == (None, len(POINTS) + 1)
+
+
+def test_a_point_that_a_dead_job_with_no_heartbeats_holds_is_still_tried():
+    def job():
+        return open_study(journal("study.log"), sampler=SAMPLERS["grid"](0))
+
+    with searching(job()) as (_, search):
+        search.start()
+    optimize(study := job(), suggest)
+
     assert points(study) == POINTS
 
 
