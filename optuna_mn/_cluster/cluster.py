@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from optuna_mn._options import check_number
+from optuna_mn._search.policy.blame import Hosts
 
 FRAMEWORKS = ("mpi", "chainermn", "torch")
 _HOST_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
@@ -72,6 +73,19 @@ class Cluster:
         self.launcher_args = tuple(map(str, launcher_args))
         self.log_dir = os.fspath(log_dir)
         self.reuse_workers = reuse_workers
+
+
+@dataclasses.dataclass
+class Memory:
+    """What the calls of ``optimize`` and ``rerun`` on one `Cluster` have found out."""
+
+    hosts: Hosts = dataclasses.field(default_factory=Hosts)
+    has_run_a_trial: bool = False
+
+
+def memory_of(cluster: Cluster) -> Memory:
+    memory: Memory = vars(cluster).setdefault("_memory", Memory())
+    return memory
 
 
 def uses_nccl(cluster: Cluster, *, has_gpus: bool) -> bool:

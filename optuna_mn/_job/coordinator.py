@@ -18,7 +18,6 @@ from optuna_mn._ranks.context import StudyContext
 from optuna_mn._ranks.rank_loop import Announcement, RankLoop
 from optuna_mn._ranks.snapshot import Changes
 from optuna_mn._search import placements
-from optuna_mn._search.budget import Budget
 from optuna_mn._search.lifecycle import Lifecycle
 from optuna_mn._search.progress import Progress
 from optuna_mn._search.search import RETRY_PAUSE, RunningTrial
@@ -56,7 +55,7 @@ class Coordinator:
             # Each group's snapshots change on their own, so the last changes count from the start.
             self._last_publisher = snapshot.publisher(store.study)
         if job.rank == 0:
-            server = TurnServer(messenger, Budget(limits, time.monotonic()), self._progress)
+            server = TurnServer(messenger, limits, self._progress)
             messenger.subscribe(AskForTurn, server.handle)
             messenger.subscribe(ReleaseTurn, server.handle)
             messenger.subscribe(Stop, server.handle)

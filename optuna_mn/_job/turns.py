@@ -1,4 +1,4 @@
-"""The groups of a job take turns to start their trials, and share one budget."""
+"""The groups of a job take turns to start their trials, and share one budget and failure policy."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ import time
 from optuna.trial import TrialState
 
 from optuna_mn._comm.messenger import Messenger
+from optuna_mn._options import Limits
 from optuna_mn._search.budget import Budget
+from optuna_mn._search.policy import FailurePolicy, events
 from optuna_mn._search.progress import Progress
 
 
@@ -27,7 +29,7 @@ class Turn:
     granted: bool
     running: frozenset[int] = frozenset()
     """The numbers of the trials that the job's other groups are running."""
-    error: RuntimeError | None = None
+    error: BaseException | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,9 +50,11 @@ class TurnServer:
     The messenger's thread calls `handle`, so no group waits for rank 0's training.
     """
 
-    def __init__(self, messenger: Messenger, budget: Budget, progress: Progress) -> None:
+    def __init__(self, messenger: Messenger, limits: Limits, progress: Progress) -> None:
         self._messenger = messenger
-        self._budget = budget
+        self._budget = Budget(limits, time.monotonic())
+        self._policy = FailurePolicy()
+        self._has_a_total = limits.total_trials is not None
         self._progress = progress
         self._holder: int | None = None
         self._waiting: collections.deque[int] = collections.deque()
@@ -61,25 +65,34 @@ class TurnServer:
         with self._lock:
             match message:
                 case AskForTurn(first_rank, state):
-                    self._running.pop(first_rank, None)
-                    if state is not None:
-                        self._progress.advance(state)
-                    if state is not None and (error := self._budget.count_end(state)):
-                        self._messenger.send(first_rank, Turn(False, error=error))
-                    else:
-                        self._waiting.append(first_rank)
+                    number = self._running.pop(first_rank, None)
+                    if state is not None and number is not None:
+                        self._count_end(number, state)
+                    self._waiting.append(first_rank)
                 case ReleaseTurn(first_rank, started):
                     self._holder = None
                     if started is not None:
                         self._running[first_rank] = started
                         self._budget.count_start()
+                        self._policy.tell(events.Started(started))
                 case Stop():
                     self._budget.stop()
             self._serve()
 
+    def _count_end(self, number: int, state: TrialState) -> None:
+        self._progress.advance(state)
+        if state == TrialState.FAIL:
+            self._policy.tell(events.Raised(number, counts=self._has_a_total))
+        else:
+            self._policy.tell(events.Succeeded(number))
+
     def _serve(self) -> None:
+        is_in_doubt = self._policy.is_in_doubt
+        if is_in_doubt and self._waiting and not self._running and self._holder is None:
+            self._budget.stop()
+            self._messenger.send(self._waiting.pop(), Turn(False, error=self._policy.error()))
         granted = self._budget.allows_another(time.monotonic())
-        while self._waiting and (self._holder is None or not granted):
+        while self._waiting and not (granted and (is_in_doubt or self._holder is not None)):
             first_rank = self._waiting.popleft()
             if granted:
                 self._holder = first_rank

@@ -17,7 +17,7 @@ from optuna_mn._search import answers
 from optuna_mn._search.placements import Stretch
 from optuna_mn._search.store import TrialStore
 from optuna_mn._stack import call_out
-from optuna_mn._storage import internals
+from optuna_mn._storage import internals, retries
 from optuna_mn._trial_spec import Answer, TrialCall, TrialSpec
 
 RETRY_PAUSE = 0.25
@@ -45,6 +45,7 @@ class EndedTrial:
     frozen: FrozenTrial
     uncaught: Failure | None
     """The trial's failure, if `catch` does not cover it."""
+    will_be_retried: bool = False
 
 
 class Search:
@@ -72,6 +73,14 @@ class Search:
     def was_stopped(self) -> bool:
         """Whether a sampler or a callback has called ``study.stop()``."""
         return internals.was_stopped(self._store.study)
+
+    @property
+    def has_a_total(self) -> bool:
+        return self._total is not None
+
+    @property
+    def has_progress(self) -> bool:
+        return self._store.has_progress()
 
     @property
     def has_a_point(self) -> bool:
@@ -148,7 +157,8 @@ class Search:
         frozen = self._store.frozen(running.trial)
         self._log(frozen, stored)
         if not isinstance(outcome, Failed) or outcome.failure.caught:
-            return EndedTrial(frozen, None)
+            is_retried = retries.was_lost(frozen) and self._store.has_a_retry(frozen.number)
+            return EndedTrial(frozen, None, is_retried)
         # A call that was refused because another worker ended the trial is not the user's error.
         was_refused = stored is None and outcome.failure.is_a(UpdateFinishedTrialError)
         return EndedTrial(frozen, None if was_refused else outcome.failure)

@@ -190,6 +190,16 @@ class TrialStore:
         is_owed = not self.is_exhausted or retries.retried_numbers(waiting)
         return left + (len(waiting) if is_owed else 0)
 
+    def has_progress(self) -> bool:
+        """Whether any trial of the study has reported, completed or been pruned."""
+        if self._census.count(COUNTED):
+            return True
+        return any(trial.intermediate_values for trial in self.study.get_trials(deepcopy=False))
+
+    def has_a_retry(self, number: int) -> bool:
+        unfinished = map(self._census.unfinished, (TrialState.WAITING, TrialState.RUNNING))
+        return any(number in retries.retried_numbers(trials) for trials in unfinished)
+
     def has_running_trials(self) -> bool:
         return bool(self._census.unfinished(TrialState.RUNNING))
 

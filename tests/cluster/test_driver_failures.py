@@ -17,6 +17,8 @@ import optuna_mn
 from optuna_mn._cluster.driver import group
 from optuna_mn._cluster.objective import attempt as driver_side
 from optuna_mn._lockstep.watchdog.watchdog import Watchdog
+from optuna_mn._log import logger
+from optuna_mn._search.policy import blame
 
 
 def die(signum):
@@ -213,25 +215,31 @@ def test_a_trial_that_dies_is_run_once_more_in_its_folder(mpi_cluster, storage):
     assert mpi_cluster(script, 1).value == [(0, "FAIL"), (1, "FAIL"), (0, "FAIL"), (1, "COMPLETE")]
 
 
-@pytest.mark.extended
-def test_slots_on_which_workers_stop_starting_are_retired(mpi_cluster):
+def test_a_search_waits_while_a_module_is_broken_and_then_goes_on(mpi_cluster):
     def script(me):
-        (me.folder / "helper.py").write_text("import os\nassert not os.path.exists('broken')")
+        def edit(study, trial):
+            if trial.number == 0:
+                module.write_text("def (:")
+
+        def mend(record):
+            if "The search waits" in record.getMessage():
+                module.write_text("")
+            return True
+
+        (module := me.folder / "helper.py").write_text("")
         with pytest.MonkeyPatch.context() as patch:
             patch.syspath_prepend(me.folder)
+            patch.setattr(blame, "FIRST_REST", 1)
+            logger.addFilter(mend)
             import helper
 
-            def objective(trial, comm):
-                (me.folder / "broken").touch()
-                return len(helper.__name__)
-
-            me.study(comm=me.cluster(reuse_workers=False)).optimize(objective, 5)
+            study = me.study(comm=me.cluster(reuse_workers=False))
+            study.optimize(lambda trial, comm: len(helper.__name__), 2, callbacks=[edit])
 
     job = mpi_cluster.to_the_end(script, 1)
 
-    assert job.states == ["COMPLETE"]
-    assert job.output.count("Workers could not start") == 3
-    assert "Too few slots are left" in job.error.message
+    assert (job.value, job.states) == (None, ["COMPLETE"] * 2)
+    assert "SyntaxError" in job.output.partition("The search waits")[2]
 
 
 def train_for_ever(me):

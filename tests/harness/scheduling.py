@@ -27,7 +27,7 @@ class Scheduling:
                     group_id, slots, task, None, on_event=None, **unused
                 )
             case Use(group_id):
-                self.groups[group_id].run(states.Running("an attempt"))
+                self.groups[group_id].run(states.Running("an attempt", 0))
             case Dismiss(group_id):
                 self.groups[group_id].kill()
         return decision

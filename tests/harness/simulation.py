@@ -7,6 +7,7 @@ trains, or a `TrialCall` to get its answer, and returns the trial's value.
 import heapq
 import itertools
 import pickle
+import signal
 import types
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import optuna
 
 from harness.searching import logged
 from optuna_mn import Cluster, TrialTimeoutError
+from optuna_mn._cluster.cluster import memory_of
 from optuna_mn._cluster.driver.config import ClusterConfig
 from optuna_mn._cluster.driver.loop import Driver
 from optuna_mn._cluster.driver.trials import Trials
@@ -29,6 +31,7 @@ from optuna_mn._outcome import Completed, Failed, Pruned
 from optuna_mn._ranks.rank_loop import Announcement
 from optuna_mn._ranks.snapshot import Identity
 from optuna_mn._search.budget import Budget
+from optuna_mn._search.policy import FailurePolicy
 from optuna_mn._search.progress import Progress
 from optuna_mn._search.search import Search
 from optuna_mn._search.store import TrialStore
@@ -37,7 +40,31 @@ from optuna_mn._trial_spec import TrialCall
 
 CONNECT_SECONDS, LOAD_SECONDS = 0.5, 1.5
 FOR_EVER = 1e9
-TIME_LIMIT = 3600
+TIME_LIMIT = 7200
+
+
+def train(trial, epochs=3, seconds=10, first=0):
+    x = yield TrialCall("suggest_float", ("x", 0, 1))
+    for epoch in range(first, epochs):
+        yield seconds
+        yield TrialCall("report", (x, epoch))
+        yield TrialCall("should_prune")
+    return x
+
+
+def resuming(epochs, seconds):
+    """An objective that goes on from the last epoch which any of its attempts has reported."""
+
+    def objective(trial):
+        done = len(trial.cluster.study.trials[trial.number].intermediate_values)
+        return train(trial, epochs, seconds, done)
+
+    return objective
+
+
+def crash(trial, status=-signal.SIGSEGV):
+    trial.group.exit(trial.ranks - 1, status)
+    yield FOR_EVER
 
 
 class Peer:
@@ -71,6 +98,7 @@ class Group:
 
     def __init__(self, hosts, group_id, slots):
         self.slots, self.hosts = slots, {slot.host for slot in slots}
+        self.launched_at = hosts.time
         self.is_frozen = self._is_connected = False
         self._world, self._id, self._ranks = hosts, group_id, range(len(slots))
         self._supervisors = [
@@ -117,6 +145,8 @@ class Group:
 
     def _supervise(self, rank, message):
         match message:
+            case messages.Start() if rank == 0 and self._world.load_error:
+                self._links[0].say(protocol.CannotLoad(self._world.load_error))
             case messages.Start() if rank == 0:
                 self._world.after(LOAD_SECONDS, lambda: self._links[0].say(protocol.Ready()))
             case messages.Signal(signum):
@@ -170,6 +200,7 @@ class SimulatedCluster:
 
     def __init__(self, hosts, ranks_per_trial=1, grow_to=None, reuse_workers=True, max_retries=3):
         self.time, self.arrived, self.groups, self.unreachable = 0.0, [], [], set()
+        self.load_error = None
         self.signals = types.SimpleNamespace(failure=None, signum=None)
         self.study = optuna.create_study(
             sampler=optuna.samplers.RandomSampler(0), pruner=optuna.pruners.NopPruner()
@@ -188,9 +219,11 @@ class SimulatedCluster:
         config, store, limits = self._config, self._store, Limits(n_trials, **limits)
         identity, logs = Identity.of(self.study), Logs(config.log_dir)
         load = protocol.Load("torch", None, identity, None, limits, logs, b"")
+        policy = FailurePolicy(memory_of(config.cluster).hosts, self.now)
         trials = Trials(
             Search(store, limits.total_trials, callbacks, None),
             Budget(limits, self.time),
+            policy,
             Progress(store, limits),
             catch,
             sum(config.allocation.slots.values()),
@@ -199,7 +232,8 @@ class SimulatedCluster:
         )
         workload = ObjectiveWorkload(load, store, limits)
         with logged() as self.log, store.optimizing():
-            Driver(config, self, workload, trials, limits.failure_timeout, self.signals).run()
+            timeout = limits.failure_timeout
+            Driver(config, self, workload, trials, policy, timeout, self.signals).run()
         assert all(group.all_have_exited for group in self.groups)
         return trials.error
 
@@ -216,8 +250,9 @@ class SimulatedCluster:
     def signal_the_driver(self, signum):
         self.signals.failure, self.signals.signum = Failure.of_signal(signum, None), signum
 
-    def lose(self, host):
+    def lose(self, host, seconds=FOR_EVER):
         self.unreachable.add(host)
+        self.after(seconds, lambda: self.unreachable.discard(host))
         for group in self.groups:
             if host in group.hosts:
                 group.lose(host)

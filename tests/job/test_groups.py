@@ -297,3 +297,27 @@ def test_a_grid_of_five_points_in_four_groups_is_five_trials(mpich):
         return sorted(trial.value for trial in study.trials)
 
     assert mpich(script, 4).value == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("value", [0, None])
+def test_after_twenty_failures_the_groups_wait_for_the_trial_that_trains(mpich, value):
+    def script(me):
+        def objective(trial, comm):
+            (me.folder / str(trial.number)).touch()
+            if trial.number == 0:
+                me.wait_for("20")
+                time.sleep(2)
+                me.note((me.folder / "21").exists())
+                return value
+            return 1 if trial.number > 20 else None
+
+        me.study(ranks_per_trial=1).optimize(objective, total_trials=2)
+
+    job = mpich(script, 2)
+
+    assert [note for notes in job.notes for note in notes] == [False]
+    if value is None:
+        assert "20 trials in a row have failed" in job.error.message
+        assert job.states == ["FAIL"] * 21
+    else:
+        assert (job.value, job.states) == (None, ["COMPLETE", *["FAIL"] * 20, "COMPLETE"])

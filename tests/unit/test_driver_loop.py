@@ -6,26 +6,10 @@ import signal
 import optuna
 import pytest
 from harness.growing import sizes
-from harness.simulation import FOR_EVER, SimulatedCluster
+from harness.simulation import FOR_EVER, SimulatedCluster, crash, resuming, train
 
-from optuna_mn import WorkerLostError
 from optuna_mn._cluster.driver import states
 from optuna_mn._cluster.driver.group import WorkerGroup
-from optuna_mn._trial_spec import TrialCall
-
-
-def train(trial, epochs=3, seconds=10, first=0):
-    x = yield TrialCall("suggest_float", ("x", 0, 1))
-    for epoch in range(first, epochs):
-        yield seconds
-        yield TrialCall("report", (x, epoch))
-        yield TrialCall("should_prune")
-    return x
-
-
-def crash(trial, status=-signal.SIGSEGV):
-    trial.group.exit(trial.ranks - 1, status)
-    yield FOR_EVER
 
 
 def test_healthy_trials_fill_the_slots_and_keep_their_groups():
@@ -101,29 +85,10 @@ def test_a_lost_hosts_trial_is_run_again_on_another():
 
     assert cluster.states == ["COMPLETE", "FAIL", "COMPLETE", "COMPLETE"]
     assert (cluster.failure(1)["host"], cluster.failure(1)["interrupted"]) == ("b", True)
-    assert [group.hosts for group in cluster.groups] == [{"a"}, {"b"}]
-
-
-def test_a_host_on_which_every_trial_dies_is_retired():
-    cluster = SimulatedCluster({"good": 1, "bad": 1}, max_retries=0)
-
-    cluster.optimize(
-        lambda trial: crash(trial) if "bad" in trial.group.hosts else train(trial, seconds=3),
-        total_trials=4,
-    )
-
-    assert (cluster.states.count("FAIL"), cluster.states.count("COMPLETE")) == (5, 4)
-    assert sum("on bad are no longer used: trials keep dying" in line for line in cluster.log) == 1
-
-
-def test_a_search_that_gets_nowhere_raises_its_first_cause():
-    cluster = SimulatedCluster({"a": 1})
-
-    error = cluster.optimize(lambda trial: crash(trial, 3), 100)
-
-    assert type(error) is WorkerLostError
-    assert "of trial 0 exited with code 3" in str(error)
-    assert [state for state in cluster.states if state != "WAITING"] == ["FAIL"] * 5
+    placed = [
+        trial.system_attrs["optuna_mn:placement"][0]["hosts"] for trial in cluster.study.trials
+    ]
+    assert [list(hosts) for hosts in placed] == [["a"], ["b"], ["a"], ["a"]]
 
 
 def test_a_signal_ends_running_and_waiting_trials_alike():
@@ -135,16 +100,6 @@ def test_a_signal_ends_running_and_waiting_trials_alike():
     assert cluster.states == ["FAIL", "FAIL", "WAITING", "WAITING"]
     assert [cluster.failure(number)["type"] for number in (0, 1)] == ["SystemExit"] * 2
     assert cluster.time < 15.5
-
-
-def resuming(epochs, seconds):
-    """An objective that goes on from the last epoch which any of its attempts has reported."""
-
-    def objective(trial):
-        done = len(trial.cluster.study.trials[trial.number].intermediate_values)
-        return train(trial, epochs, seconds, done)
-
-    return objective
 
 
 @pytest.mark.parametrize(("seconds", "expected"), [(10, [1, 4]), (0.01, [1])])

@@ -10,7 +10,6 @@ from harness.scheduling import Scheduling
 from optuna_mn import Cluster
 from optuna_mn._cluster.driver import growth
 from optuna_mn._cluster.driver.group import WorkerGroup
-from optuna_mn._cluster.driver.health import Health
 from optuna_mn._cluster.driver.scheduler import Ask, Dismiss, Launch, Refuse, Use
 from optuna_mn._cluster.driver.slots import Slot, SlotPool
 from optuna_mn._cluster.driver.states import Gone, Starting
@@ -18,7 +17,6 @@ from optuna_mn._cluster.sites import choice, environment, slurm
 from optuna_mn._cluster.sites.allocation import Host
 from optuna_mn._cluster.wire import messages
 from optuna_mn._cluster.wire.messages import Hello
-from optuna_mn._failure import Failure
 
 
 def shown(slots):
@@ -31,7 +29,7 @@ def test_a_trial_takes_few_hosts_in_equal_shares_and_leaves_whole_ones():
     assert pool.sizes_that_fit() == [1, 2, 3, 4, 6, 8]
     taken = [pool.take(size) for size in (1, 6, 5, 3, 1)]
     assert list(map(shown, taken)) == ["b0", "a0 a1 a2 c0 c1 c2", None, "a3 b1 c3", None]
-    pool.retire(pool.slots_on("a"))
+    pool.restrict("a", "a", "a")
     pool.give_back(taken[1])
     assert (pool.free_count, pool.could_fit(6), pool.could_fit(4)) == (3, False, True)
 
@@ -48,9 +46,34 @@ def test_workers_are_started_for_the_trials_that_are_wanted_and_then_used_again(
     assert scheduler.decide(0) == []
     assert scheduler.decide(2) == [Use(1)]
     scheduler.on_idle(1)
-    scheduler.pool.retire(scheduler.pool.slots_on("b"))
+    scheduler.pool.restrict(blamed="b", closed="b")
     scheduler.on_gone(0)
-    assert scheduler.decide(1) == [Dismiss(1), Launch(2, (Slot("a", 0), Slot("a", 1)))]
+    assert scheduler.decide(1) == [Launch(2, (Slot("a", 0), Slot("a", 1)))]
+
+
+def test_a_host_on_probation_comes_last_and_takes_one_trial():
+    scheduler = Scheduling(SlotPool({"a": 3, "b": 2}), 1)
+    scheduler.pool.restrict(blamed="a", closed="")
+
+    assert [shown(launch.slots) for launch in scheduler.decide(9)] == ["b0", "b1", "a0"]
+
+
+def test_no_trial_waits_for_workers_that_are_starting_on_a_host_on_probation():
+    scheduler = Scheduling(SlotPool({"a": 1, "b": 1}), 1)
+    scheduler.pool.restrict(blamed="a", closed="")
+    on_b, _ = scheduler.decide(2)
+    scheduler.on_gone(on_b.group_id)
+
+    assert [shown(launch.slots) for launch in scheduler.decide(1)] == ["b0"]
+
+
+def test_idle_workers_give_up_a_healthy_host_that_they_share_with_a_resting_one():
+    scheduler = Scheduling(SlotPool({"a": 1, "b": 1}), 2)
+    scheduler.decide(1)
+    scheduler.on_idle(0)
+    scheduler.pool.restrict(blamed="b", closed="b")
+
+    assert scheduler.decide(1) == [Dismiss(0)]
 
 
 class Simulation:
@@ -106,8 +129,8 @@ class Simulation:
     def happen(self, group_id):
         scheduler, event, luck = self.scheduler, self.events.pop(group_id), self.rng.random()
         if luck < 0.01 and len(self.lost) < len(self.hosts) // 3:
-            self.lost.add(host := self.slots[group_id][0].host)
-            scheduler.pool.retire(scheduler.pool.slots_on(host))
+            self.lost.add(self.slots[group_id][0].host)
+            scheduler.pool.restrict(self.lost, self.lost, self.lost)
         if event == "go" or luck < 0.05:
             self.ended += [self.running.pop(group_id)] if group_id in self.running else []
             self.held -= set(self.slots.pop(group_id))
@@ -226,41 +249,6 @@ def test_a_supervisor_that_does_not_answer_is_left_to_its_launcher(is_open, step
         calls.append([call[0] for call in launcher.method_calls])
 
     assert calls == [[], ["terminate"], ["terminate"], ["terminate", "kill"]]
-
-
-def lose(health, count, host="a"):
-    for index in range(count):
-        health.on_loss(Failure(0, host, "WorkerLostError", f"loss {index}"), [host])
-
-
-def test_five_losses_at_first_and_twenty_later_stop_new_trials_until_a_report():
-    health = Health()
-    for limit in (5, 20):
-        lose(health, limit - 1)
-        assert health.dead_end is None
-        lose(health, 1)
-        assert health.dead_end.message == "loss 0"
-        health.on_report(["b"])
-        assert health.dead_end is None
-
-
-@pytest.mark.parametrize(
-    ("events", "bad"),
-    [
-        ("lose lose lose lose lose report-b", ["a"]),
-        ("lose report-a lose lose lose lose result-b", ["a"]),
-        ("lose report-a lose lose lose lose report-b", []),
-        ("result-b lose lose lose lose lose", []),
-        ("lose lose lose lose result-a lose result-b", []),
-    ],
-)
-def test_a_host_is_bad_if_its_trials_keep_dying_while_others_get_further(events, bad):
-    health = Health()
-    for event in events.split():
-        kind, _, host = event.partition("-")
-        lose(health, 1) if kind == "lose" else getattr(health, f"on_{kind}")([host])
-
-    assert (health.take_bad_hosts(), health.take_bad_hosts()) == (bad, [])
 
 
 JOB = """JobId=7 JobName=tune

@@ -4,7 +4,6 @@ import optuna
 import pytest
 from harness.jobs import states
 from harness.searching import NoTrial, PlainSearch
-from optuna.trial import TrialState
 
 from optuna_mn._failure import Failure
 from optuna_mn._options import Limits
@@ -71,12 +70,3 @@ def test_the_budget_counts_starts_and_time():
     assert [timed.allows_another(now) for now in (100, 104.9, 105)] == [True, True, False]
     timed.stop()
     assert not timed.allows_another(100)
-
-
-@pytest.mark.parametrize(("total_trials", "errors_at"), [(5, [39]), (None, [])])
-def test_twenty_failures_in_a_row_end_a_search_for_a_total(total_trials, errors_at):
-    limited = budget(total_trials=total_trials)
-    ends = [TrialState.FAIL] * 19 + [TrialState.PRUNED] + [TrialState.FAIL] * 21
-
-    assert [index for index, state in enumerate(ends) if limited.count_end(state)] == errors_at
-    assert limited.allows_another(100) == (total_trials is None)

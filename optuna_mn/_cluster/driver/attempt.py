@@ -84,8 +84,8 @@ class BaseAttempt(abc.ABC):
         if self._first_cause and (result := self._result_of_cause(self._first_cause)):
             return result
         if exits.lost:
-            message = "is lost: its host has stopped answering."
-            return HostLost(self._lost(exits.lost[0], message, with_log=False))
+            rank, message = exits.lost[0], "is lost: its host has stopped answering."
+            return HostLost(self._lost(rank, message, with_log=False), self._group.slots[rank].host)
         if self._timeout:
             return TimedOut(self._timeout_failure(self._timeout), hosts_of(self._group.slots))
         if exits.signal:

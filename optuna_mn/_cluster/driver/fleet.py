@@ -3,24 +3,18 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable
 
 from optuna_mn._cluster.driver import states
-from optuna_mn._cluster.driver.attempt import describe_exit
 from optuna_mn._cluster.driver.backend import Backend
 from optuna_mn._cluster.driver.config import ClusterConfig
 from optuna_mn._cluster.driver.group import WorkerGroup
 from optuna_mn._cluster.driver.launcher_process import LauncherProcess
 from optuna_mn._cluster.driver.scheduler import Launch
-from optuna_mn._cluster.driver.slots import Slot, SlotPool, hosts_of
 from optuna_mn._cluster.driver.workload import Workload
 from optuna_mn._cluster.sites import environment
 from optuna_mn._cluster.wire import messages
 from optuna_mn._cluster.wire.listener import Closed, Peer
-from optuna_mn._log import logger
-from optuna_mn.exceptions import WorkerLostError
 
-MAX_FAILED_STARTS = 3
 _TIME_FOR_LAUNCHER = 2.0
 # Handlers that take all of `failure_timeout` still have to exit.
 _TIME_TO_EXIT = 1.0
@@ -31,7 +25,6 @@ class Fleet:
         self,
         config: ClusterConfig,
         backend: Backend,
-        pool: SlotPool,
         workload: Workload,
         failure_timeout: float,
     ) -> None:
@@ -40,16 +33,19 @@ class Fleet:
         """What the groups have told the driver, in order, and it has yet to act on."""
         self._config = config
         self._backend = backend
-        self._pool = pool
         self._workload = workload
         self._grace = failure_timeout + _TIME_TO_EXIT
         self._owners: dict[Peer, tuple[WorkerGroup, int]] = {}
-        self._failed_starts: collections.Counter[Slot] = collections.Counter()
         self._exiting: dict[LauncherProcess, float] = {}
 
     @property
     def is_empty(self) -> bool:
         return not (self.groups or self._exiting)
+
+    @property
+    def has_running_trials(self) -> bool:
+        tasks = (group.state.task for group in self.groups.values())
+        return any(isinstance(task, (states.Running, states.Growing)) for task in tasks)
 
     def launch(self, launch: Launch) -> None:
         launcher_process = self._backend.launch(launch.group_id, launch.slots)
@@ -83,35 +79,13 @@ class Fleet:
                 launcher_process.terminate()
 
     def remove(self, group: WorkerGroup) -> None:
-        """Forget a group that is gone, and retire the slots that it has shown to be bad."""
-        assert isinstance(group.state, states.Gone)
+        """Forget a group that is gone."""
         del self.groups[group.id]
         group.hang_up()
         for rank in group.ranks:
             for peer in filter(None, (rank.supervisor, rank.link)):
                 self._owners.pop(peer, None)
         self._exiting[group.launcher_process] = self._backend.now() + _TIME_FOR_LAUNCHER
-        for host in hosts_of(group.slots[rank] for rank in group.exits.lost):
-            self.retire(self._pool.slots_on(host), "the host has stopped answering")
-        if group.state.has_survivors:
-            self.retire(group.slots, "their processes have outlasted SIGKILL")
-        if group.was_ready:
-            for slot in group.slots:
-                del self._failed_starts[slot]
-
-    def count_failed_start(self, group: WorkerGroup) -> None:
-        absent = [
-            slot for slot, rank in zip(group.slots, group.ranks, strict=True) if not rank.hello
-        ]
-        self._failed_starts.update(absent or group.slots)
-        bad = [slot for slot in group.slots if self._failed_starts[slot] >= MAX_FAILED_STARTS]
-        self.retire(bad, f"workers have failed to start there {MAX_FAILED_STARTS} times")
-
-    def retire(self, slots: Iterable[Slot], reason: str) -> None:
-        if usable := [slot for slot in slots if self._pool.are_usable((slot,))]:
-            self._pool.retire(usable)
-            hosts = ", ".join(hosts_of(usable))
-            logger.warning(f"{len(usable)} slot(s) on {hosts} are no longer used: {reason}.")
 
     def close(self) -> None:
         self._backend.close()
@@ -149,25 +123,3 @@ class Fleet:
         except ValueError as error:
             return group.cannot_start(str(error))
         self._workload.prepare(group, envs)
-
-
-def failed_start(group: WorkerGroup) -> WorkerLostError:
-    """Why a group that is gone never became ready."""
-    exits, outputs = group.exits, [group.launcher_process.output()]
-    if exits.problem:
-        cause = exits.problem
-    elif exits.lost:
-        cause = f"{group.slots[exits.lost[0]].host} stopped answering."
-    else:
-        rank, status = next(iter(exits.statuses.items()), (0, None))
-        cause = f"Rank {rank} {describe_exit(status)}."
-        outputs += [words.tail] if (words := group.ranks[rank].last_words) else []
-    if all(rank.hello for rank in group.ranks):
-        fix = "Every host needs the driver's Python and modules, at the same paths."
-    else:
-        fix = "Check that the launcher takes these arguments, and can reach each of these hosts."
-    output = "\n".join(filter(None, outputs)) or "(nothing)"
-    return WorkerLostError(
-        f"Workers could not start on {', '.join(hosts_of(group.slots))}. {cause.rstrip()}\n"
-        f"{fix}\nThe command was: {group.launcher_process.command_line}\nIts output ends:\n{output}"
-    )

@@ -57,6 +57,8 @@ class Exits:
     """The first rank to get Ctrl-C or SIGTERM, and which of them."""
     problem: str | None = None
     """Why they could not start."""
+    unable: int | None = None
+    """The rank that had that problem, if it is known."""
     settled_at: float = -math.inf
     """Until this time, the driver may yet get the signal that has ended these processes."""
 
@@ -121,6 +123,12 @@ class WorkerGroup:
         task = self.state.task
         return task.attempt if isinstance(task, Running) else None
 
+    @property
+    def task_since(self) -> float | None:
+        """When the group was launched or was given its trial, unless that is over."""
+        task = self.state.task
+        return task.since if isinstance(task, (Starting, Running)) else None
+
     def notify(self, event: states.Event) -> None:
         self._on_event(self, event)
 
@@ -180,8 +188,9 @@ class WorkerGroup:
         elif isinstance(state, Leaving) and kill_at < state.kill_at:
             self.state = dataclasses.replace(state, kill_at=kill_at, dump_stacks=dump_stacks)
 
-    def cannot_start(self, problem: str) -> None:
-        self.exits.problem = self.exits.problem or problem
+    def cannot_start(self, problem: str, rank: int | None = None) -> None:
+        if self.exits.problem is None:
+            self.exits.problem, self.exits.unable = problem, rank
         self.kill()
 
     def hang_up(self) -> None:
@@ -208,7 +217,7 @@ class WorkerGroup:
             case protocol.Ready() if not is_killing:
                 self.notify(states.BecameReady())
             case protocol.CannotLoad(traceback):
-                self.cannot_start(f"Rank {index} could not load:\n{traceback}")
+                self.cannot_start(f"Rank {index} could not load:\n{traceback}", index)
             case messages.Signalled(signum, reached):
                 self._on_signal(index if reached is None else reached, signum)
             case messages.Killing():

@@ -1,63 +1,130 @@
-"""Noticing a search that gets nowhere, and a host on which nothing succeeds."""
+"""Joining the failure policy to the hosts: the evidence against them, and what they may take."""
 
 from __future__ import annotations
 
-import collections
-import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Mapping
 
-from optuna_mn._failure import Failure
+from optuna_mn._cluster.driver import states
+from optuna_mn._cluster.driver.attempt import describe_exit
+from optuna_mn._cluster.driver.config import does_not_fit
+from optuna_mn._cluster.driver.group import WorkerGroup
+from optuna_mn._cluster.driver.slots import SlotPool, hosts_of
+from optuna_mn._log import logger
+from optuna_mn._search.policy import FailurePolicy, blame, events
+from optuna_mn.exceptions import WorkerLostError
 
-MAX_LOSSES = 20
-MAX_LOSSES_AT_FIRST = 5
-MAX_DEATHS_ON_A_HOST = 5
+_MOST_CAUSES = 3
 
 
 class Health:
-    """A trial is lost when it dies, times out or has its command fail."""
-
-    def __init__(self) -> None:
-        self._order = itertools.count(1)
-        self._first_loss: Failure | None = None
-        self._losses = 0
-        self._last_report: dict[str, int] = {}
-        self._last_result: dict[str, int] = {}
-        self._deaths: dict[str, collections.deque[int]] = {}
+    def __init__(
+        self,
+        policy: FailurePolicy,
+        pool: SlotPool,
+        groups: Mapping[int, WorkerGroup],
+        clock: Callable[[], float],
+    ) -> None:
+        self._policy = policy
+        self._pool = pool
+        self._groups = groups
+        self._clock = clock
+        self._is_waiting = False
+        self._stuck: dict[str, str] = {}
+        """The hosts that have slots which are retired, each with the cause."""
 
     @property
-    def dead_end(self) -> Failure | None:
-        """The first of so many losses in a row that no more trials should start."""
-        limit = MAX_LOSSES if self._last_report else MAX_LOSSES_AT_FIRST
-        return self._first_loss if self._losses >= limit else None
+    def _rests(self) -> Mapping[str, blame.Rest]:
+        return self._policy.state.hosts.rests
 
-    def on_report(self, hosts: Iterable[str]) -> None:
-        self._first_loss, self._losses = None, 0
-        self._last_report.update(dict.fromkeys(hosts, next(self._order)))
+    def is_blamed(self, group: WorkerGroup) -> bool:
+        """Whether the group has a host that has failed before."""
+        return any(host in self._rests for host, _ in group.slots)
 
-    def on_result(self, hosts: list[str]) -> None:
-        self.on_report(hosts)
-        self._last_result.update(dict.fromkeys(hosts, next(self._order)))
-        for host in hosts:
-            self._deaths.pop(host, None)
+    def on_gone(self, group: WorkerGroup, began: float | None, problem: str | None) -> None:
+        """`problem` says why the group could not start the work that it was given at `began`."""
+        began = self._clock() if began is None else began
+        for host in hosts_of(group.slots[rank] for rank in group.exits.lost):
+            self._policy.tell(events.HostFailed([host], "It has stopped answering.", began))
+        if problem and not group.exits.lost:
+            self._policy.tell(events.HostFailed(_unable_hosts(group), problem, began))
+        if isinstance(group.state, states.Gone) and group.state.has_survivors:
+            hosts, cause = hosts_of(group.slots), "Processes there have outlasted SIGKILL."
+            self._stuck |= dict.fromkeys(hosts, cause)
+            count = len(group.slots)
+            logger.warning(f"{count} slot(s) on {', '.join(hosts)} are no longer used. {cause}")
+        self.restrict_pool()
 
-    def on_loss(self, failure: Failure, hosts: Iterable[str]) -> None:
-        """`hosts` are those that may be to blame."""
-        self._first_loss, self._losses = self._first_loss or failure, self._losses + 1
-        for host in hosts:
-            deaths = self._deaths.setdefault(host, collections.deque(maxlen=MAX_DEATHS_ON_A_HOST))
-            deaths.append(next(self._order))
+    def on_trial(self) -> None:
+        self._is_waiting = False
 
-    def take_bad_hosts(self) -> list[str]:
-        """The hosts whose trials kept dying while trials elsewhere got further. Each comes once."""
-        bad = [
-            host
-            for host, deaths in self._deaths.items()
-            if len(deaths) == MAX_DEATHS_ON_A_HOST
-            and any(
-                last.get(host, 0) < deaths[0] < max(last.values(), default=0)
-                for last in (self._last_report, self._last_result)
+    def restrict_pool(self) -> None:
+        """Tell the pool what each blamed host may take from now on."""
+        rests, now = self._rests, self._clock()
+        closed = {host for host, rest in rests.items() if now < rest.until}
+        written_off = [host for host in closed if rests[host].is_past_patience]
+        for group in self._groups.values() if len(closed) < len(rests) else ():
+            # A host on probation is closed while it has work that it was given after its rest.
+            if (since := group.task_since) is not None:
+                closed.update(h for h, _ in group.slots if h in rests and since >= rests[h].until)
+        self._pool.restrict(rests, closed, written_off)
+
+    def wait_for_slots(self, size: int) -> None:
+        """No trial is running, and the next one has this size."""
+        if self._pool.could_fit(size, healthy=True) or not self._pool.could_fit(size):
+            return
+        self._policy.tell(events.ShortOfSlots())
+        if not self._is_waiting:
+            self._is_waiting = True
+            logger.warning(
+                f"Too few slots are left for a trial of {size} rank(s). The search waits for "
+                f"these hosts, for up to {blame.PATIENCE / 60:g} minutes:{self._causes()}"
             )
-        ]
-        for host in bad:
-            del self._deaths[host]
-        return bad
+
+    def why_unfit(self, size: int) -> str:
+        return does_not_fit(size, self._pool) + self._causes()
+
+    def _causes(self) -> str:
+        hosts: dict[str, list[str]] = {}
+        for host, cause in (self._stuck | {h: r.cause for h, r in self._rests.items()}).items():
+            hosts.setdefault(cause, []).append(host)
+        shown = [f"\n{', '.join(names)}: {cause}" for cause, names in hosts.items()]
+        others = [name for names in list(hosts.values())[_MOST_CAUSES:] for name in names]
+        return "".join(shown[:_MOST_CAUSES]) + f"\n{', '.join(others)}: See the log." * bool(others)
+
+
+def was_reached(group: WorkerGroup) -> bool:
+    """Whether the launcher has started a supervisor on each slot, and none has been lost."""
+    return all(rank.hello for rank in group.ranks) and not group.exits.lost
+
+
+def failed_start(group: WorkerGroup) -> WorkerLostError:
+    """Why a group that is gone never became ready."""
+    exits, outputs = group.exits, [group.launcher_process.output()]
+    if exits.problem:
+        cause = exits.problem
+    elif exits.lost:
+        cause = f"{group.slots[exits.lost[0]].host} stopped answering."
+    else:
+        rank, status = next(iter(exits.statuses.items()), (0, None))
+        cause = f"Rank {rank} {describe_exit(status)}."
+        outputs += [words.tail] if (words := group.ranks[rank].last_words) else []
+    if all(rank.hello for rank in group.ranks):
+        fix = "Every host needs the driver's Python and modules, at the same paths."
+    else:
+        fix = "Check that the launcher takes these arguments, and can reach each of these hosts."
+    output = "\n".join(filter(None, outputs)) or "(nothing)"
+    return WorkerLostError(
+        f"Workers could not start on {', '.join(hosts_of(group.slots))}. {cause.rstrip()}\n"
+        f"{fix}\nThe command was: {group.launcher_process.command_line}\nIts output ends:\n{output}"
+    )
+
+
+def _unable_hosts(group: WorkerGroup) -> list[str]:
+    """The hosts to which a failed start can be narrowed down."""
+    exits = group.exits
+    ranks = [index for index, rank in enumerate(group.ranks) if not rank.hello]
+    if exits.unable is not None:
+        ranks = [exits.unable]
+    elif not (ranks or exits.problem):
+        ranks = [exits.culprit_among(exits.statuses)]
+    return hosts_of(group.slots[rank] for rank in ranks) or hosts_of(group.slots)

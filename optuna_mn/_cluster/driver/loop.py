@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import signal
 
 from optuna.trial import TrialState
 
+from optuna_mn._cluster.cluster import memory_of
 from optuna_mn._cluster.driver import growth, states
 from optuna_mn._cluster.driver.attempt import Assignment
 from optuna_mn._cluster.driver.backend import Backend
-from optuna_mn._cluster.driver.config import ClusterConfig, does_not_fit
-from optuna_mn._cluster.driver.fleet import Fleet, failed_start
+from optuna_mn._cluster.driver.config import ClusterConfig
+from optuna_mn._cluster.driver.fleet import Fleet
 from optuna_mn._cluster.driver.group import WorkerGroup
-from optuna_mn._cluster.driver.health import Health
-from optuna_mn._cluster.driver.results import AttemptResult, Finished, LeftToGrow, hosts_to_blame
+from optuna_mn._cluster.driver.health import Health, failed_start, was_reached
+from optuna_mn._cluster.driver.results import AttemptResult, Finished, LeftToGrow
 from optuna_mn._cluster.driver.scheduler import (
     Ask,
     Decision,
@@ -25,12 +27,13 @@ from optuna_mn._cluster.driver.scheduler import (
     Scheduler,
     Use,
 )
-from optuna_mn._cluster.driver.slots import SlotPool, hosts_of
+from optuna_mn._cluster.driver.slots import SlotPool
 from optuna_mn._cluster.driver.stopping import StopSignals
 from optuna_mn._cluster.driver.trials import ScheduledTrial, Trials
 from optuna_mn._cluster.driver.workload import Workload
 from optuna_mn._log import logger
 from optuna_mn._outcome import Failed
+from optuna_mn._search.policy import FailurePolicy
 from optuna_mn._search.search import RETRY_PAUSE
 from optuna_mn.exceptions import WorkerLostError
 
@@ -51,6 +54,7 @@ class Driver:
         backend: Backend,
         workload: Workload,
         trials: Trials,
+        policy: FailurePolicy,
         failure_timeout: float,
         stop_signals: StopSignals,
     ) -> None:
@@ -60,13 +64,15 @@ class Driver:
         self._now = backend.now
         self._workload = workload
         self._trials = trials
+        self._policy = policy
+        self._memory = memory_of(config.cluster)
         self._stop_signals = stop_signals
         self._size = None if callable(size) else size
-        self._fleet = Fleet(config, backend, pool, workload, failure_timeout)
+        self._fleet = Fleet(config, backend, workload, failure_timeout)
         self._groups = self._fleet.groups
         may_grow = config.grow_to is not None
         self._scheduler = Scheduler(pool, self._groups, self._size, may_grow=may_grow)
-        self._health = Health()
+        self._health = Health(policy, pool, self._groups, self._now)
         self._start_seconds = 0.0
         """How long the last group took to start."""
         self._has_begun = False
@@ -77,7 +83,9 @@ class Driver:
 
     def run(self) -> None:
         """Run trials until the search is over and no worker is left."""
-        with contextlib.closing(self._fleet):
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._fleet.close)
+            undo.callback(self._remember_hosts)
             polled_at = ticked_at = self._now()
             while not (self._fleet.is_empty and self._is_done):
                 busy_for = self._now() - polled_at
@@ -96,6 +104,9 @@ class Driver:
                     ticked_at = polled_at
                 if self._now() >= self._plan_at:
                     self._plan()
+
+    def _remember_hosts(self) -> None:
+        self._memory.hosts = self._policy.state.hosts
 
     @property
     def _is_done(self) -> bool:
@@ -129,32 +140,33 @@ class Driver:
 
     def _plan(self) -> None:
         self._plan_at = self._now() + RETRY_PAUSE
-        if self._scheduler.has_room and self._may_begin() and not self._stop_signals.failure:
-            wanted = 0 if self._health.dead_end else self._trials.wanted()
-            self._has_no_more = wanted < 1
-            for decision in self._scheduler.decide(wanted):
-                self._carry_out(decision)
-        if not self._trials.open and not self._stop_signals.failure:
-            self._check_prospects()
+        if not self._stop_signals.failure:
+            self._health.restrict_pool()
+            is_running = self._fleet.has_running_trials
+            if (self._scheduler.has_room or not is_running) and self._may_begin():
+                self._start_trials(is_running)
+            if self._policy.is_in_doubt and not self._trials.open:
+                self._trials.stop(self._policy.error())
         if self._is_done:
             for group in self._groups.values():
                 self._dismiss(group)
 
     def _may_begin(self) -> bool:
-        """No trial starts before the launcher has reached all of the first groups' hosts."""
-        groups = self._groups.values()
-        return self._has_begun or all(g.is_connected and not g.is_leaving for g in groups)
+        """A cluster's first trial waits until the launcher has reached the first groups' hosts."""
+        if self._has_begun or self._memory.has_run_a_trial:
+            return True
+        return all(group.is_connected and not group.is_leaving for group in self._groups.values())
 
-    def _check_prospects(self) -> None:
-        pool, size = self._scheduler.pool, self._size or 1
-        if failure := self._health.dead_end:
-            logger.error("The search is stopped, because its trials keep failing with no report.")
-            self._health = Health()
-            self._trials.stop(failure.rebuild())
-        elif self._trials.may_start and not pool.could_fit(size):
-            self._trials.stop(
-                WorkerLostError(f"Too few slots are left. {does_not_fit(size, pool)}")
-            )
+    def _start_trials(self, is_running: bool) -> None:
+        wanted = self._trials.wanted()
+        self._has_no_more = wanted < 1
+        if not is_running and (size := self._scheduler.smallest_need(wanted)):
+            self._health.wait_for_slots(size)
+            if not self._scheduler.pool.could_fit(self._size or 1):
+                cause = self._health.why_unfit(self._size or 1)
+                self._trials.give_up(WorkerLostError(f"Too few slots are left. {cause}"))
+        for decision in () if self._is_done else self._scheduler.decide(wanted):
+            self._carry_out(decision)
 
     def _carry_out(self, decision: Decision) -> None:
         trials, scheduler = self._trials, self._scheduler
@@ -171,7 +183,7 @@ class Driver:
                 if (trial := trials.start()) and (size := trials.size(trial, size_of)):
                     scheduler.enqueue(trial.running.spec.number, size)
             case Refuse(number, size):
-                error = ValueError(does_not_fit(size, scheduler.pool))
+                error = ValueError(self._health.why_unfit(size))
                 trials.fail(trials.open[number], error, (ValueError,))
 
     def _dismiss(self, group: WorkerGroup) -> None:
@@ -181,7 +193,8 @@ class Driver:
             self._workload.dismiss(group)
 
     def _begin(self, group: WorkerGroup, trial: ScheduledTrial) -> None:
-        self._has_begun = True
+        self._has_begun = self._memory.has_run_a_trial = True
+        self._health.on_trial()
         should_grow = functools.partial(self._should_grow, group, trial, self._now(), trial.steps)
         try:
             running = self._trials.place(trial, group.slots)
@@ -193,7 +206,7 @@ class Driver:
         if isinstance(begun, Finished):
             self._end(group, trial, begun, keeps_group=True)
         else:
-            group.run(states.Running(begun))
+            group.run(states.Running(begun, trial.placed_at))
 
     def _should_grow(
         self, group: WorkerGroup, trial: ScheduledTrial, began: float, steps_before: int
@@ -210,8 +223,9 @@ class Driver:
         seconds_left = growth.steps_left(trial.steps, finished) * step_seconds
         if not growth.pays_off(seconds_left, size, larger, self._start_seconds):
             return False
-        assert group.attempt is not None
-        group.run(states.Running(group.attempt, self._scheduler.reserve(group, number, larger)))
+        task = group.state.task
+        assert isinstance(task, states.Running)
+        group.run(dataclasses.replace(task, growth=self._scheduler.reserve(group, number, larger)))
         logger.info(f"Trial {number} grows from {size} to {larger} ranks.")
         return True
 
@@ -223,9 +237,8 @@ class Driver:
             match event:
                 case states.BecameReady():
                     self._on_ready(group)
-                case states.Reported():
-                    self._health.on_report(hosts_of(group.slots))
-                    self._retire_bad_hosts()
+                case states.Reported() if group.attempt:
+                    self._trials.count_report(group.attempt.number)
                 case states.AskedToStop():
                     self._trials.stop()
                 case states.AttemptEnded(result, keeps_group) if group.attempt:
@@ -236,7 +249,7 @@ class Driver:
 
     def _on_ready(self, group: WorkerGroup) -> None:
         if isinstance(group.state, states.Connecting | states.Loading):
-            self._start_seconds = self._now() - group.state.task.launched_at
+            self._start_seconds = self._now() - group.state.task.since
         self._finish_task(group)
 
     def _finish_task(self, group: WorkerGroup) -> None:
@@ -245,25 +258,33 @@ class Driver:
         self._plan_at = 0.0
 
     def _on_gone(self, group: WorkerGroup) -> None:
+        began, problem = group.task_since, None
         if attempt := group.attempt:
             result, interruption = attempt.result_once_gone(), self._stop_signals.failure
             # However the processes ended, the driver's own signal is the likeliest cause.
             result = Finished(Failed(interruption)) if interruption else result
             self._end(group, self._trials.open[attempt.number], result, keeps_group=False)
         elif not (group.was_ready or self._is_done or self._stop_signals.failure):
-            self._on_failed_start(group)
+            if self._is_a_mistake(group):
+                self._trials.stop(failed_start(group))
+            else:
+                problem = str(failed_start(group))
         self._fleet.remove(group)
+        self._health.on_gone(group, began, problem)
         larger = self._scheduler.release(group)
         if larger and not self._stop_signals.failure:
             self._fleet.launch(larger)
         self._plan_at = 0.0
 
-    def _on_failed_start(self, group: WorkerGroup) -> None:
+    def _is_a_mistake(self, group: WorkerGroup) -> bool:
+        """Whether a failed start is likely the user's to fix, so that waiting would not help."""
         if self._has_begun:
-            logger.warning(str(failed_start(group)))
-            self._fleet.count_failed_start(group)
-        else:
-            self._trials.stop(failed_start(group))
+            return False
+        if not self._memory.has_run_a_trial:
+            return True
+        # The launcher has worked before, but the objective is new.
+        has_others = self._scheduler.pool.could_fit(len(group.slots), healthy=True)
+        return was_reached(group) and not (self._health.is_blamed(group) and has_others)
 
     def _end(
         self, group: WorkerGroup, trial: ScheduledTrial, result: AttemptResult, *, keeps_group: bool
@@ -276,13 +297,7 @@ class Driver:
         self._finish_task(group)
         if not (keeps_group and self._config.cluster.reuse_workers):
             self._dismiss(group)
-        if not isinstance(result, Finished):
-            self._health.on_loss(result.failure, hosts_to_blame(result))
-        elif not isinstance(result.outcome, Failed):
-            self._health.on_result(hosts_of(group.slots))
-        self._retire_bad_hosts()
-        # At a dead end, a running trial's report may yet let the search go on.
-        self._trials.finish(trial, result, counts=not self._health.dead_end)
+        self._trials.finish(trial, result)
 
     def _leave_to_grow(self, group: WorkerGroup, trial: ScheduledTrial) -> None:
         task = group.state.task
@@ -292,11 +307,6 @@ class Driver:
         self._dismiss(group)
         group.leave_to_grow(task.growth)
         self._plan_at = 0.0
-
-    def _retire_bad_hosts(self) -> None:
-        for host in self._health.take_bad_hosts():
-            reason = "trials keep dying there, and succeed elsewhere"
-            self._fleet.retire(self._scheduler.pool.slots_on(host), reason)
 
 
 def _gives_way_to_a_signal(result: AttemptResult) -> bool:

@@ -32,6 +32,7 @@ class Died:
 @dataclasses.dataclass(frozen=True)
 class HostLost:
     failure: Failure
+    host: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,13 +50,12 @@ class CommandFailed:
 
 
 Loss = Died | HostLost | TimedOut | CommandFailed
-"""The ends that count against the search, and against a host, whatever `catch` says."""
+"""The failures after which the search goes on, whatever `catch` says."""
 
 AttemptResult = Finished | LeftToGrow | Loss
 
 
-def hosts_to_blame(loss: Loss) -> list[str]:
-    """A lost host is not among them, since it is retired at once."""
+def suspect_hosts(loss: Loss) -> list[str]:
     match loss:
         case Died(host=host) | CommandFailed(host=str(host)):
             return [host]

@@ -7,6 +7,7 @@ import time
 
 import optuna
 
+from optuna_mn._cluster.cluster import memory_of
 from optuna_mn._cluster.command import Command
 from optuna_mn._cluster.command.workload import CommandWorkload
 from optuna_mn._cluster.driver.backend import Backend
@@ -23,6 +24,7 @@ from optuna_mn._options import Limits, Work
 from optuna_mn._ranks.context import StudyContext
 from optuna_mn._ranks.snapshot import Identity
 from optuna_mn._search.budget import Budget
+from optuna_mn._search.policy import FailurePolicy
 from optuna_mn._search.progress import Progress
 from optuna_mn._search.store import RECORD_TIME
 from optuna_mn._storage.folders import study_folder
@@ -87,9 +89,11 @@ class ClusterRun:
 
     def _drive(self, progress: Progress, signals: StopSignals) -> BaseException | None:
         config, slots = self._config, sum(self._config.allocation.slots.values())
+        policy = FailurePolicy(memory_of(config.cluster).hosts)
         trials = Trials(
             self._search,
             self._budget,
+            policy,
             progress,
             self._catch,
             slots,
@@ -98,7 +102,7 @@ class ClusterRun:
         )
         timeout = self._limits.failure_timeout
         try:
-            Driver(config, Backend(config), self._workload, trials, timeout, signals).run()
+            Driver(config, Backend(config), self._workload, trials, policy, timeout, signals).run()
         except BaseException as error:
             self._store.abandon_after(error, None)
             raise

@@ -8,7 +8,15 @@ from collections.abc import Mapping
 
 from optuna_mn._cluster.driver.group import WorkerGroup
 from optuna_mn._cluster.driver.slots import Slot, SlotPool, Slots
-from optuna_mn._cluster.driver.states import Busy, Growing, Idle, Running, SlotRequest, Starting
+from optuna_mn._cluster.driver.states import (
+    Busy,
+    Gone,
+    Growing,
+    Idle,
+    Running,
+    SlotRequest,
+    Starting,
+)
 
 # Each waiting trial was sampled without the results that come in meanwhile, so few should wait.
 MAX_WAITING = 4
@@ -54,16 +62,17 @@ Decision = Launch | Use | Dismiss | Ask | Refuse
 class _Plan:
     """The decisions of one call of `decide`, and the groups as those decisions will leave them."""
 
+    pool: SlotPool
     idle: list[WorkerGroup]
-    """The group that has been idle longest comes first."""
+    """The groups that may take a trial. The one that has been idle longest comes first."""
     soon_free: list[Slot]
     """The slots of the groups that are leaving, and have no trial to finish."""
     starting_for_new: int
-    """How many groups are starting, with no trial waiting for them."""
+    """How many groups are starting on healthy hosts, with no trial waiting for them."""
     decisions: list[Decision] = dataclasses.field(default_factory=list)
 
     @classmethod
-    def of(cls, groups: Mapping[int, WorkerGroup]) -> _Plan:
+    def of(cls, pool: SlotPool, groups: Mapping[int, WorkerGroup]) -> _Plan:
         idle, soon_free, starting_for_new = {}, list[Slot](), 0
         for group in groups.values():
             state = group.state
@@ -74,17 +83,35 @@ class _Plan:
             elif group.is_leaving and group.attempt is None:
                 soon_free += group.slots
             if isinstance(state.task, Starting) and state.task.request is None:
-                starting_for_new += 1
-        return cls(sorted(idle, key=idle.__getitem__), soon_free, starting_for_new)
+                starting_for_new += _are_healthy(pool, group.slots)
+        plan = cls(pool, sorted(idle, key=idle.__getitem__), soon_free, starting_for_new)
+        plan._set_aside_closed()
+        return plan
 
     def use(self, group: WorkerGroup, trial: int | None) -> None:
         self.idle.remove(group)
         self.decisions.append(Use(group.id, trial))
+        self.pool.occupy(group.slots)
+        self._set_aside_closed()
+
+    def launch(self, launch: Launch) -> None:
+        self.decisions.append(launch)
+        self._set_aside_closed()
 
     def dismiss(self, group: WorkerGroup) -> None:
         self.idle.remove(group)
         self.soon_free += group.slots
         self.decisions.append(Dismiss(group.id))
+
+    def _set_aside_closed(self) -> None:
+        """A group waits out its host's rest, since new workers may be unable to start there."""
+        if not self.pool.is_restricted:
+            return
+        for group in [group for group in self.idle if not self.pool.is_open(group.slots)]:
+            if any(self.pool.is_healthy(host) for host, _ in group.slots):
+                self.dismiss(group)
+            else:
+                self.idle.remove(group)
 
 
 class Scheduler:
@@ -120,16 +147,22 @@ class Scheduler:
             return True
         return any(isinstance(group.state, Idle) for group in self._groups.values())
 
+    def smallest_need(self, wanted: float) -> int | None:
+        """The size of the smallest trial that could run next, if there is any."""
+        tasks = (group.state.task for group in self._groups.values())
+        starting = [task.request for task in tasks if isinstance(task, Starting) and task.request]
+        sizes = [request.old_size or request.size for request in self._waiting + starting]
+        if wanted >= 1 and (self._size or len(self._waiting) < MAX_WAITING):
+            sizes.append(self._size or 1)
+        return min(sizes, default=None)
+
     def enqueue(self, trial: int, size: int) -> None:
         self._waiting.append(SlotRequest(trial, size))
 
     def decide(self, wanted: float) -> list[Decision]:
         """What to do if `wanted` more trials may start. Carry it all out before asking again."""
-        plan = _Plan.of(self._groups)
+        plan = _Plan.of(self.pool, self._groups)
         self._has_started_any |= bool(plan.idle)
-        for group in list(plan.idle):
-            if not self.pool.are_usable(group.slots):
-                plan.dismiss(group)
         is_open = self._serve_waiting(plan)
         if is_open and self._size is not None:
             self._serve_new(plan, self._size, wanted)
@@ -155,7 +188,9 @@ class Scheduler:
     def release(self, group: WorkerGroup) -> Launch | None:
         """Take back the slots of a group that is gone. Return its trial's larger group, if any."""
         task = group.state.task
-        if isinstance(task, Growing) and self.pool.are_usable(task.slots):
+        if isinstance(group.state, Gone) and group.state.has_survivors:
+            self.pool.retire(group.slots)
+        elif isinstance(task, Growing) and _are_healthy(self.pool, task.slots):
             self.pool.give_back(_without(group.slots, task.slots))
             return Launch(next(self._ids), task.slots, task.request)
         self.settle(group)
@@ -169,10 +204,10 @@ class Scheduler:
             return None
         with_tasks = [each for each in self._groups.values() if each.state.task]
         others = [len(each.slots) for each in with_tasks if each is not group and _could_grow(each)]
-        share = min(most, self.pool.usable_count // max(1, len(with_tasks)))
+        share = min(most, self.pool.healthy_count // max(1, len(with_tasks)))
         spare = self.pool.free_count - sum(_doubled(other, share) - other for other in others)
         larger = _doubled(size, min(max(share, 2 * size), size + spare))
-        while larger > size and not self.pool.would_fit(larger, group.slots):
+        while larger > size and not self.pool.would_fit(larger, group.slots, healthy=True):
             larger //= 2
         return larger if larger > size else None
 
@@ -199,7 +234,9 @@ class Scheduler:
                 while plan.idle and not self.pool.would_fit(request.size, plan.soon_free):
                     plan.dismiss(plan.idle[0])
                 return False
-            if request.overtaken_by >= self._all_slots:
+            # Holding the others back does not help a trial that waits for a resting host.
+            is_next = request.overtaken_by >= self._all_slots
+            if is_next and self.pool.could_fit(request.size, healthy=True):
                 return False
             passed_over.append(request)
         return True
@@ -211,8 +248,8 @@ class Scheduler:
             request.size, request.old_size = request.old_size, None
             return self._serve(plan, request)
         elif slots := self.pool.take(request.size):
-            plan.decisions.append(Launch(next(self._ids), slots, request))
-        elif not self.pool.could_fit(request.size):
+            plan.launch(Launch(next(self._ids), slots, request))
+        elif self._size is None and not self.pool.could_fit(request.size):
             plan.decisions.append(Refuse(request.trial, request.size))
         else:
             return False
@@ -227,16 +264,20 @@ class Scheduler:
                 plan.dismiss(group)
         wanted -= plan.starting_for_new
         while wanted >= 1 and (slots := self.pool.take(size)):
-            plan.decisions.append(Launch(next(self._ids), slots))
+            plan.launch(Launch(next(self._ids), slots))
             wanted -= 1
 
     def _look_ahead(self, plan: _Plan) -> None:
         if not self._has_started_any:
             # One rank shows that workers can start at all, before any trial depends on it.
             if not (self._groups or plan.decisions) and (slots := self.pool.take(1)):
-                plan.decisions.append(Launch(next(self._ids), slots))
+                plan.launch(Launch(next(self._ids), slots))
         elif len(self._waiting) < MAX_WAITING and (plan.idle or self.pool.free_count):
             plan.decisions.append(Ask())
+
+
+def _are_healthy(pool: SlotPool, slots: Slots) -> bool:
+    return not pool.is_restricted or all(pool.is_healthy(host) for host, _ in slots)
 
 
 def _could_grow(group: WorkerGroup) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import collections
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import NamedTuple
 
 
@@ -31,69 +31,105 @@ def shape(size: int, counts: Iterable[int]) -> tuple[int, int] | None:
 
 
 class SlotPool:
+    """A host is healthy, unless `restrict` has named it."""
+
     def __init__(self, slots: Mapping[str, int]) -> None:
-        self.free_count = sum(slots.values())
+        self._free_count = sum(slots.values())
         self._free = {host: list(range(count)) for host, count in slots.items()}
         self._usable = {host: set(range(count)) for host, count in slots.items()}
         self._order = {host: index for index, host in enumerate(slots)}
+        self._blamed: set[str] = set()
+        self._closed: set[str] = set()
+        self._written_off: set[str] = set()
+
+    def restrict(
+        self, blamed: Iterable[str], closed: Iterable[str], written_off: Iterable[str] = ()
+    ) -> None:
+        """Each of these holds the next.
+
+        Args:
+            blamed: These hosts come last, and each closes as soon as it is given a trial.
+            closed: These take no trial for now.
+            written_off: These are no longer waited for.
+        """
+        self._blamed, self._closed, self._written_off = set(blamed), set(closed), set(written_off)
 
     @property
-    def usable_count(self) -> int:
-        return sum(map(len, self._usable.values()))
+    def free_count(self) -> int:
+        return self._free_count - sum(len(self._free[host]) for host in self._closed)
 
-    def would_fit(self, size: int, held: Sequence[Slot]) -> bool:
+    @property
+    def healthy_count(self) -> int:
+        return sum(_counts(self._usable, self._blamed))
+
+    @property
+    def is_restricted(self) -> bool:
+        return bool(self._blamed)
+
+    def is_open(self, slots: Slots) -> bool:
+        return self._closed.isdisjoint(host for host, _ in slots)
+
+    def is_healthy(self, host: str) -> bool:
+        return host not in self._blamed
+
+    def would_fit(self, size: int, held: Sequence[Slot], *, healthy: bool = False) -> bool:
         """Whether a trial of this size would fit once `held` had been given back."""
-        if size > self.free_count + len(held):
+        if size > self._free_count + len(held):
             return False
-        more = collections.Counter(host for host, device in held if device in self._usable[host])
-        return (
-            shape(size, (len(free) + more[host] for host, free in self._free.items())) is not None
-        )
+        left_out = self._blamed if healthy else self._closed
+        more = collections.Counter(host for host, _ in held)
+        room = (len(free) + more[host] for host, free in self._free.items() if host not in left_out)
+        return shape(size, room) is not None
 
-    def could_fit(self, size: int) -> bool:
+    def could_fit(self, size: int, *, healthy: bool = False) -> bool:
         """Whether a trial of this size would fit if nothing else were running."""
-        return shape(size, map(len, self._usable.values())) is not None
+        left_out = self._blamed if healthy else self._written_off
+        return shape(size, _counts(self._usable, left_out)) is not None
 
     def sizes_that_fit(self) -> list[int]:
-        counts = sorted(map(len, self._usable.values()), reverse=True)
+        counts = sorted(_counts(self._usable, self._written_off), reverse=True)
         return sorted({n * each for n, most in enumerate(counts, 1) for each in range(1, most + 1)})
 
     def take(self, size: int) -> Slots | None:
-        found = size <= self.free_count and shape(size, map(len, self._free.values()))
-        if not found:
+        if size > self.free_count:
+            return None
+        found = shape(size, _counts(self._free, self._blamed))
+        if not (found := found or shape(size, _counts(self._free, self._closed))):
             return None
         hosts, each = found
+        roomy = [h for h, free in self._free.items() if len(free) >= each and h not in self._closed]
         # The fullest hosts that have room come first, which keeps whole hosts for large trials.
-        roomy = [host for host, free in self._free.items() if len(free) >= each]
-        chosen = sorted(roomy, key=lambda host: len(self._free[host]))[:hosts]
+        roomy.sort(key=lambda host: (host in self._blamed, len(self._free[host])))
         slots: list[Slot] = []
-        for host in sorted(chosen, key=self._order.__getitem__):
+        for host in sorted(roomy[:hosts], key=self._order.__getitem__):
             slots += (Slot(host, device) for device in self._free[host][:each])
             del self._free[host][:each]
-        self.free_count -= size
+        self._free_count -= size
+        self.occupy(slots)
         return tuple(slots)
+
+    def occupy(self, slots: Iterable[Slot]) -> None:
+        """These slots, which have been taken, get a new trial."""
+        self._closed |= self._blamed.intersection(host for host, _ in slots)
 
     def give_back(self, slots: Slots) -> None:
         for host, device in slots:
             if device in self._usable[host]:
                 bisect.insort(self._free[host], device)
-                self.free_count += 1
+                self._free_count += 1
 
-    def retire(self, slots: Sequence[Slot]) -> None:
-        """Never give these out again. A trial that holds one keeps it until it ends."""
+    def retire(self, slots: Slots) -> None:
+        """Never give these out again, once they have been given back."""
         for host, device in slots:
             self._usable[host].discard(device)
-        self.remove(slots)
 
     def remove(self, slots: Sequence[Slot]) -> None:
         """Take these very slots, if they are free."""
         for host, device in slots:
             if device in self._free[host]:
                 self._free[host].remove(device)
-                self.free_count -= 1
+                self._free_count -= 1
 
-    def slots_on(self, host: str) -> list[Slot]:
-        return [Slot(host, device) for device in self._usable[host]]
 
-    def are_usable(self, slots: Slots) -> bool:
-        return all(device in self._usable[host] for host, device in slots)
+def _counts(devices: Mapping[str, Sized], left_out: set[str]) -> list[int]:
+    return [len(each) for host, each in devices.items() if host not in left_out]

@@ -58,7 +58,7 @@ class Attempt(Protocol):
 class Starting:
     """The group has never been ready."""
 
-    launched_at: float
+    since: float
     request: SlotRequest | None = None
     """The trial for which it was launched. With None, a new trial starts once it is ready."""
 
@@ -74,6 +74,7 @@ class Growing:
 @dataclasses.dataclass(frozen=True)
 class Running:
     attempt: Attempt
+    since: float
     growth: Growing | None = None
     """The slots that are set aside for the trial, once it has been told to grow."""
 

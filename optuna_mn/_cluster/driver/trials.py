@@ -1,4 +1,4 @@
-"""The driver's open trials, and what it adds to their lifecycle: a budget, sizes and deaths."""
+"""The driver's open trials, and what it adds to their lifecycle: the budget, sizes and deaths."""
 
 from __future__ import annotations
 
@@ -11,8 +11,15 @@ from typing import Any
 
 import optuna
 
-from optuna_mn._cluster.driver.results import Died, Finished, Loss, TimedOut
-from optuna_mn._cluster.driver.slots import Slots
+from optuna_mn._cluster.driver.results import (
+    Died,
+    Finished,
+    HostLost,
+    Loss,
+    TimedOut,
+    suspect_hosts,
+)
+from optuna_mn._cluster.driver.slots import Slots, hosts_of
 from optuna_mn._failure import Catch, Failure
 from optuna_mn._log import logger
 from optuna_mn._outcome import Failed, Pruned
@@ -20,8 +27,10 @@ from optuna_mn._search import answers
 from optuna_mn._search.budget import Budget
 from optuna_mn._search.lifecycle import Lifecycle
 from optuna_mn._search.placements import Period
+from optuna_mn._search.policy import FailurePolicy, events
 from optuna_mn._search.progress import Progress
-from optuna_mn._search.search import RunningTrial, Search
+from optuna_mn._search.search import EndedTrial, RunningTrial, Search
+from optuna_mn._search.store import COUNTED
 from optuna_mn._stack import call_out
 
 DIED_ATTR = "optuna_mn:died"
@@ -36,6 +45,9 @@ class ScheduledTrial:
     """Seconds that the trial ran before it grew. They count towards `trial_timeout`."""
     steps: int = 0
     """How often it has asked whether to prune."""
+    hosts: list[str] = dataclasses.field(default_factory=list)
+    """Where it is running. It has none while it waits."""
+    placed_at: float = 0.0
 
 
 class Trials:
@@ -45,6 +57,7 @@ class Trials:
         self,
         search: Search,
         budget: Budget,
+        policy: FailurePolicy,
         progress: Progress,
         catch: Catch,
         slots: int,
@@ -54,6 +67,7 @@ class Trials:
         self.open: dict[int, ScheduledTrial] = {}
         self._search = search
         self._budget = budget
+        self._policy = policy
         self._progress = progress
         self._catch = catch
         self._is_interrupted = is_interrupted
@@ -73,7 +87,7 @@ class Trials:
 
     def wanted(self) -> float:
         """How many more trials may start for now."""
-        room = self._lifecycle.room() if self.may_start else 0
+        room = self._lifecycle.room() if self.may_start and not self._policy.is_in_doubt else 0
         if room is None:
             self.stop()
         return min(room or 0, self._budget.trials_left)
@@ -83,11 +97,21 @@ class Trials:
         if error is not None:
             self._lifecycle.fail(error)
 
+    def give_up(self, error: Exception) -> None:
+        """End the search while no trial runs. Those that wait for slots are left to the next."""
+        self.stop(error)
+        failure = Failure.of(error, None, interrupted=True)
+        for trial in list(self.open.values()):
+            self.finish(trial, Finished(Failed(failure)))
+
     def start(self) -> ScheduledTrial | None:
-        """Start a trial that is `wanted`, unless the search has been stopped since."""
-        if not (self.may_start and (running := self._lifecycle.start())):
+        """Start a trial that is `wanted`, unless the search has stopped or is in doubt now."""
+        if not self.may_start or self._policy.is_in_doubt:
+            return None
+        if not (running := self._lifecycle.start()):
             return None
         self._budget.count_start()
+        self._policy.tell(events.Started(running.spec.number))
         trial = self.open[running.spec.number] = ScheduledTrial(running)
         return trial
 
@@ -106,14 +130,18 @@ class Trials:
 
     def place(self, trial: ScheduledTrial, slots: Slots) -> RunningTrial:
         """Record that the trial runs on `slots` from now on, and describe it as it now is."""
-        running = trial.running
+        running, trial.hosts, trial.placed_at = trial.running, hosts_of(slots), self._clock()
         self._lifecycle.place(running, slots)
         spec = answers.spec_of(running.trial, running.spec.checkpoint_dir)
         trial.running = dataclasses.replace(running, spec=spec)
         return trial.running
 
     def unplace(self, trial: ScheduledTrial) -> None:
+        trial.hosts = []
         self._lifecycle.unplace(trial.running)
+
+    def count_report(self, number: int) -> None:
+        self._policy.tell(events.Reported(number, self.open[number].hosts))
 
     def fail(self, trial: ScheduledTrial, error: BaseException, catch: Catch | None = None) -> None:
         """End a trial with an error that was raised in the driver."""
@@ -123,10 +151,7 @@ class Trials:
             self.stop(error)
         self.finish(trial, Finished(Pruned(str(error)) if is_pruned else Failed(failure)))
 
-    def finish(
-        self, trial: ScheduledTrial, result: Finished | Loss, *, counts: bool = True
-    ) -> None:
-        """With `counts`, a failure counts towards those that may come in a row."""
+    def finish(self, trial: ScheduledTrial, result: Finished | Loss) -> None:
         running, lifecycle = trial.running, self._lifecycle
         del self.open[running.spec.number]
         if isinstance(result, Died):
@@ -136,11 +161,25 @@ class Trials:
         if ended := lifecycle.finish(running, outcome, differing_call):
             with lifecycle.keeping_errors():
                 self._progress.advance(ended.frozen.state)
-                if counts and (error := self._budget.count_end(ended.frozen.state)):
-                    self.stop(error)
+                self._count_end(trial, result, ended)
                 lifecycle.call_back(ended)
         if lifecycle.failure or self._search.was_stopped:
             self.stop()
+
+    def _count_end(self, trial: ScheduledTrial, result: Finished | Loss, ended: EndedTrial) -> None:
+        policy, number, began = self._policy, trial.running.spec.number, trial.placed_at
+        counts = not (ended.will_be_retried or ended.uncaught)
+        if ended.frozen.state in COUNTED:
+            policy.tell(events.Succeeded(number, trial.hosts))
+        elif isinstance(result, Finished):
+            policy.tell(events.Raised(number, counts and self._search.has_a_total, trial.hosts))
+        elif isinstance(result, HostLost):
+            policy.tell(events.LostWithHost(number, counts, result.failure, result.host, began))
+        else:
+            if not policy.state.tally.has_progress and self._search.has_progress:
+                policy.tell(events.ProgressElsewhere())
+            hosts = suspect_hosts(result)
+            policy.tell(events.Crashed(number, counts, result.failure, hosts, began))
 
     def log_share(self) -> None:
         period, used = self._lifecycle.period, self._lifecycle.slot_seconds
