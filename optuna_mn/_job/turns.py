@@ -75,6 +75,8 @@ class TurnServer:
                         self._running[first_rank] = started
                         self._budget.count_start()
                         self._policy.tell(events.Started(started))
+                    else:
+                        self._budget.count_wait()
                 case Stop():
                     self._budget.stop()
             self._serve()

@@ -13,6 +13,8 @@ class Budget:
     def __init__(self, limits: Limits, now: float) -> None:
         self._trials_left = math.inf if limits.n_trials is None else limits.n_trials
         self._deadline = math.inf if limits.timeout is None else now + limits.timeout
+        self._owes_a_trial = limits.timeout is not None and limits.timeout > 0
+        """As in Optuna, the first trial runs however long it takes to get ready for it."""
         self._stopped = False
 
     @property
@@ -20,10 +22,16 @@ class Budget:
         return self._trials_left
 
     def allows_another(self, now: float) -> bool:
-        return not self._stopped and self._trials_left > 0 and now < self._deadline
+        has_time = now < self._deadline or self._owes_a_trial
+        return not self._stopped and self._trials_left > 0 and has_time
 
     def count_start(self) -> None:
         self._trials_left -= 1
+        self._owes_a_trial = False
+
+    def count_wait(self) -> None:
+        """The search waits for another job or for a host, which `timeout` does limit."""
+        self._owes_a_trial = False
 
     def stop(self) -> None:
         self._stopped = True

@@ -165,3 +165,9 @@ def test_under_random_faults_no_slot_is_held_twice_and_no_trial_is_left_running(
         "ValueError",
         "WorkerLostError",
     }
+
+
+def test_a_timeout_that_is_shorter_than_the_start_of_workers_still_runs_a_trial():
+    cluster = SimulatedCluster({"a": 2})
+
+    assert (cluster.optimize(train, timeout=0.2), cluster.states) == (None, ["COMPLETE"])

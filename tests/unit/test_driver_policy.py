@@ -207,3 +207,13 @@ def test_an_objective_that_cannot_be_loaded_raises_at_once(earlier_trials):
 
     assert "ImportError" in str(cluster.optimize(train, 5))
     assert cluster.time - began < 2
+
+
+def test_timeout_ends_the_wait_for_a_host_before_the_first_trial_too():
+    cluster = SimulatedCluster({"a": 1})
+    cluster.optimize(train, 1)
+    cluster.unreachable.add("a")
+    began = cluster.time
+
+    assert cluster.optimize(train, timeout=60) is None
+    assert 60 <= cluster.time - began < 61

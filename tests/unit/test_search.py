@@ -65,8 +65,17 @@ def test_the_budget_counts_starts_and_time():
     for _ in range(3):
         allowed.append(counted.allows_another(1e9))
         counted.count_start()
+        timed.count_start()
 
     assert allowed == [True, True, False]
     assert [timed.allows_another(now) for now in (100, 104.9, 105)] == [True, True, False]
     timed.stop()
     assert not timed.allows_another(100)
+
+
+def test_only_a_time_above_zero_owes_a_trial_and_only_until_the_search_has_to_wait():
+    waiting = budget(timeout=0.2)
+    waiting.count_wait()
+
+    budgets = [budget(timeout=0.2), budget(timeout=0), budget(timeout=-1), waiting]
+    assert [each.allows_another(200) for each in budgets] == [True, False, False, False]

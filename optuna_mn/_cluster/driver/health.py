@@ -68,10 +68,10 @@ class Health:
                 closed.update(h for h, _ in group.slots if h in rests and since >= rests[h].until)
         self._pool.restrict(rests, closed, written_off)
 
-    def wait_for_slots(self, size: int) -> None:
-        """No trial is running, and the next one has this size."""
+    def wait_for_slots(self, size: int) -> bool:
+        """No trial is running, and the next one has this size. Return whether it has to wait."""
         if self._pool.could_fit(size, healthy=True) or not self._pool.could_fit(size):
-            return
+            return False
         self._policy.tell(events.ShortOfSlots())
         if not self._is_waiting:
             self._is_waiting = True
@@ -79,6 +79,7 @@ class Health:
                 f"Too few slots are left for a trial of {size} rank(s). The search waits for "
                 f"these hosts, for up to {blame.PATIENCE / 60:g} minutes:{self._causes()}"
             )
+        return True
 
     def why_unfit(self, size: int) -> str:
         return does_not_fit(size, self._pool) + self._causes()

@@ -161,7 +161,8 @@ class Driver:
         wanted = self._trials.wanted()
         self._has_no_more = wanted < 1
         if not is_running and (size := self._scheduler.smallest_need(wanted)):
-            self._health.wait_for_slots(size)
+            if self._health.wait_for_slots(size):
+                self._trials.count_wait()
             if not self._scheduler.pool.could_fit(self._size or 1):
                 cause = self._health.why_unfit(self._size or 1)
                 self._trials.give_up(WorkerLostError(f"Too few slots are left. {cause}"))

@@ -90,7 +90,12 @@ class Trials:
         room = self._lifecycle.room() if self.may_start and not self._policy.is_in_doubt else 0
         if room is None:
             self.stop()
+        elif room == 0:
+            self.count_wait()
         return min(room or 0, self._budget.trials_left)
+
+    def count_wait(self) -> None:
+        self._budget.count_wait()
 
     def stop(self, error: BaseException | None = None) -> None:
         self._budget.stop()
