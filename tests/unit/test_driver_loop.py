@@ -171,3 +171,15 @@ def test_a_timeout_that_is_shorter_than_the_start_of_workers_still_runs_a_trial(
     cluster = SimulatedCluster({"a": 2})
 
     assert (cluster.optimize(train, timeout=0.2), cluster.states) == (None, ["COMPLETE"])
+
+
+def test_the_retry_of_a_trial_that_died_when_grown_stays_at_the_size_that_worked():
+    cluster = SimulatedCluster({"a": 4}, grow_to=4)
+
+    error = cluster.optimize(
+        lambda trial: (crash if trial.ranks > 1 else resuming(5, 10))(trial), total_trials=1
+    )
+
+    assert (error, cluster.states) == (None, ["FAIL", "COMPLETE"])
+    placed = [trial.system_attrs["optuna_mn:placement"] for trial in cluster.study.trials]
+    assert [[len(each["hosts"]["a"]) for each in trial] for trial in placed] == [[1, 4], [1]]

@@ -214,7 +214,7 @@ class Driver:
     ) -> bool:
         """The trial has just saved a checkpoint, and is not to be pruned."""
         trial.steps += 1
-        most, size = self._config.grow_to, len(group.slots)
+        most, size = trial.grows_to(self._config.grow_to or 0), len(group.slots)
         larger = self._has_no_more and most and self._scheduler.larger_size(group, most)
         if not larger:
             return False

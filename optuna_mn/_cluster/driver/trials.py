@@ -34,6 +34,7 @@ from optuna_mn._search.store import COUNTED
 from optuna_mn._stack import call_out
 
 DIED_ATTR = "optuna_mn:died"
+GROW_TO_ATTR = "optuna_mn:grow_to"
 
 
 @dataclasses.dataclass
@@ -48,6 +49,11 @@ class ScheduledTrial:
     hosts: list[str] = dataclasses.field(default_factory=list)
     """Where it is running. It has none while it waits."""
     placed_at: float = 0.0
+
+    def grows_to(self, most: int) -> int:
+        """`most`, or less if an earlier attempt has died after growing."""
+        limit = self.running.spec.facts["system_attrs"].get(GROW_TO_ATTR)
+        return min(most, limit) if isinstance(limit, int) else most
 
 
 class Trials:
@@ -195,11 +201,15 @@ class Trials:
 
 
 def _retried_once(running: RunningTrial, death: Failure) -> Failure:
-    """Only an interrupted trial is run again, and a retry inherits the attribute."""
+    """Only an interrupted trial is run again, and a retry inherits the attributes."""
     if running.spec.facts["system_attrs"].get(DIED_ATTR):
         logger.warning(f"Trial {running.spec.number} is given up: its parameters died twice.")
         return dataclasses.replace(death, interrupted=False)
+    attrs: dict[str, int] = {DIED_ATTR: True}
+    if len(sizes := sorted({len(stretch.slots) for stretch in running.stretches})) > 1:
+        attrs[GROW_TO_ATTR] = sizes[-2]
     # If the storage refuses this, it refuses the trial's end too, and that reports it.
     with contextlib.suppress(Exception):
-        running.trial.storage.set_trial_system_attr(running.spec.trial_id, DIED_ATTR, True)
+        for key, value in attrs.items():
+            running.trial.storage.set_trial_system_attr(running.spec.trial_id, key, value)
     return death
