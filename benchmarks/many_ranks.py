@@ -63,7 +63,7 @@ def play_ranks(result):
 
     def ask(link, rest):
         call = next(rest, None)
-        link.send(protocol.Request(pickle.dumps(call))) if call else None
+        link.send(protocol.Request(pickle.dumps(call), 0.0)) if call else None
 
     while selector.get_map():
         for key, _ in selector.select():

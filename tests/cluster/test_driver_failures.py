@@ -337,6 +337,31 @@ def test_a_slow_sampler_or_callback_fails_no_other_trial(mpi_cluster, slow):
     assert mpi_cluster(script, 2).value == (["COMPLETE"] * 4, ["RUNNING"])
 
 
+def test_a_suspended_driver_times_out_no_trial(mpi_cluster):
+    def script(me):
+        def objective(trial, comm):
+            me.note(os.getpid())
+            while not (me.folder / "resumed").exists():
+                time.sleep(0.05)
+                # One of the calls takes several reads to arrive.
+                trial.set_user_attr("text", "x" * 2_000_000 * trial.number)
+            return 0
+
+        study = me.study(storage=None, ranks_per_trial=1)
+        study.optimize(objective, 2, stall_timeout=3, trial_timeout=60)
+        return states(study.trials)
+
+    running = mpi_cluster.start(script, 2)
+    wait_until(lambda: len(read_notes(mpi_cluster.folder, 0)) == 2)
+    running.launched.process.send_signal(signal.SIGSTOP)
+    time.sleep(5)
+    running.launched.process.send_signal(signal.SIGCONT)
+    time.sleep(1)
+    (mpi_cluster.folder / "resumed").touch()
+
+    assert running.finish().value == ["COMPLETE"] * 2
+
+
 def test_sigterm_interrupts_the_drivers_callback(mpi_cluster):
     def script(me):
         callbacks = [lambda study, trial: die(signal.SIGTERM)]

@@ -70,7 +70,7 @@ def crash(trial, status=-signal.SIGSEGV):
 class Peer:
     """The driver's end of a connection to a supervisor or a worker."""
 
-    address = "127.0.0.1"
+    address, transfer_at = "127.0.0.1", 0
 
     def __init__(self, hosts, on_message):
         self.is_open, self.send, self._hosts = True, on_message, hosts
@@ -156,6 +156,8 @@ class Group:
                 self._supervisors[rank].say(messages.Killing("log", ""), messages.Gone())
 
     def _work(self, message):
+        if isinstance(message, Announcement | protocol.Reply):
+            self._answered_at = self._world.time
         match message:
             case _ if self.is_frozen:
                 pass
@@ -188,7 +190,8 @@ class Group:
             outcome = Failed(Failure.of(raised, 0, catch=self._world.catch))
         else:
             if isinstance(asked, TrialCall):
-                return self._links[0].say(protocol.Request(pickle.dumps(asked)))
+                seconds_run = self._world.time - self._answered_at
+                return self._links[0].say(protocol.Request(pickle.dumps(asked), seconds_run))
             return self._world.after(asked, lambda: self._step(objective))
         if self._objective:
             self._objective = None
@@ -200,7 +203,7 @@ class SimulatedCluster:
 
     def __init__(self, hosts, ranks_per_trial=1, grow_to=None, reuse_workers=True, max_retries=3):
         self.time, self.arrived, self.groups, self.unreachable = 0.0, [], [], set()
-        self.load_error = None
+        self.load_error, self._suspension = None, 0
         self.signals = types.SimpleNamespace(failure=None, signum=None)
         self.study = optuna.create_study(
             sampler=optuna.samplers.RandomSampler(0), pruner=optuna.pruners.NopPruner()
@@ -247,6 +250,17 @@ class SimulatedCluster:
     def after(self, seconds, action):
         heapq.heappush(self._due, (self.time + seconds, next(self._order), action))
 
+    def hold_up(self, seconds):
+        """The workers go on, while the driver is busy or suspended."""
+        until = self.time + seconds
+        while self._due and self._due[0][0] <= until:
+            self._do_next()
+        self.time = until
+
+    def suspend_the_driver(self, seconds):
+        """It wakes as a real one may, from a poll that has seen nothing."""
+        self._suspension = seconds
+
     def signal_the_driver(self, signum):
         self.signals.failure, self.signals.signum = Failure.of_signal(signum, None), signum
 
@@ -272,9 +286,11 @@ class SimulatedCluster:
         until = self.time = self.time + 1e-4
         until += seconds
         while not self.arrived and self._due and self._due[0][0] <= until:
-            due, _, action = heapq.heappop(self._due)
-            self.time = max(self.time, due)
-            action()
+            self._do_next()
+        if self._suspension:
+            self.hold_up(self._suspension)
+            self._suspension = 0
+            return []
         if not self.arrived:
             self.time = until
         arrived, self.arrived = self.arrived, []
@@ -282,3 +298,8 @@ class SimulatedCluster:
 
     def close(self):
         self._due.clear()
+
+    def _do_next(self):
+        due, _, action = heapq.heappop(self._due)
+        self.time = max(self.time, due)
+        action()

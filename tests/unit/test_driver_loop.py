@@ -66,7 +66,7 @@ def test_a_frozen_group_is_killed_once_it_has_had_its_time_to_answer():
 
 def test_a_slow_callback_is_not_held_against_a_trial_that_waits_for_an_answer():
     def callback(study, trial):
-        cluster.time += 500
+        cluster.hold_up(500)
 
     cluster = SimulatedCluster({"a": 2})
 
@@ -75,6 +75,32 @@ def test_a_slow_callback_is_not_held_against_a_trial_that_waits_for_an_answer():
     )
 
     assert cluster.states == ["COMPLETE"] * 2
+
+
+@pytest.mark.parametrize("limit", [{"stall_timeout": 10}, {"trial_timeout": 21}])
+def test_no_trial_times_out_because_the_driver_was_suspended(limit):
+    cluster = SimulatedCluster({"a": 4})
+    cluster.after(5.5, lambda: cluster.suspend_the_driver(12))
+
+    cluster.optimize(lambda trial: train(trial, 20, 1), 4, **limit)
+
+    assert cluster.states == ["COMPLETE"] * 4
+
+
+@pytest.mark.parametrize("trials", [1, 3])
+def test_a_slow_pruner_neither_shortens_nor_stretches_trial_timeout(trials):
+    class Pruner(optuna.pruners.NopPruner):
+        def prune(self, study, trial):
+            return cluster.hold_up(0.04)
+
+    cluster = SimulatedCluster({"a": trials})
+    cluster.study.pruner = Pruner()
+
+    cluster.optimize(lambda trial: train(trial, 1000, 0.03), trials, trial_timeout=2)
+
+    for trial in cluster.study.trials:
+        assert cluster.failure(trial.number)["type"] == "TrialTimeoutError"
+        assert 2 - 0.03 <= 0.03 * len(trial.intermediate_values) < 2.1
 
 
 def test_a_lost_hosts_trial_is_run_again_on_another():

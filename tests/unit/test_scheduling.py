@@ -230,11 +230,11 @@ def being_killed(**peer):
 @pytest.mark.parametrize(("dies", "seconds"), [(True, 30), (False, 61)])
 def test_workers_are_gone_only_when_their_processes_are_or_after_a_minute(dies, seconds):
     group, peer, _ = being_killed()
-    group.receive(0, peer, messages.Killing("log", ""), 0)
+    group.receive(0, peer, messages.Killing("log", ""))
     waited = 0
     while not isinstance(group.state, Gone):
         if (waited := waited + 1) == 30 and dies:
-            group.receive(0, peer, messages.Gone(), 0)
+            group.receive(0, peer, messages.Gone())
         group.advance(1)
 
     assert (waited, group.state.has_survivors) == (seconds, not dies)

@@ -46,7 +46,7 @@ class CommandAttempt(BaseAttempt):
         self._reports = 0
         self._output: messages.Output | None = None
 
-    def on_message(self, rank: int, message: object, waited: float) -> None:
+    def on_message(self, rank: int, message: object) -> None:
         match message:
             case messages.Printed():
                 self._quiet_since = self._clock()

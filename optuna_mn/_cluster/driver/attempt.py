@@ -43,9 +43,10 @@ class BaseAttempt(abc.ABC):
         self._group = assignment.group
         self._clock = assignment.clock
         self._limits = limits
-        self._quiet_since = self._clock()
-        self._began = self._quiet_since - assignment.seconds_run
-        """For `trial_timeout`. It moves on by the time that the trial waits for the driver."""
+        self._seconds_run = assignment.seconds_run
+        """What counts towards `trial_timeout`, up to `_resumed_at`."""
+        self._resumed_at = self._quiet_since = self._clock()
+        """When the trial began, or its last wait for the driver ended."""
         self._timeout: str | None = None
         self._first_cause: Outcome | None = None
         """What ended the trial before any of its processes did."""
@@ -66,15 +67,15 @@ class BaseAttempt(abc.ABC):
         """The result if there is nothing to go by but how the processes exited."""
 
     def seconds_run(self) -> float:
-        return self._clock() - self._began
+        return self._seconds_run + self._clock() - self._resumed_at
 
     def interrupt(self, failure: Failure, signum: int) -> None:
         self._group.signal(signum)
 
     def tick(self, now: float) -> None:
         if self._timeout is None and not self._group.is_leaving:
-            limit = self._limits.passed_limit(self._began, self._quiet_since, now, self._SILENCE)
-            if limit:
+            began = min(now, self._resumed_at) - self._seconds_run
+            if limit := self._limits.passed_limit(began, self._quiet_since, now, self._SILENCE):
                 self._timeout = limit
                 self._time_out(limit, now)
 

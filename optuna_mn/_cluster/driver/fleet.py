@@ -59,14 +59,14 @@ class Fleet:
             on_event=lambda group, event: self.events.append((group, event)),
         )
 
-    def deliver(self, peer: Peer, message: object, waited: float) -> WorkerGroup | None:
+    def deliver(self, peer: Peer, message: object) -> WorkerGroup | None:
         """Hand a message to its group, and return that group."""
         if isinstance(message, messages.Hello | messages.LinkHello):
             return self._attach(peer, message)
         if peer not in self._owners:
             return None
         group, rank = self._owners.pop(peer) if isinstance(message, Closed) else self._owners[peer]
-        group.receive(rank, peer, message, waited)
+        group.receive(rank, peer, message)
         return group
 
     def reap(self, now: float) -> None:

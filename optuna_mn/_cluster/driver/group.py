@@ -210,7 +210,7 @@ class WorkerGroup:
         if not isinstance(self.state, (Connecting, Leaving)):
             peer.close()
 
-    def receive(self, index: int, peer: Peer, message: object, waited: float) -> None:
+    def receive(self, index: int, peer: Peer, message: object) -> None:
         """Whatever is not about the processes goes to the attempt, as do their exits."""
         rank, is_killing = self.ranks[index], isinstance(self.state, Killing)
         match message:
@@ -239,7 +239,7 @@ class WorkerGroup:
                 if isinstance(message, messages.Exited):
                     self._on_exit(index, message.status)
                 if attempt := self.attempt:
-                    attempt.on_message(index, message, waited)
+                    attempt.on_message(index, message)
 
     def _on_signal(self, rank: int, signum: int) -> None:
         # A launcher may answer one rank's death by signalling the others.
@@ -283,7 +283,7 @@ class WorkerGroup:
         for index, rank in enumerate(self.ranks):
             peer = None if rank.is_gone else rank.supervisor
             if peer and peer.is_open and peer.silent_for() >= messages.DRIVER_PATIENCE:
-                self.receive(index, peer, Closed(host_lost=True), 0.0)
+                self.receive(index, peer, Closed(host_lost=True))
         stage = self._escalate(state.stage, waited)
         are_gone = all(_is_gone(rank, stage) for rank in self.ranks)
         if are_gone and self._now >= self.exits.settled_at:

@@ -86,19 +86,16 @@ class Driver:
         with contextlib.ExitStack() as undo:
             undo.callback(self._fleet.close)
             undo.callback(self._remember_hosts)
-            polled_at = ticked_at = self._now()
+            ticked_at = self._now()
             while not (self._fleet.is_empty and self._is_done):
-                busy_for = self._now() - polled_at
-                received = self._backend.poll(_TICK * (self._plan_at > 0))
+                # Clocks are read before the poll, so that every call from before has been seen,
+                # however long the driver is then busy or suspended.
                 polled_at = self._now()
-                addressed = [
-                    self._fleet.deliver(peer, message, busy_for + self._now() - polled_at)
-                    for peer, message in received
-                ]
+                received = self._backend.poll(_TICK * (self._plan_at > 0))
+                addressed = [self._fleet.deliver(peer, message) for peer, message in received]
                 for group in dict.fromkeys(filter(None, addressed)):
                     group.advance(0.0)
                 self._handle_events()
-                # Clocks are read as of the poll, so a call that is waiting for us has been seen.
                 if polled_at - ticked_at >= _TICK:
                     self._tick(polled_at, min(polled_at - ticked_at, _LONGEST_TICK))
                     ticked_at = polled_at

@@ -36,10 +36,10 @@ class Attempt(Protocol):
     ranks_exit_alone: bool
     """Whether a rank may exit while the others go on."""
 
-    def on_message(self, rank: int, message: object, waited: float) -> None:
-        """The message may have `waited` this many seconds for the driver."""
+    def on_message(self, rank: int, message: object) -> None: ...
 
-    def tick(self, now: float) -> None: ...
+    def tick(self, now: float) -> None:
+        """All messages that had arrived by `now` have been handed over."""
 
     def interrupt(self, failure: Failure, signum: int) -> None:
         """The driver has been signalled."""

@@ -51,13 +51,13 @@ class ObjectiveAttempt(BaseAttempt):
         self._give_up_at = math.inf
         self._grows = False
 
-    def on_message(self, rank: int, message: object, waited: float) -> None:
+    def on_message(self, rank: int, message: object) -> None:
         match message:
-            case protocol.Request(pickled):
-                asked_at = self._clock() - waited
+            case protocol.Request(pickled, seconds_run):
+                # Only the rank knows when it asked, since the driver may have been suspended.
+                self._seconds_run += seconds_run
                 self._group.tell(0, self._reply(pickled))
-                self._quiet_since = self._clock()
-                self._began += self._quiet_since - asked_at
+                self._resumed_at = self._quiet_since = self._clock()
             # Dumping their stacks can wake frozen ranks, after the trial has been given up.
             case protocol.TrialEnded() if self._timeout and self._is_being_killed:
                 pass
@@ -83,6 +83,9 @@ class ObjectiveAttempt(BaseAttempt):
                 self._pulses[rank] = self._clock()
 
     def tick(self, now: float) -> None:
+        # The trial is still waiting while a large call or answer is on its way.
+        if (link := self._group.ranks[0].link) and link.transfer_at > self._resumed_at:
+            self._resumed_at = self._quiet_since = link.transfer_at
         super().tick(now)
         if now >= self._give_up_at:
             self._group.kill(dump_stacks=True)

@@ -20,6 +20,7 @@ class DriverLink:
         self.time_out: protocol.TimeOut | None = None
         self._connection = connection
         self._inbox: collections.deque[Any] = collections.deque()
+        self._received_at = time.monotonic()
         self._asking = threading.Lock()
         self._reading = threading.Lock()
         self._sending = threading.Lock()
@@ -46,6 +47,7 @@ class DriverLink:
                     self._sort(self._connection.receive())
                 except (EOFError, OSError):
                     wait_to_be_killed()
+            self._received_at = time.monotonic()
             return self._inbox.popleft()
 
     def poll(self) -> None:
@@ -74,9 +76,9 @@ class DriverLink:
         return self._ask(protocol.StorageCall(method, args))
 
     def _ask(self, call: object) -> Any:
-        request = protocol.Request(pickle.dumps(call))
+        pickled = pickle.dumps(call)
         with self._asking:
-            self.send(request)
+            self.send(protocol.Request(pickled, time.monotonic() - self._received_at))
             reply: protocol.Reply = self.receive()
         if reply.failure:
             raise reply.failure.rebuild()

@@ -7,10 +7,12 @@ import contextlib
 import dataclasses
 import errno
 import hmac
+import math
 import os
 import resource
 import selectors
 import socket
+import time
 from typing import Any
 
 from optuna_mn._cluster.wire import tcp
@@ -37,6 +39,8 @@ class Peer:
         self.address = address
         self.is_trusted = False
         self.is_open = True
+        self.transfer_at = -math.inf
+        """When a part last went either way of a message that is too large to pass at once."""
         self._selector = selector
         self._handshake = b""
         self._nonce = os.urandom(tcp.NONCE)
@@ -65,6 +69,8 @@ class Peer:
         try:
             while self._unsent:
                 sent = self.socket.send(self._unsent[0])
+                if self._awaits_room:
+                    self.transfer_at = time.monotonic()
                 if rest := self._unsent.popleft()[sent:]:
                     self._unsent.appendleft(rest)
         except BlockingIOError:
@@ -89,7 +95,9 @@ class Peer:
             self.close()
             return [Closed(host_lost)] * self.is_trusted
         if self.is_trusted:
-            return self._decoder.feed(data)
+            if not (messages := self._decoder.feed(data)):
+                self.transfer_at = time.monotonic()
+            return messages
         self._shake_hands(data, key)
         return []
 

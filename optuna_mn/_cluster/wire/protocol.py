@@ -53,6 +53,8 @@ class Request:
     """A pickled `TrialCall` or `StorageCall`, which the driver may be unable to read."""
 
     pickled: bytes
+    seconds_run: float
+    """How long the trial has run since the driver's last message let it go on."""
 
 
 @dataclasses.dataclass(frozen=True)
