@@ -95,7 +95,8 @@ class Peer:
             self.close()
             return [Closed(host_lost)] * self.is_trusted
         if self.is_trusted:
-            if not (messages := self._decoder.feed(data)):
+            messages = self._decoder.feed(data)
+            if self._decoder.is_in_mid_message:
                 self.transfer_at = time.monotonic()
             return messages
         self._shake_hands(data, key)

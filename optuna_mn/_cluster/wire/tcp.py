@@ -40,6 +40,10 @@ class Decoder:
     def __init__(self) -> None:
         self._buffer = bytearray()
 
+    @property
+    def is_in_mid_message(self) -> bool:
+        return bool(self._buffer)
+
     def feed(self, data: bytes) -> list[Any]:
         buffer, messages = self._buffer, []
         buffer += data
