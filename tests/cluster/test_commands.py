@@ -338,3 +338,40 @@ def test_a_space_that_is_smaller_than_the_slots_is_tried_once(tmp_path):
     )
 
     assert sorted(trial.value for trial in trials) == [0, 1]
+
+
+@pytest.mark.extended
+def test_a_chatty_command_outlasts_a_driver_that_reads_nothing(tmp_path):
+    """A callback that holds the GIL stops all of the driver's threads, as SIGSTOP does."""
+    write(
+        tmp_path,
+        "chat.py",
+        """
+        import os, time
+        while not os.path.exists("held"):
+            time.sleep(0.01)
+        for step in range(9000):
+            print(f"loss={step}")
+            time.sleep(0.0002)
+        """,
+    )
+
+    _, trials = drive(
+        tmp_path,
+        """
+        import ctypes
+
+        def hold_up(study, trial):
+            open("held", "w").close()
+            ctypes.PyDLL(None).sleep(20 * trial.number)
+
+        command = Command(scripts(f"{sys.executable} chat.py", "echo loss=1"), metric="loss")
+        study = make_study(ranks_per_trial=1, pruner=optuna.pruners.NopPruner())
+        study.optimize(command, 2, callbacks=[hold_up], stall_timeout=15)
+        """,
+    )
+
+    assert [(trial.value, len(trial.intermediate_values)) for trial in trials] == [
+        (8999, 9000),
+        (1, 1),
+    ]

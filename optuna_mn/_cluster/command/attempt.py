@@ -51,6 +51,7 @@ class CommandAttempt(BaseAttempt):
             case messages.Printed():
                 self._quiet_since = self._clock()
             case messages.Reports(reports):
+                self._quiet_since = self._clock()
                 self._group.notify(states.Reported())
                 self._report(reports)
             case messages.Output():

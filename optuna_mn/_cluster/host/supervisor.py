@@ -23,6 +23,7 @@ from optuna_mn._cluster.command import terminal
 from optuna_mn._cluster.command.rank import CommandRank
 from optuna_mn._cluster.host import gpus
 from optuna_mn._cluster.wire import messages, tcp
+from optuna_mn._cluster.wire.outbox import Outbox
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -60,6 +61,7 @@ def main() -> None:
 class Supervisor:
     def __init__(self, driver: tcp.Connection, link: socket.socket) -> None:
         self._driver = driver
+        self._outbox = Outbox(driver.socket.sendall)
         self._link = link
         self._child: subprocess.Popen[bytes] | None = None
         self._command: CommandRank | None = None
@@ -109,16 +111,18 @@ class Supervisor:
     def _on_signals(self, signums: bytes) -> None:
         for signum in set(signums).intersection(_STOPPING):
             self._signum = signum
-            self._driver.send(messages.Signalled(signum))
+            self._outbox.put(messages.Signalled(signum))
         if (status := self._reap()) is None:
             return
         if self._command:
             self._command.on_exit(status)
         else:
-            self._driver.send(messages.Exited(status))
+            self._outbox.put(messages.Exited(status))
 
     def _obey(self, message: object) -> None:
         match message:
+            case messages.Receipt():
+                self._outbox.on_receipt()
             case messages.Start():
                 self._start(message)
             # The rank shares our process group, so it has had any signal that we have had.
@@ -129,19 +133,19 @@ class Supervisor:
                 if self._command:
                     self._command.report_exit()
                 if (status := self._reap()) is not None:
-                    self._driver.send(messages.Exited(status))
+                    self._outbox.put(messages.Exited(status))
                 if dump_stack:
                     self._dump_stack()
                 path = log if log and os.path.exists(log) else self._log
                 size = _TAIL_BYTES_WITH_STACK if dump_stack else _TAIL_BYTES
-                self._driver.send(messages.Killing(path, self._last_output(path, size)))
+                self._outbox.put(messages.Killing(path, self._last_output(path, size)))
                 self._is_killing = True
                 # A process that was already on its way out keeps its own status.
                 if (status := self._kill_all()) not in (None, -signal.SIGKILL):
-                    self._driver.send(messages.Exited(status))
+                    self._outbox.put(messages.Exited(status))
                 if self._command:
                     self._command.finish()
-                self._driver.send(messages.Gone())
+                self._outbox.put(messages.Gone())
 
     def _start(self, start: messages.Start) -> None:
         env = os.environ | start.env
@@ -153,7 +157,7 @@ class Supervisor:
             with open(start.log, "ab") as log:
                 self._log, output = start.log, log.fileno()
                 if isinstance(start, messages.StartCommand):
-                    self._command = CommandRank(start, self._driver.send)
+                    self._command = CommandRank(start, self._outbox.put)
                     if self._command.terminal:
                         env, output = terminal.environment(env), self._command.terminal.theirs
                 self._child = subprocess.Popen(
@@ -170,7 +174,7 @@ class Supervisor:
         except OSError as error:
             self._problem = f"On {socket.gethostname()}: {error}"
             print(self._problem, file=sys.stderr, flush=True)
-            self._driver.send(messages.Exited(_CANNOT_RUN))
+            self._outbox.put(messages.Exited(_CANNOT_RUN))
         self._link.close()
         if self._command and self._command.terminal:
             os.close(self._command.terminal.theirs)

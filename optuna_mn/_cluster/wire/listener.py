@@ -16,6 +16,7 @@ import time
 from typing import Any
 
 from optuna_mn._cluster.wire import tcp
+from optuna_mn._cluster.wire.messages import Receipt
 
 _UNREACHABLE = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH)
 _SPARE_FILES = 1024
@@ -95,10 +96,7 @@ class Peer:
             self.close()
             return [Closed(host_lost)] * self.is_trusted
         if self.is_trusted:
-            messages = self._decoder.feed(data)
-            if self._decoder.is_in_mid_message:
-                self.transfer_at = time.monotonic()
-            return messages
+            return self._decode(data)
         self._shake_hands(data, key)
         return []
 
@@ -110,6 +108,14 @@ class Peer:
             with contextlib.suppress(OSError):
                 self.socket.shutdown(socket.SHUT_RDWR)
             self.socket.close()
+
+    def _decode(self, data: bytes) -> list[Any]:
+        received = []
+        for message in self._decoder.feed(data):
+            self.send(message) if isinstance(message, Receipt) else received.append(message)
+        if self._decoder.is_in_mid_message:
+            self.transfer_at = time.monotonic()
+        return received
 
     def _shake_hands(self, data: bytes, key: bytes) -> None:
         had_nonce, self._handshake = len(self._handshake) >= tcp.NONCE, self._handshake + data

@@ -36,6 +36,11 @@ class LinkHello:
 
 
 @dataclasses.dataclass(frozen=True)
+class Receipt:
+    """The driver sends this back as soon as it has read it. See `outbox.py`."""
+
+
+@dataclasses.dataclass(frozen=True)
 class Start:
     """From the driver: start the rank's process, with `env` laid over the supervisor's own."""
 
