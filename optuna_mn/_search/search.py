@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import FrozenTrial, Trial, TrialState
@@ -137,6 +137,11 @@ class Search:
             raise
         self._running.add(running.spec.number)
         return running
+
+    def expect(self, running: RunningTrial, outcome: Outcome, reports: Mapping[int, float]) -> None:
+        """From any thread: the trial has ended like this, and `finish` may take a while to come."""
+        if not isinstance(outcome := self.acceptable(outcome), Failed):
+            self._store.expect(running.spec.trial_id, outcome, reports)
 
     def finish(
         self, running: RunningTrial, outcome: Outcome, differing_call: str | None = None

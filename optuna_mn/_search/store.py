@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import copy
-import dataclasses
 import datetime
 import functools
 import math
 import threading
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -26,6 +24,7 @@ from optuna_mn._outcome import Completed, Failed, Outcome, Pruned
 from optuna_mn._search import checkpoints, exhaustive
 from optuna_mn._search.census import Census
 from optuna_mn._search.keeping import Keep, Keeper
+from optuna_mn._search.pending import Arrival, PendingEnd, as_ended, state_and_values
 from optuna_mn._search.recovery import Recovery
 from optuna_mn._stack import call_out
 from optuna_mn._storage import internals, opening, rescue, retries
@@ -35,6 +34,8 @@ from optuna_mn.exceptions import DatabaseOutageError
 
 RECORD_TIME = 2.5
 """The seconds for which a process that is about to end waits for the database."""
+SAVE_AFTER = 1.0
+"""The seconds after its arrival at which a result that is not stored is saved to a file."""
 COUNTED = (TrialState.COMPLETE, TrialState.PRUNED)
 _STARTED = (*COUNTED, TrialState.FAIL, TrialState.RUNNING)
 _LAPSED = Failure(
@@ -44,26 +45,6 @@ _LAPSED = Failure(
     message="The trial's heartbeat stopped: its job was killed, or lost the database.",
     interrupted=True,
 )
-
-
-_STATES = {Completed: TrialState.COMPLETE, Pruned: TrialState.PRUNED, Failed: TrialState.FAIL}
-
-
-@dataclasses.dataclass
-class _PendingEnd:
-    """A trial that was started here. Two threads may store its end, and neither takes a lock."""
-
-    heartbeat: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
-    trial: Trial | None = None
-    proposed: list[Outcome] = dataclasses.field(default_factory=list)
-    stored: Outcome | None = None
-    being_abandoned: threading.Event | None = None
-    """It is set when the thread that is abandoning the trial has finished."""
-
-    def decide(self, outcome: Outcome) -> Outcome:
-        """The first outcome that any thread has proposed, so that all store the same one."""
-        self.proposed.append(outcome)
-        return self.proposed[0]
 
 
 class TrialStore:
@@ -86,7 +67,7 @@ class TrialStore:
         self._own_trials = 0
         self._original = internals.storage_of(study)
         self._buffer: Buffer | None = None
-        self._open: dict[int, _PendingEnd] = {}
+        self._open: dict[int, PendingEnd] = {}
         self._checked_at = -math.inf
         self._census = Census(study)
         self._saved = rescue.Rescue(study.study_name, checkpoint_dir)
@@ -224,7 +205,7 @@ class TrialStore:
     def claim(self) -> int:
         """Take a waiting trial or add a new one, and return its id. `prepare` comes next."""
         trial_id = internals.claim_or_create_trial(self.study)
-        opened = self._open[trial_id] = _PendingEnd()
+        opened = self._open[trial_id] = PendingEnd()
         self.count_as_own()
         if self._buffer is None:
             opened.heartbeat.enter_context(internals.heartbeat_thread(self._original, trial_id))
@@ -253,6 +234,20 @@ class TrialStore:
         root, frozen = self._checkpoint_dir, self._storage.get_trial(trial_id)
         return root / checkpoints.assign_folder(self.study, frozen, root, self._home)
 
+    def expect(
+        self, trial_id: int, outcome: Completed | Pruned, reports: Mapping[int, float]
+    ) -> None:
+        """From any thread: the trial's result has arrived, and must not be lost from now on."""
+        if opened := self._open.get(trial_id):
+            opened.arrival = Arrival(outcome, reports, time.monotonic())
+
+    def save_arrivals(self, older_than: float) -> None:
+        """From any thread: save the results that have waited this many seconds to be stored."""
+        latest = time.monotonic() - older_than
+        for opened in list(self._open.values()):
+            if (arrival := opened.arrival) and not arrival.is_saved and arrival.time <= latest:
+                self._save_arrival(opened)
+
     def finish(self, trial: Trial, outcome: Outcome) -> Outcome | None:
         """Store the trial's end, and tell the sampler.
 
@@ -272,6 +267,10 @@ class TrialStore:
         if not is_first or opened.being_abandoned:
             self._abandon(trial_id, outcome, math.inf)
         self._open.pop(trial_id).heartbeat.close()
+        if isinstance(opened.stored, Completed | Pruned):
+            self._saved.discard(trial.number)
+        elif opened.stored and (note := self._save_arrival(opened)):
+            logger.warning(f"A result came too late to be stored. {note}")
         return opened.stored
 
     def abandon(
@@ -280,9 +279,13 @@ class TrialStore:
         """From any thread: end one running trial, or all, without the sampler. It never raises.
 
         A trial whose outcome is already known keeps it. What cannot be stored within `patience`
-        seconds, which all the trials share, is saved to a file.
+        seconds, which all the trials share, is saved to a file. No other thread waits longer for
+        the database after that, since the process is about to end.
         """
         deadline = time.monotonic() + patience
+        if patience < math.inf and (buffer := self._buffer):
+            buffer.worker.hurry(patience)
+        self.save_arrivals(older_than=0)
         for each in list(self._open) if trial_id is None else [trial_id]:
             self._abandon(each, outcome, max(0.0, deadline - time.monotonic()))
 
@@ -312,7 +315,7 @@ class TrialStore:
             opened.being_abandoned.wait(min(patience, threading.TIMEOUT_MAX))
             return
         done = opened.being_abandoned = threading.Event()
-        decided = opened.decide(outcome)
+        decided = opened.decide(opened.arrival.outcome if opened.arrival else outcome)
         buffer = self._buffer
         try:
             if patience < math.inf:
@@ -337,6 +340,7 @@ class TrialStore:
             done.set()
 
     def _forget_open_trials(self) -> None:
+        self.save_arrivals(older_than=0)
         while self._open:
             self._open.popitem()[1].heartbeat.close()
 
@@ -345,15 +349,19 @@ class TrialStore:
         failure = outcome.failure if isinstance(outcome, Failed) else None
         is_lost = failure is not None and failure.interrupted
         try:
-            self._storage.check_trial_is_updatable(
-                trial_id, self._storage.get_trial(trial_id).state
-            )
+            held = self._storage.get_trial(trial_id)
+            self._storage.check_trial_is_updatable(trial_id, held.state)
+            opened = self._open.get(trial_id)
+            if opened and opened.arrival and isinstance(outcome, Completed):
+                for step, value in opened.arrival.reports.items():
+                    if step not in held.intermediate_values:
+                        self._storage.set_trial_intermediate_value(trial_id, step, value)
             if failure:
                 # This goes first, since a finished trial takes no more attributes.
                 self._storage.set_trial_user_attr(trial_id, FAILURE_ATTR, failure.record())
             # An exhaustive sampler would count a lost trial's point as visited.
             if to_tell is None or (is_lost and self._is_exhaustive):
-                self._storage.set_trial_state_values(trial_id, *_state_and_values(outcome))
+                self._storage.set_trial_state_values(trial_id, *state_and_values(outcome))
             else:
                 self._tell(to_tell, outcome)
         except Exception as error:
@@ -362,12 +370,12 @@ class TrialStore:
                 raise rescue.noting(error, note) from error.__cause__
             raise
         if trial := self._unbuffered(trial_id, outcome):
-            self._saved.discard(trial.number)
+            self._saved.discard(trial.number, keep_result=failure is not None)
         if is_lost:
             self._recovery.retry(trial_id)
 
     def _tell(self, trial: Trial, outcome: Outcome) -> None:
-        state, values = _state_and_values(outcome)
+        state, values = state_and_values(outcome)
         is_view = trial.study is not self.study
         if is_view:
             # The sampler stops once every point is done, and a stale view would miss that.
@@ -393,12 +401,23 @@ class TrialStore:
         """Save Optuna's own copy of the trial to a file, and say where."""
         if (running := self._unbuffered(trial_id, outcome)) is None:
             return None
-        trial = copy.copy(internals.held_by(running))
-        assert isinstance(trial, FrozenTrial)
-        trial.state, trial.values = _state_and_values(outcome)
-        if isinstance(outcome, Failed):
-            trial.user_attrs = trial.user_attrs | {FAILURE_ATTR: outcome.failure.record()}
-        return self._saved.save(trial)
+        return self._saved.save(
+            as_ended(cast(FrozenTrial, internals.held_by(running)), outcome, {})
+        )
+
+    def _save_arrival(self, opened: PendingEnd) -> str | None:
+        """Save the result that has arrived, if there is one, and say where."""
+        arrival, trial, buffer = opened.arrival, opened.trial, self._buffer
+        if not (arrival and trial and self._lasts):
+            return None
+        arrival.is_saved = True
+        held = buffer.get_trial(internals.trial_id(trial)) if buffer else internals.held_by(trial)
+        ended = as_ended(cast(FrozenTrial, held), arrival.outcome, arrival.reports)
+        note = self._saved.save(ended, is_final=False)
+        # The other thread may have stored it meanwhile, and found no file to discard.
+        if isinstance(opened.stored, Completed | Pruned):
+            self._saved.discard(ended.number)
+        return note
 
     def _was_taken_for_lost(self, trial: Trial) -> bool:
         """Whether the worker that ended the trial meant to have it run again."""
@@ -424,10 +443,3 @@ class TrialStore:
         """Whether the sampler is of one of these kinds, or wraps one that is."""
         sampler = self.study.sampler
         return any(isinstance(part, kinds) for part in (sampler, *vars(sampler).values()))
-
-
-def _state_and_values(outcome: Outcome) -> tuple[TrialState, list[float] | None]:
-    if not isinstance(outcome, Completed):
-        return _STATES[type(outcome)], None
-    values = outcome.value if isinstance(outcome.value, Sequence) else [outcome.value]
-    return TrialState.COMPLETE, [float(value) for value in values]

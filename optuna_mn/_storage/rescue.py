@@ -8,8 +8,9 @@ import fcntl
 import json
 import os
 import tempfile
+import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import optuna
@@ -21,6 +22,7 @@ from optuna_mn._log import logger
 from optuna_mn._storage.folders import study_folder
 
 _QUARTER_HOUR = datetime.timedelta(minutes=15)
+_MOST_NAMED = 8
 
 
 class Rescue:
@@ -29,25 +31,36 @@ class Rescue:
     def __init__(self, study_name: str, folder: Path | None) -> None:
         self._study_name = study_name
         self._folder = folder
-        self._saved: dict[int, Path] = {}
+        self._saved: dict[int, tuple[FrozenTrial, Path]] = {}
+        self._lock = threading.Lock()
 
-    def save(self, trial: FrozenTrial) -> str:
-        """Write `trial` to the first folder that takes it, and say where it is."""
-        text = _to_json(self._study_name, trial)
-        for folder in self._folders():
-            path = folder / self._name(trial.number, trial.datetime_start)
-            try:
-                _write_whole(path, text)
-            except OSError:
-                continue
-            self._saved[trial.number] = path
-            return f"Trial {trial.number} is saved in {path} for the next run to add."
-        return f"Trial {trial.number} could not be saved to a file either. It was: {text}"
+    def save(self, trial: FrozenTrial, *, is_final: bool = True) -> str:
+        """Write `trial` to the first folder that takes it, and say where it is.
 
-    def discard(self, number: int) -> None:
-        """The trial has reached the database after all."""
-        if path := self._saved.pop(number, None):
-            remove(path)
+        A result is replaced only by another that `is_final`.
+        """
+        with self._lock:
+            kept, path = self._saved.get(trial.number, (None, None))
+            stays = kept is not None and _is_result(kept) and not (is_final and _is_result(trial))
+            if not (stays or kept is trial):
+                path = self._write(trial)
+        if path is None:
+            text = _to_json(self._study_name, trial)
+            return f"Trial {trial.number} could not be saved to a file either. It was: {text}"
+        return f"Trial {trial.number} is saved in {path} for the next run to add."
+
+    def save_all(self, trials: Sequence[FrozenTrial]) -> str:
+        notes = {trial.number: self.save(trial) for trial in trials}
+        unnamed = list(filter(self._saved.__contains__, notes))[_MOST_NAMED:]
+        for number in unnamed:
+            del notes[number]
+        return " ".join([*notes.values(), *[f"So are {len(unnamed)} more."] * bool(unnamed)])
+
+    def discard(self, number: int, *, keep_result: bool = False) -> None:
+        """The trial has reached the database after all. With `keep_result`, it did so as failed."""
+        with self._lock:
+            if number in self._saved and not (keep_result and _is_result(self._saved[number][0])):
+                remove(self._saved.pop(number)[1])
 
     def files(self) -> list[Path]:
         """All saved trials where ours go, though in the temporary folder only this study's."""
@@ -63,6 +76,16 @@ class Rescue:
             path.name == self._name(row.number, start + quarters * _QUARTER_HOUR)
             for quarters in sorted(range(-26 * 4, 26 * 4 + 1), key=abs)
         )
+
+    def _write(self, trial: FrozenTrial) -> Path | None:
+        text = _to_json(self._study_name, trial)
+        for folder in self._folders():
+            path = folder / self._name(trial.number, trial.datetime_start)
+            with contextlib.suppress(OSError):
+                _write_whole(path, text)
+                self._saved[trial.number] = (trial, path)
+                return path
+        return None
 
     def _name(self, number: int, start: datetime.datetime | None) -> str:
         return f"unstored-{study_folder(self._study_name, str(start))}-trial-{number}.json"
@@ -110,6 +133,10 @@ def remove(path: Path) -> None:
     # A file that stays is recognised next time.
     with contextlib.suppress(OSError):
         path.unlink()
+
+
+def _is_result(trial: FrozenTrial) -> bool:
+    return trial.state in (TrialState.COMPLETE, TrialState.PRUNED)
 
 
 def _write_whole(path: Path, text: str) -> None:

@@ -76,7 +76,9 @@ class Peer:
         self.is_open, self.send, self._hosts = True, on_message, hosts
 
     def say(self, *said):
-        self._hosts.arrived += [(self, message) for message in said if self.is_open]
+        for message in said if self.is_open else ():
+            self._hosts.on_arrival(self, message)
+            self._hosts.arrived.append((self, message))
 
     def send_encoded(self, data):
         """The objective needs no sending here."""
@@ -279,6 +281,9 @@ class SimulatedCluster:
         assert held.isdisjoint(slots), f"{slots} are still in use."
         self.groups.append(Group(self, group_id, slots))
         return self.groups[-1]
+
+    def listen(self, on_arrival):
+        self.on_arrival = on_arrival
 
     def poll(self, seconds):
         assert self.time < TIME_LIMIT, "The search hangs."

@@ -286,6 +286,34 @@ def test_abandoning_saves_every_trial_while_the_main_thread_waits_to_store_one()
     assert study.trials[2].system_attrs["fixed_params"] == {"x": x}
 
 
+def test_an_outage_replaces_no_result_that_has_arrived_with_its_running_trial(monkeypatch):
+    monkeypatch.setattr(worker, "OUTAGE_LIMIT", 0.5)
+    with searching(open_study(SQLITE)) as (store, search):
+        started = [search.start() for _ in range(12)]
+        for running in started:
+            search.expect(running, Completed(train(running.trial)), {})
+        store.save_arrivals(older_than=0)
+        with contextlib.closing(sqlite3.connect("study.db")) as dashboard:
+            dashboard.execute("BEGIN EXCLUSIVE")
+            with pytest.raises(DatabaseOutageError, match="So are 4 more"):
+                store.refresh()
+
+    optimize(study := open_study(SQLITE), train, 0)
+    assert (files(), states(study.trials)) == ([], ["COMPLETE"] * 12)
+
+
+def test_a_result_that_arrives_after_its_trial_was_interrupted_takes_the_retrys_place():
+    with searching(study := open_study(SQLITE)) as (store, search):
+        running = search.start()
+        result = Completed(train(running.trial))
+        store.abandon(Failed(LOST), patience=60)
+        search.expect(running, result, {})
+        search.finish(running, result)
+
+    optimize(study, train, 0)
+    assert (files(), states(study.trials)) == ([], ["FAIL", "COMPLETE"])
+
+
 @pytest.mark.parametrize("added_by_another_job", [False, True])
 def test_a_slow_end_leaves_no_file_once_it_is_stored(added_by_another_job):
     released = threading.Event()

@@ -209,3 +209,16 @@ def test_the_retry_of_a_trial_that_died_when_grown_stays_at_the_size_that_worked
     assert (error, cluster.states) == (None, ["FAIL", "COMPLETE"])
     placed = [trial.system_attrs["optuna_mn:placement"] for trial in cluster.study.trials]
     assert [[len(each["hosts"]["a"]) for each in trial] for trial in placed] == [[1, 4], [1]]
+
+
+def test_a_result_that_arrived_during_a_callback_outlasts_a_signal_and_its_host():
+    def callback(study, trial):
+        cluster.hold_up(100)
+        cluster.lose("b")
+        cluster.signal_the_driver(signal.SIGTERM)
+
+    cluster = SimulatedCluster({"a": 1, "b": 1})
+
+    cluster.optimize(lambda trial: (yield 1 + 10 * trial.number) or 0, 2, callbacks=[callback])
+
+    assert cluster.states == ["COMPLETE"] * 2

@@ -25,6 +25,16 @@ class MetricNotFoundError(ValueError):
     """A command exited without having printed its metric."""
 
 
+@dataclasses.dataclass
+class _Preview:
+    """What has arrived, whether or not the driver has got round to it."""
+
+    reports: dict[int, float] = dataclasses.field(default_factory=dict)
+    output: messages.Output | None = None
+    finished: set[int] = dataclasses.field(default_factory=set)
+    """The ranks that have exited with code 0, with no signal."""
+
+
 class CommandAttempt(BaseAttempt):
     """`is_first(topic)` tells whether no other trial of the search has logged that topic."""
 
@@ -45,6 +55,20 @@ class CommandAttempt(BaseAttempt):
         self._is_first = is_first
         self._reports = 0
         self._output: messages.Output | None = None
+        self._preview = _Preview()
+
+    def on_arrival(self, rank: int, message: object) -> None:
+        preview = self._preview
+        match message:
+            case messages.Reports(reports):
+                preview.reports.update(reports)
+            case messages.Output():
+                preview.output = message
+            case messages.Exited(0, is_unprompted=True):
+                preview.finished.add(rank)
+                is_whole = len(preview.finished) == len(self._group.ranks)
+                if is_whole and preview.output and None not in preview.output.last:
+                    self._keep(_completed(preview.output), dict(preview.reports))
 
     def on_message(self, rank: int, message: object) -> None:
         match message:
@@ -112,8 +136,7 @@ class CommandAttempt(BaseAttempt):
             )
             return CommandFailed(self._with_output(error), None)
         self._explain()
-        values = [reading.value for reading in output.last if reading]
-        return Finished(Completed(values if len(values) > 1 else values[0]))
+        return Finished(_completed(output))
 
     def _explain(self) -> None:
         """Say, once in a search, what the user would otherwise not see."""
@@ -143,6 +166,11 @@ class CommandAttempt(BaseAttempt):
         ending = f"ends:\n{tail}" if tail else "is empty."
         whole = type(error)(f"{error} The first rank's log, {first.log}, {ending}")
         return self._on_first_rank(whole)
+
+
+def _completed(output: messages.Output) -> Completed:
+    values = [reading.value for reading in output.last if reading]
+    return Completed(values if len(values) > 1 else values[0])
 
 
 def _quote(metric: Metric) -> str:

@@ -51,7 +51,7 @@ class CommandRank:
         if now >= self._report_at:
             # A wrapper such as a shell dies of a signal at once, while the program under it saves.
             if signum is None or not psutil.Process().children():
-                return self.report_exit()
+                return self.report_exit(is_unprompted=signum is None)
             self._report_at = now + _POLL_SECONDS
             if signum != signal.SIGTERM and not self._has_sent_sigterm:
                 # A shell's background jobs ignore Ctrl-C.
@@ -68,9 +68,12 @@ class CommandRank:
     def on_exit(self, status: int) -> None:
         self._status, self._report_at = status, time.monotonic() + _HOLD_SECONDS
 
-    def report_exit(self) -> None:
+    def report_exit(self, *, is_unprompted: bool = False) -> None:
+        if self._status == 0 and is_unprompted and self.terminal:
+            # The driver may be too busy to ask for it.
+            self.terminal.send_output()
         if self._status is not None:
-            self._send(messages.Exited(self._status))
+            self._send(messages.Exited(self._status, is_unprompted))
         self._status, self._report_at = None, math.inf
 
     def finish(self) -> None:

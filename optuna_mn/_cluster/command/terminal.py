@@ -7,6 +7,7 @@ to the log and reads the metrics here, so only numbers cross to the driver.
 from __future__ import annotations
 
 import contextlib
+import copy
 import errno
 import fcntl
 import os
@@ -58,15 +59,27 @@ class Terminal:
         return bool(data)
 
     def finish(self) -> None:
-        """No process is left to write. Tell the driver what the output came to."""
+        """No process is left to write."""
         while self.copy():
             pass
         self.is_open = False
-        self._pass_on(self._reader.finish())
-        step = self._watch.step
-        lacks_a_name = None in self._last or (step is not None and not self._reported)
+        self.send_output()
+
+    def send_output(self) -> None:
+        """Tell the driver what the output comes to, if nothing more is written."""
+        if self.is_open:
+            self.copy()
+        last = self._last
+        if self.is_open:
+            # A process that the rank has left behind may yet finish the last line.
+            last = last.copy()
+            for reading in copy.deepcopy(self._reader).finish():
+                last[reading.metric] = reading
+        else:
+            self._pass_on(self._reader.finish())
+        lacks_a_name = None in last or (self._watch.step is not None and not self._reported)
         names = self._reader.names()[:_MOST_NAMES] if lacks_a_name else []
-        self._send(messages.Output(self._last, names))
+        self._send(messages.Output(last, names))
 
     def tail(self) -> str:
         return self._reader.tail()

@@ -5,14 +5,14 @@ from __future__ import annotations
 import abc
 import dataclasses
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from optuna_mn._cluster.driver.group import WorkerGroup
-from optuna_mn._cluster.driver.results import AttemptResult, Died, HostLost, TimedOut
+from optuna_mn._cluster.driver.results import AttemptResult, Died, Finished, HostLost, TimedOut
 from optuna_mn._cluster.driver.slots import hosts_of
 from optuna_mn._failure import Failure
 from optuna_mn._options import NO_TRIAL_CALL, Limits
-from optuna_mn._outcome import Outcome
+from optuna_mn._outcome import Failed, Outcome
 from optuna_mn._search.search import RunningTrial
 from optuna_mn.exceptions import WorkerLostError
 
@@ -28,6 +28,8 @@ class Assignment:
     """Seconds that the trial ran before it grew. They count towards `trial_timeout`."""
     should_grow: Callable[[], bool]
     """It is asked whenever the trial is told not to prune."""
+    on_result: Callable[[Outcome, Mapping[int, float]], None]
+    """Any thread may tell it of a result that has arrived, and of the reports before that."""
 
 
 class BaseAttempt(abc.ABC):
@@ -50,6 +52,8 @@ class BaseAttempt(abc.ABC):
         self._timeout: str | None = None
         self._first_cause: Outcome | None = None
         """What ended the trial before any of its processes did."""
+        self._on_result = assignment.on_result
+        self._arrived: Outcome | None = None
 
     @abc.abstractmethod
     def _time_out(self, limit: str, now: float) -> None:
@@ -80,6 +84,16 @@ class BaseAttempt(abc.ABC):
                 self._time_out(limit, now)
 
     def result_once_gone(self) -> AttemptResult:
+        result = self._result_of_first_event()
+        is_decided = isinstance(result, Finished) and not is_interruption(result.outcome)
+        # Nothing that happens to the processes afterwards costs a result that has arrived.
+        return Finished(self._arrived) if self._arrived and not is_decided else result
+
+    def _keep(self, outcome: Outcome, reports: Mapping[int, float]) -> None:
+        self._arrived = outcome
+        self._on_result(outcome, reports)
+
+    def _result_of_first_event(self) -> AttemptResult:
         """Each of these may bring about those after it, so the first one that happened decides."""
         exits = self._group.exits
         if self._first_cause and (result := self._result_of_cause(self._first_cause)):
@@ -112,6 +126,10 @@ class BaseAttempt(abc.ABC):
             message += f" Its log is {self._group.ranks[rank].log}."
         failure = Failure.of(WorkerLostError(message), rank, catch=(Exception,), interrupted=True)
         return dataclasses.replace(failure, host=host)
+
+
+def is_interruption(outcome: Outcome) -> bool:
+    return isinstance(outcome, Failed) and outcome.failure.interrupted
 
 
 def describe_exit(status: int | None) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
+from collections.abc import Callable
 
 from optuna_mn._cluster.driver.config import ClusterConfig
 from optuna_mn._cluster.driver.launcher_process import LauncherProcess
@@ -32,6 +33,10 @@ class Backend:
         argv += [",".join(launcher.rank_variables), str(listener.port), *self._addresses]
         env = environment.for_launcher() | {tcp.KEY_VARIABLE: listener.key.hex()}
         return LauncherProcess(launcher.command_lines(slots, argv), env)
+
+    def listen(self, on_arrival: Callable[[Peer, object], None]) -> None:
+        """Read at all times from now on. Any thread may show `on_arrival` a message."""
+        self._listener.start(on_arrival)
 
     def poll(self, seconds: float) -> list[tuple[Peer, object]]:
         """The messages that have arrived. It waits for `seconds` at most if there are none."""

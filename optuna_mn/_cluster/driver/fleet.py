@@ -59,6 +59,11 @@ class Fleet:
             on_event=lambda group, event: self.events.append((group, event)),
         )
 
+    def on_arrival(self, peer: Peer, message: object) -> None:
+        """From any thread. It changes no group."""
+        if (owner := self._owners.get(peer)) and (attempt := owner[0].attempt):
+            attempt.on_arrival(owner[1], message)
+
     def deliver(self, peer: Peer, message: object) -> WorkerGroup | None:
         """Hand a message to its group, and return that group."""
         if isinstance(message, messages.Hello | messages.LinkHello):

@@ -45,7 +45,8 @@ _LONGEST_TICK = 1.0
 class Driver:
     """Each turn delivers the messages, acts on the events that follow, and asks the scheduler.
 
-    Everything runs on the caller's thread, the sampler and the callbacks too.
+    Everything runs on the caller's thread, the sampler and the callbacks too. While that is busy,
+    the back end goes on reading, and shows each message to its attempt's `on_arrival`.
     """
 
     def __init__(
@@ -86,6 +87,7 @@ class Driver:
         with contextlib.ExitStack() as undo:
             undo.callback(self._fleet.close)
             undo.callback(self._remember_hosts)
+            self._backend.listen(self._fleet.on_arrival)
             ticked_at = self._now()
             while not (self._fleet.is_empty and self._is_done):
                 # Clocks are read before the poll, so that every call from before has been seen,
@@ -196,7 +198,10 @@ class Driver:
         should_grow = functools.partial(self._should_grow, group, trial, self._now(), trial.steps)
         try:
             running = self._trials.place(trial, group.slots)
-            assignment = Assignment(running, group, self._now, trial.seconds_run, should_grow)
+            on_result = functools.partial(self._trials.expect, trial)
+            assignment = Assignment(
+                running, group, self._now, trial.seconds_run, should_grow, on_result
+            )
             begun = self._workload.begin(assignment)
         except BaseException as error:
             self._plan_at = 0.0
@@ -259,8 +264,10 @@ class Driver:
         began, problem = group.task_since, None
         if attempt := group.attempt:
             result, interruption = attempt.result_once_gone(), self._stop_signals.failure
-            # However the processes ended, the driver's own signal is the likeliest cause.
-            result = Finished(Failed(interruption)) if interruption else result
+            has_result = isinstance(result, Finished) and not isinstance(result.outcome, Failed)
+            if interruption and not has_result:
+                # However the processes ended, the driver's own signal is the likeliest cause.
+                result = Finished(Failed(interruption))
             self._end(group, self._trials.open[attempt.number], result, keeps_group=False)
         elif not (group.was_ready or self._is_done or self._stop_signals.failure):
             if self._is_a_mistake(group):
@@ -293,8 +300,9 @@ class Driver:
         if isinstance(result, LeftToGrow):
             return self._leave_to_grow(group, trial)
         self._finish_task(group)
-        if not (keeps_group and self._config.cluster.reuse_workers):
-            self._dismiss(group)
+        # Workers that were signalled after their trial had ended still wait for the next one.
+        if not (keeps_group and self._config.cluster.reuse_workers) or group.is_leaving:
+            self._workload.dismiss(group)
         self._trials.finish(trial, result)
 
     def _leave_to_grow(self, group: WorkerGroup, trial: ScheduledTrial) -> None:

@@ -36,6 +36,9 @@ class Attempt(Protocol):
     ranks_exit_alone: bool
     """Whether a rank may exit while the others go on."""
 
+    def on_arrival(self, rank: int, message: object) -> None:
+        """From any thread: look for the result in a message that `on_message` gets later."""
+
     def on_message(self, rank: int, message: object) -> None: ...
 
     def tick(self, now: float) -> None:

@@ -10,13 +10,14 @@ from optuna_mn._lockstep.signals import Signals
 from optuna_mn._lockstep.watchdog.escalation import STORE_SECONDS
 from optuna_mn._lockstep.watchdog.watchdog import TICK
 from optuna_mn._outcome import Failed
-from optuna_mn._search.store import RECORD_TIME, TrialStore
+from optuna_mn._search.store import RECORD_TIME, SAVE_AFTER, TrialStore
 
 
 class StopSignals:
     """Interrupts the sampler or a callback, and stores the running trials before a kill can come.
 
-    An exception from another handler of the user's stops the search in the same way.
+    An exception from another handler of the user's stops the search in the same way. The same
+    thread saves the results that the driver is too busy to store, since a kill gives no warning.
     """
 
     def __init__(self, store: TrialStore) -> None:
@@ -58,6 +59,7 @@ class StopSignals:
         while not self._closing:
             self._signals.listen(TICK)
             self._take_deferred()
+            self._store.save_arrivals(older_than=SAVE_AFTER)
             if self.failure:
                 # Until then, a trial whose ranks have all returned can still bring its value.
                 store_at = store_at or time.monotonic() + STORE_SECONDS

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import numbers
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import optuna
@@ -22,7 +22,7 @@ from optuna_mn._cluster.driver.results import (
 from optuna_mn._cluster.driver.slots import Slots, hosts_of
 from optuna_mn._failure import Catch, Failure
 from optuna_mn._log import logger
-from optuna_mn._outcome import Failed, Pruned
+from optuna_mn._outcome import Failed, Outcome, Pruned
 from optuna_mn._search import answers
 from optuna_mn._search.budget import Budget
 from optuna_mn._search.lifecycle import Lifecycle
@@ -150,6 +150,9 @@ class Trials:
     def unplace(self, trial: ScheduledTrial) -> None:
         trial.hosts = []
         self._lifecycle.unplace(trial.running)
+
+    def expect(self, trial: ScheduledTrial, outcome: Outcome, reports: Mapping[int, float]) -> None:
+        self._search.expect(trial.running, outcome, reports)
 
     def count_report(self, number: int) -> None:
         self._policy.tell(events.Reported(number, self.open[number].hosts))

@@ -7,7 +7,7 @@ import math
 import pickle
 
 from optuna_mn._cluster.driver import states
-from optuna_mn._cluster.driver.attempt import Assignment, BaseAttempt
+from optuna_mn._cluster.driver.attempt import Assignment, BaseAttempt, is_interruption
 from optuna_mn._cluster.driver.group import SETTLE_SECONDS
 from optuna_mn._cluster.driver.results import AttemptResult, Finished, LeftToGrow, TimedOut
 from optuna_mn._cluster.driver.slots import hosts_of
@@ -18,7 +18,7 @@ from optuna_mn._lockstep.first_cause import timeout_error
 from optuna_mn._lockstep.watchdog import roll_call
 from optuna_mn._log import logger
 from optuna_mn._options import Limits
-from optuna_mn._outcome import Failed, Outcome
+from optuna_mn._outcome import Completed, Failed, Outcome, Pruned
 from optuna_mn._search.store import TrialStore
 from optuna_mn._stack import PACKAGE_FOLDER
 from optuna_mn._trial_spec import LeavesToGrow, TrialCall
@@ -51,6 +51,12 @@ class ObjectiveAttempt(BaseAttempt):
         self._give_up_at = math.inf
         self._grows = False
 
+    def on_arrival(self, rank: int, message: object) -> None:
+        is_given_up = self._timeout and self._is_being_killed
+        match message:
+            case protocol.TrialEnded(Completed() | Pruned()) if not is_given_up:
+                self._keep(message.outcome, {})
+
     def on_message(self, rank: int, message: object) -> None:
         match message:
             case protocol.Request(pickled, seconds_run):
@@ -64,7 +70,7 @@ class ObjectiveAttempt(BaseAttempt):
             case protocol.TrialEnded(outcome, stop_requested, differing_call):
                 if stop_requested:
                     self._group.notify(states.AskedToStop())
-                if not (self._group.exits.signal and _is_interruption(outcome)):
+                if not (self._group.exits.signal and is_interruption(outcome)):
                     keeps_group = not (isinstance(outcome, Failed) and self._spoils(outcome))
                     result = self._result_of(outcome, differing_call)
                     self._group.notify(states.AttemptEnded(result, keeps_group))
@@ -148,7 +154,7 @@ class ObjectiveAttempt(BaseAttempt):
         """A cause counts if it came before any process ended, and is no effect of such an end."""
         exits = self._group.exits
         is_effect = exits.statuses or exits.lost or _is_connection_error(outcome)
-        if not (self._first_cause or is_effect or _is_interruption(outcome)):
+        if not (self._first_cause or is_effect or is_interruption(outcome)):
             self._first_cause = outcome
 
     def _is_timeout(self, outcome: Outcome) -> bool:
@@ -181,10 +187,6 @@ def _dumped_stack(words: messages.Killing | None) -> str:
     frames = [line for line in dump.splitlines() if line.startswith("  File")]
     outside = [line for line in reversed(frames) if PACKAGE_FOLDER not in line]
     return "\n".join(outside) if heading else "  no answer"
-
-
-def _is_interruption(outcome: Outcome) -> bool:
-    return isinstance(outcome, Failed) and outcome.failure.interrupted
 
 
 def _is_connection_error(outcome: Outcome) -> bool:

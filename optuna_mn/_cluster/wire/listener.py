@@ -12,7 +12,9 @@ import os
 import resource
 import selectors
 import socket
+import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from optuna_mn._cluster.wire import tcp
@@ -21,6 +23,7 @@ from optuna_mn._cluster.wire.messages import Receipt
 _UNREACHABLE = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH)
 _SPARE_FILES = 1024
 _MAX_STRANGERS = 256
+_STAND_IN_AFTER = 0.05
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,15 +37,22 @@ class Peer:
     """One connection. It is a stranger until it has proved that it knows the key."""
 
     def __init__(
-        self, opened: socket.socket, address: str, selector: selectors.BaseSelector
+        self,
+        opened: socket.socket,
+        address: str,
+        selector: selectors.BaseSelector,
+        lock: threading.RLock,
     ) -> None:
         self.socket = opened
         self.address = address
         self.is_trusted = False
         self.is_open = True
+        """It stays open until the driver has been handed all of its messages."""
         self.transfer_at = -math.inf
         """When a part last went either way of a message that is too large to pass at once."""
         self._selector = selector
+        self._lock = lock
+        self._has_ended = self._is_lost = False
         self._handshake = b""
         self._nonce = os.urandom(tcp.NONCE)
         self._decoder = tcp.Decoder()
@@ -53,18 +63,20 @@ class Peer:
         selector.register(opened, selectors.EVENT_READ, self)
 
     def give_up_after(self, seconds: int) -> None:
-        tcp.give_up_after(self.socket, seconds)
+        if self.is_open:
+            tcp.give_up_after(self.socket, seconds)
 
     def silent_for(self) -> float:
-        return tcp.silent_for(self.socket)
+        return 0.0 if self._has_ended else tcp.silent_for(self.socket)
 
     def send(self, message: object) -> None:
         self.send_encoded(tcp.encode(message))
 
     def send_encoded(self, data: bytes) -> None:
-        if self.is_open:
-            self._unsent.append(memoryview(data))
-            self.flush()
+        with self._lock:
+            if not self._has_ended:
+                self._unsent.append(memoryview(data))
+                self.flush()
 
     def flush(self) -> None:
         try:
@@ -76,8 +88,9 @@ class Peer:
                     self._unsent.appendleft(rest)
         except BlockingIOError:
             pass
-        except OSError:
-            # The next read reports it.
+        except OSError as error:
+            # The kernel reports an error once, and the next read finds only the end.
+            self._is_lost |= self._shows_a_lost_host(error)
             self._unsent.clear()
         if self._awaits_room != bool(self._unsent):
             self._awaits_room = bool(self._unsent)
@@ -87,27 +100,37 @@ class Peer:
     def read(self, key: bytes) -> list[Any]:
         wanted = tcp.CHUNK if self.is_trusted else tcp.NONCE + tcp.PROOF - len(self._handshake)
         try:
-            data, host_lost = self.socket.recv(wanted), False
+            data = self.socket.recv(wanted)
         except BlockingIOError:
             return []
         except OSError as error:
-            data, host_lost = b"", error.errno in _UNREACHABLE
+            data = b""
+            self._is_lost |= self._shows_a_lost_host(error)
         if not data:
-            self.close()
-            return [Closed(host_lost)] * self.is_trusted
+            self._end() if self.is_trusted else self.close()
+            return [Closed(self._is_lost)] * self.is_trusted
         if self.is_trusted:
             return self._decode(data)
         self._shake_hands(data, key)
         return []
 
     def close(self) -> None:
-        if self.is_open:
-            self.is_open = False
+        with self._lock:
+            if self.is_open:
+                self.is_open = False
+                self._end()
+                # A forked child of the driver may hold the descriptor too.
+                with contextlib.suppress(OSError):
+                    self.socket.shutdown(socket.SHUT_RDWR)
+                self.socket.close()
+
+    def _end(self) -> None:
+        if not self._has_ended:
+            self._has_ended = True
             self._selector.unregister(self.socket)
-            # A forked child of the driver may hold the descriptor too.
-            with contextlib.suppress(OSError):
-                self.socket.shutdown(socket.SHUT_RDWR)
-            self.socket.close()
+
+    def _shows_a_lost_host(self, error: OSError) -> bool:
+        return error.errno in _UNREACHABLE
 
     def _decode(self, data: bytes) -> list[Any]:
         received = []
@@ -129,6 +152,11 @@ class Peer:
 
 
 class Listener:
+    """The driver reads in `poll`. A thread stands in for it while it is busy with anything else.
+
+    Passing every message from one thread to the other would slow down each trial call.
+    """
+
     def __init__(self, address: str, connections: int) -> None:
         """`connections` is how many the workers may have at once."""
         self.key = os.urandom(32)
@@ -141,30 +169,72 @@ class Listener:
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._socket, selectors.EVENT_READ)
         self._strangers: dict[Peer, None] = {}
+        self._lock = threading.RLock()
+        self._arrived: list[tuple[Peer, Any]] = []
+        self._on_arrival: Callable[[Peer, object], None] = lambda peer, message: None
+        self._polled_at = time.monotonic()
+        """It is infinite during `poll`."""
+        self._error: Exception | None = None
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._stand_in, name="optuna_mn-reader", daemon=True)
+
+    def start(self, on_arrival: Callable[[Peer, object], None]) -> None:
+        """`on_arrival` sees each message as it is read, on either thread, one at a time."""
+        self._on_arrival = on_arrival
+        self._thread.start()
 
     def poll(self, seconds: float) -> list[tuple[Peer, Any]]:
         """What trusted peers have sent. It waits for `seconds` at most if there is nothing."""
-        received = []
-        for key, events in self._selector.select(seconds):
+        self._polled_at = math.inf
+        with self._lock:
+            if self._error:
+                raise self._error
+            self._read(0 if self._arrived else seconds)
+            received, self._arrived = self._arrived, []
+        for peer, message in received:
+            if isinstance(message, Closed):
+                peer.close()
+        self._polled_at = time.monotonic()
+        return received
+
+    def close(self) -> None:
+        self._closing.set()
+        if self._thread.is_alive():
+            self._thread.join()
+        peers = [key.data for key in self._selector.get_map().values() if key.data]
+        for peer in peers + [peer for peer, _ in self._arrived]:
+            peer.close()
+        self._selector.close()
+        self._socket.close()
+        resource.setrlimit(resource.RLIMIT_NOFILE, self._limits)
+
+    def _stand_in(self) -> None:
+        has_read = False
+        try:
+            while not self._closing.wait(0.001 if has_read else _STAND_IN_AFTER):
+                has_read = False
+                if time.monotonic() - self._polled_at >= _STAND_IN_AFTER:
+                    with self._lock:
+                        has_read = self._read(0)
+        except Exception as error:
+            self._error = error
+
+    def _read(self, seconds: float) -> bool:
+        """Return whether any connection had news."""
+        ready = self._selector.select(seconds)
+        for key, events in ready:
             peer = key.data
             if peer is None:
                 self._accept()
             elif peer.is_open:
                 if events & selectors.EVENT_WRITE:
                     peer.flush()
-                if events & selectors.EVENT_READ:
-                    received += [(peer, message) for message in peer.read(self.key)]
+                for message in peer.read(self.key) if events & selectors.EVENT_READ else ():
+                    self._arrived.append((peer, message))
+                    self._on_arrival(peer, message)
                 if peer.is_trusted or not peer.is_open:
                     self._strangers.pop(peer, None)
-        return received
-
-    def close(self) -> None:
-        for key in list(self._selector.get_map().values()):
-            if key.data:
-                key.data.close()
-        self._selector.close()
-        self._socket.close()
-        resource.setrlimit(resource.RLIMIT_NOFILE, self._limits)
+        return bool(ready)
 
     def _accept(self) -> None:
         for _ in range(_MAX_STRANGERS):
@@ -172,7 +242,7 @@ class Listener:
                 opened, (address, _) = self._socket.accept()
             except (BlockingIOError, ConnectionError):
                 return
-            self._strangers[Peer(opened, address, self._selector)] = None
+            self._strangers[Peer(opened, address, self._selector, self._lock)] = None
             if len(self._selector.get_map()) > self._room:
                 oldest = next(iter(self._strangers))
                 del self._strangers[oldest]

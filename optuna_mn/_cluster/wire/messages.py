@@ -81,7 +81,7 @@ class Reports:
 
 @dataclasses.dataclass(frozen=True)
 class Output:
-    """What the output of a command's first rank came to. It is sent before `Gone`."""
+    """What the output of a command's first rank came to. It is sent before `Exited` and `Gone`."""
 
     last: list[Reading | None]
     """For each metric."""
@@ -110,6 +110,8 @@ class Exited:
     """The rank's process has ended by itself. A negative status is a signal."""
 
     status: int
+    is_unprompted: bool = False
+    """It is a command's rank, and no signal can have made it exit early."""
 
 
 @dataclasses.dataclass(frozen=True)

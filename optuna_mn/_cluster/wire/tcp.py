@@ -112,7 +112,7 @@ def connect(addresses: Sequence[str], port: int, key: bytes) -> Connection:
         except OSError as error:
             problems.append(f"{address}: {error}")
             continue
-        # The driver may be busy in a callback, for any length of time.
+        # The driver may be suspended, for any length of time.
         opened.settimeout(None)
         opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         nonce = os.urandom(NONCE)

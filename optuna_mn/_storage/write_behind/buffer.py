@@ -287,11 +287,9 @@ class Buffer(Mirror):
                 self._saved.save(first)
             raise
         except Exception as error:
-            unstored = self._unstored() if self.worker.has_given_up else [first]
-            note = " ".join(map(self._saved.save, unstored))
+            note = self._saved.save_all([first, *self._unstored() * self.worker.has_given_up])
             raise rescue.noting(error, note) from error.__cause__
-        if first.state == end.state:
-            self._saved.discard(trial.number)
+        self._saved.discard(trial.number, keep_result=end.state == TrialState.FAIL)
 
     @contextlib.contextmanager
     def _saving_after_an_outage(self) -> Iterator[None]:
@@ -300,7 +298,7 @@ class Buffer(Mirror):
         except DatabaseOutageError as outage:
             if not (self.worker.has_given_up and self._own):
                 raise
-            note = " ".join(map(self._saved.save, self._unstored()))
+            note = self._saved.save_all(self._unstored())
             raise rescue.noting(outage, note) from None
 
     def _unstored(self) -> list[FrozenTrial]:

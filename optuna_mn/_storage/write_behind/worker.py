@@ -53,6 +53,8 @@ class Worker:
         self._due = math.inf
         self._closing = False
         self._failing_since = 0.0
+        self._hurry: tuple[float, float] | None = None
+        """Since when callers wait for less than `OUTAGE_LIMIT`, and for how long."""
         self._outage: str | None = None
         self._trouble: str | None = None
         self._watch = connections.Watch()
@@ -85,6 +87,10 @@ class Worker:
                 self._due = due
                 self._changed.notify()
 
+    def hurry(self, seconds: float) -> None:
+        """From now on, a database that keeps any caller waiting for this long counts as away."""
+        self._hurry = self._hurry or (time.monotonic(), seconds)
+
     @contextlib.contextmanager
     def at_most(self, seconds: float) -> Iterator[None]:
         """Limit the time that this thread spends waiting for calls."""
@@ -105,14 +111,15 @@ class Worker:
         began = time.monotonic()
         deadline = getattr(self._deadlines, "at", math.inf)
         # With several trials to store by one deadline, those that come after it must not add up.
-        pause = 0.01 if self.in_trouble and began > deadline else _PAUSE
+        pause = 0.01 if self.has_given_up or (self.in_trouble and began > deadline) else _PAUSE
         try:
             while not concurrent.futures.wait([future], pause).done:
                 now = time.monotonic()
                 if if_slow is not None and now - began > _SLOW:
                     if_slow()
                     if_slow = None
-                if now - began > OUTAGE_LIMIT:
+                since, limit = self._hurry or (began, OUTAGE_LIMIT)
+                if now - max(began, since) > limit:
                     self._outage = self._outage or self._describe(now - began)
                 self.check()
                 if now > deadline:
