@@ -113,6 +113,11 @@ class Lockstep(CheckIn):
             self._alarm = Alarm(self.number, self._outcome_of(deferred))
         return self._alarm
 
+    @property
+    def has_agreed(self) -> bool:
+        """Whether all ranks have met, and know that the trial is over."""
+        return self._agreed is not None
+
     def free_peers(self) -> None:
         self._breaker.free_peers()
 

@@ -144,6 +144,50 @@ def test_an_error_decides_whatever_becomes_of_the_peer(mpi_cluster):
 
 
 @pytest.mark.extended
+def test_after_an_error_only_a_peer_that_cannot_return_is_killed_early(mpi_cluster):
+    def script(me):
+        def compute(seconds):
+            until = time.monotonic() + seconds
+            while time.monotonic() < until:
+                sum(range(1000))
+
+        def objective(trial, comm):
+            me.note(os.getpid())
+            comm.barrier()
+            if me.rank == 1:
+                raise optuna.TrialPruned if trial.number == 1 else MemoryError
+            try:
+                if trial.number == 0:
+                    compute(4)
+                    trial.report(0, 0)
+                elif trial.number == 1:
+                    block_for(4)
+                elif trial.number == 2:
+                    raise KeyError
+                else:
+                    me.block() if trial.number == 3 else hold_the_gil()
+            finally:
+                block_for(4 * (trial.number in (0, 2)))
+                (me.folder / f"left-{trial.number}").touch()
+
+        def block_for(seconds):
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])
+            ctypes.CDLL(None).sleep(seconds)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGURG])
+
+        me.study().optimize(objective, 5, catch=(MemoryError, KeyError), failure_timeout=30)
+
+    job = mpi_cluster(script, 2)
+
+    assert (job.value, job.states) == (None, ["FAIL", "PRUNED", "FAIL", "FAIL", "FAIL"])
+    assert sorted(path.name[-1] for path in mpi_cluster.folder.glob("left-*")) == ["0", "1", "2"]
+    assert [len(set(pids[:4])) for pids in job.notes] == [1, 1]
+    for number in (3, 4):
+        assert (job.failure(number)["type"], job.failure(number)["rank"]) == ("MemoryError", 1)
+        assert f"trial {number} are killed: it has failed, and rank 0 stayed" in job.output
+
+
+@pytest.mark.extended
 @pytest.mark.parametrize("culprit", [0, 1])
 def test_a_frozen_rank_times_out(mpi_cluster, culprit):
     def script(me):

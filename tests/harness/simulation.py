@@ -131,6 +131,9 @@ class Group:
         self._objective = None
         self._supervisors[rank].say(messages.Exited(status))
 
+    def say(self, rank, message):
+        self._links[rank].say(message)
+
     def lose(self, host):
         self._objective = None
         for slot, supervisor in zip(self.slots, self._supervisors, strict=True):

@@ -10,6 +10,9 @@ from harness.simulation import FOR_EVER, SimulatedCluster, crash, resuming, trai
 
 from optuna_mn._cluster.driver import states
 from optuna_mn._cluster.driver.group import WorkerGroup
+from optuna_mn._cluster.wire import protocol
+from optuna_mn._failure import Failure
+from optuna_mn._outcome import Failed, Pruned
 
 
 def test_healthy_trials_fill_the_slots_and_keep_their_groups():
@@ -62,6 +65,35 @@ def test_a_frozen_group_is_killed_once_it_has_had_its_time_to_answer():
 
     assert "made no trial call for stall_timeout=100 s" in cluster.failure(0)["message"]
     assert 2 + 100 + 30 + 6 < cluster.time < 2 + 100 + 30 + 6.5
+
+
+@pytest.mark.parametrize(
+    ("cause", "is_leaving", "runs_python_for", "killed_after"),
+    [
+        (MemoryError(), False, 0, 3),
+        (MemoryError(), False, 10, 13),
+        (MemoryError(), True, 1, 33),
+        (None, False, 0, 33),
+    ],
+)
+def test_when_a_peer_that_cannot_return_is_killed(cause, is_leaving, runs_python_for, killed_after):
+    def objective(trial):
+        outcome = Failed(Failure.of(cause, 1, catch=(Exception,))) if cause else Pruned()
+        trial.group.say(1, protocol.Trouble(trial.number, outcome))
+        for second in range(33):
+            trial.group.say(1, protocol.Unblocked(True, False))
+            if second <= runs_python_for:
+                trial.group.say(0, protocol.Unblocked(is_leaving, False))
+            yield 1
+        trial.group.say(1, protocol.GaveUp(outcome, ""))
+        yield FOR_EVER
+
+    cluster = SimulatedCluster({"a": 2}, ranks_per_trial=2)
+
+    assert cluster.optimize(objective, 1) is None
+
+    assert cluster.states == ["FAIL" if cause else "PRUNED"]
+    assert 0 <= cluster.time - 2 - killed_after < 0.3
 
 
 def test_a_slow_callback_is_not_held_against_a_trial_that_waits_for_an_answer():

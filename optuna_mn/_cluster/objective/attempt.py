@@ -16,7 +16,7 @@ from optuna_mn._comm import PeerLost
 from optuna_mn._failure import Failure
 from optuna_mn._lockstep.first_cause import timeout_error
 from optuna_mn._lockstep.watchdog import roll_call
-from optuna_mn._log import logger
+from optuna_mn._log import logger, name_ranks
 from optuna_mn._options import Limits
 from optuna_mn._outcome import Completed, Failed, Outcome, Pruned
 from optuna_mn._search.store import TrialStore
@@ -26,6 +26,8 @@ from optuna_mn.exceptions import TrialTimeoutError
 
 # Beyond `failure_timeout`, any rank that is not frozen has given up within this time.
 TIME_TO_GIVE_UP = 6.0
+# On busy cores, a rank that is running Python can be silent for nearly this long.
+LEAST_PATIENCE = 1.0
 _DUMP_HEADING = "Stack (most recent call first):"
 
 # What a rank raises when another has died.
@@ -49,6 +51,8 @@ class ObjectiveAttempt(BaseAttempt):
         self._gave_up: Outcome | None = None
         self._pulses = dict.fromkeys(range(len(self._group.ranks)), self._quiet_since)
         self._give_up_at = math.inf
+        self._unblocked_at: dict[int, float] | None = None
+        """Once a rank has raised an error: when each last showed that it can still return."""
         self._grows = False
 
     def on_arrival(self, rank: int, message: object) -> None:
@@ -76,6 +80,11 @@ class ObjectiveAttempt(BaseAttempt):
                     self._group.notify(states.AttemptEnded(result, keeps_group))
             case protocol.Trouble(number, outcome) if number == self.number:
                 self._note_cause(outcome)
+                self._watch_peers()
+            case protocol.Unblocked(is_leaving, all_are_leaving) if self._unblocked_at:
+                self._unblocked_at[rank] = math.inf if is_leaving else self._clock()
+                if all_are_leaving:
+                    self._unblocked_at.clear()
             case protocol.GaveUp(cause, report):
                 logger.debug(f"The workers are killed: {report}")
                 self._note_cause(cause)
@@ -95,6 +104,8 @@ class ObjectiveAttempt(BaseAttempt):
         super().tick(now)
         if now >= self._give_up_at:
             self._group.kill(dump_stacks=True)
+        if self._unblocked_at and not self._group.is_leaving:
+            self._kill_if_blocked(self._unblocked_at, now)
         if self._pulses and now - min(self._pulses.values()) > roll_call.LONG_WAIT:
             rank, self._pulses = min(self._pulses, key=self._pulses.__getitem__), {}
             logger.warning(
@@ -156,6 +167,25 @@ class ObjectiveAttempt(BaseAttempt):
         is_effect = exits.statuses or exits.lost or _is_connection_error(outcome)
         if not (self._first_cause or is_effect or is_interruption(outcome)):
             self._first_cause = outcome
+
+    def _watch_peers(self) -> None:
+        cause = self._first_cause
+        is_an_error = isinstance(cause, Failed) and not cause.failure.is_a(LeavesToGrow)
+        if is_an_error and self._unblocked_at is None and not self._timeout:
+            ranks = range(len(self._group.ranks))
+            for rank in ranks:
+                self._group.tell(rank, protocol.PeerFailed(self.number))
+            self._unblocked_at = dict.fromkeys(ranks, self._clock())
+
+    def _kill_if_blocked(self, unblocked_at: dict[int, float], now: float) -> None:
+        """A rank that holds the GIL is silent too, which is why the driver keeps this clock."""
+        patience = max(self._limits.failure_timeout / 10, LEAST_PATIENCE)
+        if blocked := [rank for rank, at in unblocked_at.items() if now - at >= patience]:
+            logger.info(
+                f"The workers of trial {self.number} are killed: it has failed, and "
+                f"{name_ranks(blocked)} stayed in one native call for {patience:g} s."
+            )
+            self._group.kill()
 
     def _is_timeout(self, outcome: Outcome) -> bool:
         has_timed_out = isinstance(outcome, Failed) and outcome.failure.is_a(TrialTimeoutError)

@@ -18,6 +18,7 @@ from optuna_mn._trial_spec import Answer, TrialCall
 class DriverLink:
     def __init__(self, connection: tcp.Connection) -> None:
         self.time_out: protocol.TimeOut | None = None
+        self.peer_failed: protocol.PeerFailed | None = None
         self._connection = connection
         self._inbox: collections.deque[Any] = collections.deque()
         self._received_at = time.monotonic()
@@ -51,7 +52,7 @@ class DriverLink:
             return self._inbox.popleft()
 
     def poll(self) -> None:
-        """For the watchdog: look for a `TimeOut`, unless another thread is reading."""
+        """For the watchdog: look for the driver's orders, unless another thread is reading."""
         if self._reading.acquire(blocking=False):
             try:
                 with contextlib.suppress(EOFError, OSError):
@@ -87,6 +88,8 @@ class DriverLink:
     def _sort(self, message: object) -> None:
         if isinstance(message, protocol.TimeOut):
             self.time_out = message
+        elif isinstance(message, protocol.PeerFailed):
+            self.peer_failed = message
         else:
             self._inbox.append(message)
 

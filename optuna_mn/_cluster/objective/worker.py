@@ -14,6 +14,7 @@ import importlib
 import os
 import socket
 import sys
+import threading
 import traceback
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -26,6 +27,8 @@ from optuna_mn._cluster.wire import messages, protocol, tcp
 from optuna_mn._comm import transport_for, trial_comm_for
 from optuna_mn._comm.messenger import Messenger
 from optuna_mn._failure import Failure
+from optuna_mn._lockstep.lockstep import Lockstep
+from optuna_mn._lockstep.phases import Running
 from optuna_mn._lockstep.watchdog.watchdog import TICK, Watchdog
 from optuna_mn._log import logger
 from optuna_mn._outcome import Completed, Failed, Outcome
@@ -73,7 +76,7 @@ class Worker:
         self._ranks = RankLoop(
             study, context, work, limits, trial_comm, self._watchdog, self._switch_log
         )
-        self._pulsed_at = 0.0
+        self._pulsed_at = self._shown_at = 0.0
         self._has_told_signal = False
         self._told_trouble_of: int | None = None
 
@@ -100,6 +103,8 @@ class Worker:
         link.poll()
         if trial and link.time_out and link.time_out.trial == trial.number:
             self._watchdog.time_out(trial, link.time_out.limit)
+        if trial and link.peer_failed and link.peer_failed.trial == trial.number:
+            self._show_if_unblocked(trial, now)
         if self._watchdog.signal and not self._has_told_signal:
             self._has_told_signal = link.try_send(_signalled(self._watchdog.signal))
         alarm = trial.alarm if trial else None
@@ -120,6 +125,15 @@ class Worker:
             self._link.send(protocol.GaveUp(_plain(cause), report))
             wait_to_be_killed()
         os._exit(1)
+
+    def _show_if_unblocked(self, trial: Lockstep, now: float) -> None:
+        if now - self._shown_at < TICK:
+            return
+        self._shown_at = now
+        # An exception that is on its way out may be running `finally` blocks, which may save.
+        is_leaving = not isinstance(trial.phase, Running) or _is_handling_an_exception()
+        if is_leaving or trial.waiting_at is not None or not self._watchdog.is_blocked(now):
+            self._link.try_send(protocol.Unblocked(is_leaving, trial.has_agreed))
 
     def _lead(self) -> None:
         link = self._link
@@ -183,6 +197,12 @@ def _unlink_shared_memory() -> None:
         if mapping.path.startswith("/dev/shm/mpich_"):
             with contextlib.suppress(OSError):
                 os.remove(mapping.path)
+
+
+def _is_handling_an_exception() -> bool:
+    """Whether the main thread is. Before Python 3.12 the exception comes in a tuple."""
+    handled: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
+    return handled not in (None, (None, None, None))
 
 
 def _signalled(failure: Failure) -> messages.Signalled:

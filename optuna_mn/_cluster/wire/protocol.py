@@ -96,6 +96,21 @@ class Trouble:
 
 
 @dataclasses.dataclass(frozen=True)
+class PeerFailed:
+    """From the driver to every rank, once one has raised an error: keep sending `Unblocked`."""
+
+    trial: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Unblocked:
+    """This rank is not blocked in a native call, or it is already leaving the objective."""
+
+    is_leaving: bool
+    all_are_leaving: bool
+
+
+@dataclasses.dataclass(frozen=True)
 class TrialEnded:
     outcome: Outcome
     stop_requested: bool = False

@@ -129,6 +129,11 @@ class Watchdog:
             trial.orders.timeout = (limit, _stack.describe(self._roll_call.main_stack()))
             trial.orders.order_out()
 
+    def is_blocked(self, now: float) -> bool:
+        """Whether the main thread has stayed in one native call since this was asked before."""
+        self._signal_main_thread(now)
+        return self.signals.is_blocked_in_c
+
     def on_signal(self, failure: Failure) -> None:
         self.signal = self.signal or failure
         if trial := self.trial:
