@@ -96,7 +96,7 @@ class Peer:
 class Group:
     """The supervisors and the workers of one launch. To the driver it is also their launcher."""
 
-    command_line = "a made-up launcher"
+    command_line, error = "a made-up launcher", None
 
     def __init__(self, hosts, group_id, slots):
         self.slots, self.hosts = slots, {slot.host for slot in slots}

@@ -218,7 +218,7 @@ def test_growth_is_weighed_against_the_steps_that_other_trials_went_on_for():
 
 def being_killed(**peer):
     """A group of one rank, its supervisor's connection, and its launcher."""
-    launcher, peer = mock.Mock(), mock.Mock(silent_for=lambda: 0, **peer)
+    launcher, peer = mock.Mock(error=None), mock.Mock(silent_for=lambda: 0, **peer)
     slots, limits = (Slot("a", 0),), {"patience": 300, "grace": 30}
     group = WorkerGroup(0, slots, Starting(0), launcher, on_event=mock.Mock(), **limits)
     group.attach(peer, Hello(0, 0, "a", [], 1, 0))

@@ -10,7 +10,6 @@ import optuna
 from optuna_mn._cluster.command import Command
 from optuna_mn._cluster.command.arguments import to_argv
 from optuna_mn._cluster.command.attempt import MOST_REPORTS, CommandAttempt
-from optuna_mn._cluster.driver import states
 from optuna_mn._cluster.driver.attempt import Assignment
 from optuna_mn._cluster.driver.group import WorkerGroup
 from optuna_mn._cluster.driver.results import Finished
@@ -57,7 +56,7 @@ class CommandWorkload:
 
     def prepare(self, group: WorkerGroup, envs: Envs) -> None:
         self._envs[group] = envs
-        group.notify(states.BecameReady())
+        group.start_ranks([messages.CheckLogs(str(self._logs.folder))] * len(envs))
 
     def begin(self, assignment: Assignment) -> CommandAttempt | Finished:
         group, running = assignment.group, assignment.running

@@ -8,7 +8,14 @@ import signal
 from collections.abc import Callable, Mapping
 
 from optuna_mn._cluster.driver.group import WorkerGroup
-from optuna_mn._cluster.driver.results import AttemptResult, Died, Finished, HostLost, TimedOut
+from optuna_mn._cluster.driver.results import (
+    AttemptResult,
+    Died,
+    Finished,
+    HostLost,
+    NotStarted,
+    TimedOut,
+)
 from optuna_mn._cluster.driver.slots import hosts_of
 from optuna_mn._failure import Failure
 from optuna_mn._options import NO_TRIAL_CALL, Limits
@@ -98,6 +105,8 @@ class BaseAttempt(abc.ABC):
         exits = self._group.exits
         if self._first_cause and (result := self._result_of_cause(self._first_cause)):
             return result
+        if exits.problem:
+            return NotStarted()
         if exits.lost:
             rank, message = exits.lost[0], "is lost: its host has stopped answering."
             return HostLost(self._lost(rank, message, with_log=False), self._group.slots[rank].host)

@@ -42,6 +42,7 @@ class Rank:
     hello: messages.Hello | None = None
     log: str | None = None
     last_words: messages.Killing | None = None
+    can_start: bool = False
     is_gone: bool = False
 
 
@@ -59,6 +60,8 @@ class Exits:
     """Why they could not start."""
     unable: int | None = None
     """The rank that had that problem, if it is known."""
+    is_of_the_host: bool = False
+    """The operating system has refused a file or a process."""
     settled_at: float = -math.inf
     """Until this time, the driver may yet get the signal that has ended these processes."""
 
@@ -134,8 +137,8 @@ class WorkerGroup:
 
     # What the driver and the workloads order.
 
-    def start_ranks(self, starts: list[messages.Start]) -> None:
-        """Have each supervisor start its rank's process."""
+    def start_ranks(self, starts: Iterable[messages.Start | messages.CheckLogs]) -> None:
+        """Have each supervisor start its rank's process, or check that it could."""
         for rank, start in zip(self.ranks, starts, strict=True):
             assert rank.supervisor is not None
             rank.supervisor.send(start)
@@ -188,9 +191,12 @@ class WorkerGroup:
         elif isinstance(state, Leaving) and kill_at < state.kill_at:
             self.state = dataclasses.replace(state, kill_at=kill_at, dump_stacks=dump_stacks)
 
-    def cannot_start(self, problem: str, rank: int | None = None) -> None:
+    def cannot_start(
+        self, problem: str, rank: int | None = None, *, is_of_the_host: bool = False
+    ) -> None:
         if self.exits.problem is None:
             self.exits.problem, self.exits.unable = problem, rank
+            self.exits.is_of_the_host = is_of_the_host
         self.kill()
 
     def hang_up(self) -> None:
@@ -218,6 +224,12 @@ class WorkerGroup:
                 self.notify(states.BecameReady())
             case protocol.CannotLoad(traceback):
                 self.cannot_start(f"Rank {index} could not load:\n{traceback}", index)
+            case messages.CanStart() if not is_killing:
+                rank.can_start = True
+                if all(each.can_start for each in self.ranks):
+                    self.notify(states.BecameReady())
+            case messages.CannotStart(problem):
+                self.cannot_start(f"Rank {index}: {problem}.", index, is_of_the_host=True)
             case messages.Signalled(signum, reached):
                 self._on_signal(index if reached is None else reached, signum)
             case messages.Killing():
@@ -262,6 +274,8 @@ class WorkerGroup:
         """Move the group's clock, and act on the deadlines that have passed."""
         self._now += seconds
         match self.state:
+            case Connecting() if error := self.launcher_process.error:
+                self.cannot_start(f"The launcher: {error}.", is_of_the_host=True)
             case Connecting() if self.launcher_process.any_has_exited:
                 self.cannot_start("The launcher exited.")
             case Connecting() if self._now > self._patience and not self.is_connected:

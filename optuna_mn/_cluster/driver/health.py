@@ -99,7 +99,7 @@ def was_reached(group: WorkerGroup) -> bool:
 
 
 def failed_start(group: WorkerGroup) -> WorkerLostError:
-    """Why a group that is gone never became ready."""
+    """Why a group that is gone never became ready, or could not start its command."""
     exits, outputs = group.exits, [group.launcher_process.output()]
     if exits.problem:
         cause = exits.problem
@@ -109,7 +109,9 @@ def failed_start(group: WorkerGroup) -> WorkerLostError:
         rank, status = next(iter(exits.statuses.items()), (0, None))
         cause = f"Rank {rank} {describe_exit(status)}."
         outputs += [words.tail] if (words := group.ranks[rank].last_words) else []
-    if all(rank.hello for rank in group.ranks):
+    if exits.is_of_the_host:
+        fix = "Check the folders, the free space and inodes, and the limits on processes and files."
+    elif all(rank.hello for rank in group.ranks):
         fix = "Every host needs the driver's Python and modules, at the same paths."
     else:
         fix = "Check that the launcher takes these arguments, and can reach each of these hosts."

@@ -8,6 +8,7 @@ import shlex
 import signal
 import subprocess
 import tempfile
+from typing import IO
 
 import psutil
 
@@ -19,19 +20,25 @@ _TAIL_BYTES = 3000
 class LauncherProcess:
     def __init__(self, command_lines: list[CommandLine], env: dict[str, str]) -> None:
         self.command_line = shlex.join(command_lines[0][0])
-        self._output = tempfile.TemporaryFile()  # noqa: SIM115
-        # In sessions of their own, so that Ctrl-C reaches the driver alone, which passes it on.
-        self._processes = [
-            subprocess.Popen(
-                argv,
-                env=env | extra,
-                stdin=subprocess.DEVNULL,
-                stdout=self._output,
-                stderr=self._output,
-                start_new_session=True,
-            )
-            for argv, extra in command_lines
-        ]
+        self.error: OSError | None = None
+        """What has kept it from starting."""
+        self._output: IO[bytes] | None = None
+        self._processes: list[subprocess.Popen[bytes]] = []
+        try:
+            self._output = tempfile.TemporaryFile()  # noqa: SIM115
+            for argv, extra in command_lines:
+                process = subprocess.Popen(
+                    argv,
+                    env=env | extra,
+                    stdin=subprocess.DEVNULL,
+                    stdout=self._output,
+                    stderr=self._output,
+                    # So that Ctrl-C reaches the driver alone, which passes it on.
+                    start_new_session=True,
+                )
+                self._processes.append(process)
+        except OSError as error:
+            self.error = error
 
     @property
     def any_has_exited(self) -> bool:
@@ -42,6 +49,8 @@ class LauncherProcess:
         return all(map(_has_exited, self._processes))
 
     def output(self) -> str:
+        if self._output is None:
+            return ""
         descriptor = self._output.fileno()
         start = max(0, os.fstat(descriptor).st_size - _TAIL_BYTES)
         return os.pread(descriptor, _TAIL_BYTES, start).decode(errors="replace").strip()
@@ -66,7 +75,8 @@ class LauncherProcess:
         for process in self._processes:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(1.0)
-        self._output.close()
+        if self._output:
+            self._output.close()
 
 
 def _descendants(pid: int) -> list[psutil.Process]:

@@ -17,7 +17,7 @@ from optuna_mn._cluster.driver.config import ClusterConfig
 from optuna_mn._cluster.driver.fleet import Fleet
 from optuna_mn._cluster.driver.group import WorkerGroup
 from optuna_mn._cluster.driver.health import Health, failed_start, was_reached
-from optuna_mn._cluster.driver.results import AttemptResult, Finished, LeftToGrow
+from optuna_mn._cluster.driver.results import AttemptResult, Finished, LeftToGrow, NotStarted
 from optuna_mn._cluster.driver.scheduler import (
     Ask,
     Decision,
@@ -268,6 +268,8 @@ class Driver:
             if interruption and not has_result:
                 # However the processes ended, the driver's own signal is the likeliest cause.
                 result = Finished(Failed(interruption))
+            if isinstance(result, NotStarted):
+                problem = str(failed_start(group))
             self._end(group, self._trials.open[attempt.number], result, keeps_group=False)
         elif not (group.was_ready or self._is_done or self._stop_signals.failure):
             if self._is_a_mistake(group):
@@ -303,7 +305,11 @@ class Driver:
         # Workers that were signalled after their trial had ended still wait for the next one.
         if not (keeps_group and self._config.cluster.reuse_workers) or group.is_leaving:
             self._workload.dismiss(group)
-        self._trials.finish(trial, result)
+        if isinstance(result, NotStarted):
+            self._trials.unplace(trial)
+            self._scheduler.enqueue(trial.running.spec.number, len(group.slots))
+        else:
+            self._trials.finish(trial, result)
 
     def _leave_to_grow(self, group: WorkerGroup, trial: ScheduledTrial) -> None:
         task = group.state.task

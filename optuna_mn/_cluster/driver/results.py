@@ -22,6 +22,11 @@ class LeftToGrow:
 
 
 @dataclasses.dataclass(frozen=True)
+class NotStarted:
+    """A host could not start the command. The trial is not over, and waits for other workers."""
+
+
+@dataclasses.dataclass(frozen=True)
 class Died:
     """A rank's process ended in mid-trial, perhaps because of the trial's parameters."""
 
@@ -52,7 +57,7 @@ class CommandFailed:
 Loss = Died | HostLost | TimedOut | CommandFailed
 """The failures after which the search goes on, whatever `catch` says."""
 
-AttemptResult = Finished | LeftToGrow | Loss
+AttemptResult = Finished | LeftToGrow | NotStarted | Loss
 
 
 def suspect_hosts(loss: Loss) -> list[str]:

@@ -97,7 +97,7 @@ class Connecting:
 
 @dataclasses.dataclass(frozen=True)
 class Loading:
-    """The ranks are joining each other, and importing what the objective needs."""
+    """The ranks join each other and load the objective, or a command's logs are checked."""
 
     task: Starting
     since: float

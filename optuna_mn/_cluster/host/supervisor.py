@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import functools
 import os
 import select
@@ -15,6 +16,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 
 import psutil
@@ -34,6 +36,7 @@ _TIME_TO_DUMP = 0.3
 # A launcher kills the other supervisors when the first one exits, and they may not be done yet.
 _TIME_FOR_OTHERS = 0.5
 _CANNOT_RUN = 127
+_EXHAUSTED = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 
 def main() -> None:
@@ -67,7 +70,7 @@ class Supervisor:
         self._command: CommandRank | None = None
         self._log = ""
         self._problem = ""
-        """Why the rank's process could not be started."""
+        """Why the command's program could not be run."""
         self._signum: int | None = None
         """The signal with which the rank has been told to stop."""
         self._is_killing = False
@@ -123,6 +126,8 @@ class Supervisor:
         match message:
             case messages.Receipt():
                 self._outbox.on_receipt()
+            case messages.CheckLogs(folder):
+                self._check_logs(folder)
             case messages.Start():
                 self._start(message)
             # The rank shares our process group, so it has had any signal that we have had.
@@ -146,6 +151,16 @@ class Supervisor:
                 if self._command:
                     self._command.finish()
                 self._outbox.put(messages.Gone())
+
+    def _check_logs(self, folder: str) -> None:
+        try:
+            os.makedirs(folder, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".", dir=folder) as as_for_a_trial:
+                open(os.path.join(as_for_a_trial, "log"), "wb").close()
+        except OSError as error:
+            self._outbox.put(messages.CannotStart(str(error)))
+        else:
+            self._outbox.put(messages.CanStart())
 
     def _start(self, start: messages.Start) -> None:
         env = os.environ | start.env
@@ -172,9 +187,12 @@ class Supervisor:
                     preexec_fn=functools.partial(_prctl, _PR_SET_PDEATHSIG, signal.SIGKILL),
                 )
         except OSError as error:
-            self._problem = f"On {socket.gethostname()}: {error}"
-            print(self._problem, file=sys.stderr, flush=True)
-            self._outbox.put(messages.Exited(_CANNOT_RUN))
+            is_the_programs = error.filename == start.argv[0] and error.errno not in _EXHAUSTED
+            if is_the_programs and self._command:
+                self._problem = f"On {socket.gethostname()}: {error}"
+                self._outbox.put(messages.Exited(_CANNOT_RUN))
+            else:
+                self._outbox.put(messages.CannotStart(str(error)))
         self._link.close()
         if self._command and self._command.terminal:
             os.close(self._command.terminal.theirs)

@@ -52,6 +52,25 @@ class Start:
 
 
 @dataclasses.dataclass(frozen=True)
+class CheckLogs:
+    """From the driver, before it starts a trial for a command: try to write in this folder."""
+
+    folder: str
+
+
+@dataclasses.dataclass(frozen=True)
+class CanStart:
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class CannotStart:
+    """The host, and not the program, keeps the rank's process from starting."""
+
+    problem: str
+
+
+@dataclasses.dataclass(frozen=True)
 class Watch:
     """What to look for in the output of a command's first rank."""
 

@@ -1,0 +1,114 @@
+"""A host that is out of processes or files makes a failed start, which uses up no trial."""
+
+import os
+import subprocess
+
+import pytest
+from harness.commands import drive
+from harness.jobs import states
+
+# The driver undoes the fault as soon as the search says that it waits.
+UNTIL_IT_WAITS = """
+        import errno, os, subprocess
+        from optuna_mn._log import logger
+        from optuna_mn._search.policy import blame
+
+        blame.FIRST_REST = 1
+        logger.addFilter(lambda record: "The search waits" in record.getMessage() and mend() or 1)
+"""
+
+
+@pytest.mark.parametrize("refused_rank", [0, 1])
+def test_a_launcher_that_cannot_be_started_for_a_while(tmp_path, refused_rank):
+    output, trials = drive(
+        tmp_path,
+        f"""{UNTIL_IT_WAITS}
+        popen = subprocess.Popen
+
+        def refusing(*arguments, env, **options):
+            if env["RANK"] == "{refused_rank}":
+                raise BlockingIOError(errno.EAGAIN, os.strerror(errno.EAGAIN))
+            return popen(*arguments, env=env, **options)
+
+        def spoil(study, trial):
+            subprocess.Popen = popen if trial.number else refusing
+
+        def mend():
+            subprocess.Popen = popen
+
+        command = Command(lambda trial: ["echo", "y=1"], metric="y")
+        make_study().optimize(command, 2, callbacks=[spoil])
+        """,
+    )
+
+    assert states(trials) == ["COMPLETE"] * 2
+    assert "Resource temporarily unavailable" in output.partition("The search waits")[2]
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    if os.geteuid() != 0:
+        pytest.skip("Mounting a file system needs root.")
+    (folder := tmp_path / "optuna-mn-logs").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "nr_inodes=40", "none", folder], check=True)
+    yield
+    subprocess.run(["umount", folder], check=True)
+
+
+FILLING = """
+        import contextlib, glob, itertools
+
+        def fill():
+            with contextlib.suppress(OSError):
+                for name in itertools.count():
+                    open(f"optuna-mn-logs/filler-{name}", "w").close()
+
+        def mend():
+            for path in glob.glob("optuna-mn-logs/filler-*"):
+                os.remove(path)
+"""
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("when", ["between trials", "as the trial starts"])
+def test_a_log_disk_that_has_no_inodes_left_for_a_while(tmp_path, small_disk, when):
+    output, trials = drive(
+        tmp_path,
+        f"""{UNTIL_IT_WAITS}{FILLING}
+        seen = set()
+
+        def fill_once(now):
+            if now == {when!r} and now not in seen:
+                seen.add(now)
+                fill()
+
+        def arguments(trial):
+            if trial.number:
+                fill_once("as the trial starts")
+            return ["echo", "y", trial.suggest_float("x", 0, 1)]
+
+        callbacks = [lambda study, trial: fill_once("between trials")]
+        make_study().optimize(Command(arguments, metric="y"), 2, callbacks=callbacks)
+        """,
+    )
+
+    assert [trial.value for trial in trials] == [trial.params["x"] for trial in trials[:2]]
+    assert "No space left on device" in output.partition("The search waits")[2]
+
+
+@pytest.mark.cluster
+def test_before_the_first_trial_it_raises_at_once(tmp_path, small_disk):
+    output, trials = drive(
+        tmp_path,
+        f"""{FILLING}
+        study = make_study()
+        fill()
+        try:
+            study.optimize(Command(lambda trial: ["echo", "y=1"], metric="y"), 2)
+        except optuna_mn.WorkerLostError as error:
+            print("raised:", error)
+        """,
+    )
+
+    assert trials == []
+    assert "No space left on device" in output.partition("raised:")[2]
