@@ -375,3 +375,15 @@ def test_a_chatty_command_outlasts_a_driver_that_reads_nothing(tmp_path):
         (8999, 9000),
         (1, 1),
     ]
+
+
+def test_with_no_mpi_a_supervisors_death_is_not_put_down_to_mpi_abort(tmp_path):
+    _, [trial] = drive(
+        tmp_path,
+        """
+        study = make_study(ranks=1, ranks_per_trial=1, max_retries=0)
+        study.optimize(Command(scripts("kill -KILL $PPID"), metric="y"), 1)
+        """,
+    )
+
+    assert "was killed together with its supervisor. Its log" in failure_of(trial)["message"]

@@ -13,6 +13,8 @@ from harness.hosts import ADDRESSES, OVER_TCP
 from harness.jobs import read_notes, states, stored_trials
 from harness.processes import ROOT, wait_until
 
+import optuna_mn
+
 pytestmark = pytest.mark.cluster
 
 
@@ -133,6 +135,80 @@ def test_a_lost_host_disturbs_no_trial_on_another(across, hosts, tmp_path):
         True,
     )
     assert [t.user_attrs["host"] for t in job.trials if t.value == 2] == ["node1"] * 3
+
+
+@pytest.mark.parametrize(("host", "seconds"), [("node2", 12), ("node1", 20)])
+def test_hosts_whose_link_or_whose_drivers_was_cut_come_back(
+    across, hosts, tmp_path, host, seconds
+):
+    def script(me, cluster):
+        def objective(trial, comm):
+            me.note((trial.number, socket.gethostname()))
+            time.sleep(600 * (trial.number < 2))
+            trial.report(0, 0)
+            while len(read_notes(me.folder, 0)) < 4:
+                time.sleep(0.1)
+            return 0
+
+        others = {"node2": 1, "node3": 1} if host == "node1" else {"node2": 2}
+        remote = me.cluster(ranks=None, hosts=others, launcher_args=cluster.launcher_args)
+        me.study(comm=remote, ranks_per_trial=1).optimize(objective, total_trials=2)
+
+    running = across("hosts", "mpi", script)
+    wait_until(lambda: not running.alive or len(read_notes(tmp_path, 0)) == 2)
+    hosts.cut(host)
+    time.sleep(seconds)
+    hosts.mend(host)
+    job = running.finish()
+
+    assert (job.value, job.states) == (None, ["FAIL"] * 2 + ["COMPLETE"] * 2)
+    assert sorted(name for _, name in job.notes[0][:2]) == sorted(n for _, n in job.notes[0][2:])
+    for number in (0, 1):
+        assert "its host has stopped answering" in job.failure(number)["message"]
+    assert "MPI_Abort" not in job.output
+
+
+def test_rerun_and_optimize_avoid_a_host_that_was_lost(across, hosts, tmp_path):
+    def script(me, cluster):
+        def objective(trial, comm):
+            me.note(socket.gethostname())
+            time.sleep(600 * (trial.number == 0))
+            return 0
+
+        pair = {"node2": 1, "node3": 1}
+        remote = me.cluster(ranks=None, hosts=pair, launcher_args=cluster.launcher_args)
+        study = me.study(comm=remote, ranks_per_trial=1)
+        study.optimize(objective, total_trials=1)
+        study.rerun(objective)
+        study.optimize(objective, 2)
+
+    running = across("hosts", "mpi", script)
+    wait_until(lambda: not running.alive or read_notes(tmp_path, 0))
+    hosts.cut()
+    job = running.finish()
+
+    assert (job.value, job.notes[0]) == (None, ["node2"] + ["node3"] * 4)
+
+
+def test_a_search_waits_while_slurms_controller_is_down(across, slurm, tmp_path):
+    def script(me, cluster):
+        def arguments(trial):
+            wait = "touch running; until [ -e down ]; do sleep 0.1; done"
+            return ["sh", "-c", f"{wait}; echo y=1"]
+
+        study = me.study(comm=cluster, ranks_per_trial=6)
+        study.optimize(optuna_mn.Command(arguments, metric="y"), 2)
+
+    running = across("srun", "torch", script)
+    wait_until(lambda: not running.alive or (tmp_path / "running").exists())
+    slurm.stop_controller()
+    (tmp_path / "down").touch()
+    wait_until(lambda: not running.alive or "The search waits" in (tmp_path / "output").read_text())
+    slurm.start_controller()
+    job = running.finish()
+
+    assert (job.value, job.states) == (None, ["COMPLETE"] * 2)
+    assert "Unable to contact slurm controller" in job.output.partition("The search waits")[2]
 
 
 @pytest.mark.parametrize(

@@ -79,5 +79,8 @@ exec {self._enter} "$host" sh -c "$*"
         [link] = json.loads(ip("-n", self._prefix + "node1", "-j", "-s", "link", "show", "link0"))
         return link["stats64"]["rx"]["packets"]
 
-    def cut(self):
-        ip("-n", self._prefix + "node2", "link", "set", "link0", "down")
+    def cut(self, host="node2"):
+        ip("-n", self._prefix + host, "link", "set", "link0", "down")
+
+    def mend(self, host="node2"):
+        ip("-n", self._prefix + host, "link", "set", "link0", "up")

@@ -49,15 +49,22 @@ class Slurm(contextlib.ExitStack):
         files = [f"--{kind}-file={home}/munge.{kind}" for kind in ("key", "pid", "seed")]
         self._serve("munged", "--foreground", "--force", f"--socket={home}/munge.socket", *files)
         wait_until((home / "munge.socket").exists)
-        self._serve("slurmctld", "-D")
+        self.start_controller()
         # Its own shared memory, since MPICH names segments after job ids, which start at 1 again.
         for host in ADDRESSES:
             (home / f"spool-{host}").mkdir()
             self._serve("sh", "-c", "mount -t tmpfs none /dev/shm && exec slurmd -D", host=host)
         wait_until(lambda: self("sinfo", "-h", "-o", "%t") == "idle", what="Slurm's nodes")
 
+    def start_controller(self):
+        self._controller = self._serve("slurmctld", "-D")
+
+    def stop_controller(self):
+        self._controller.process.terminate()
+        self._controller.process.wait(60)
+
     def _serve(self, *argv, host="node1"):
-        self.enter_context(Launched(self._hosts.on(host, *argv), self._home, self.env))
+        return self.enter_context(Launched(self._hosts.on(host, *argv), self._home, self.env))
 
     def __call__(self, *argv, cwd=None):
         env = os.environ | ENV | self.env

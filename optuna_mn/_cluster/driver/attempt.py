@@ -30,6 +30,7 @@ class Assignment:
 
     running: RunningTrial
     group: WorkerGroup
+    may_use_mpi: bool
     clock: Callable[[], float]
     seconds_run: float
     """Seconds that the trial ran before it grew. They count towards `trial_timeout`."""
@@ -50,6 +51,7 @@ class BaseAttempt(abc.ABC):
         self.number = assignment.running.spec.number
         self._running = assignment.running
         self._group = assignment.group
+        self._may_use_mpi = assignment.may_use_mpi
         self._clock = assignment.clock
         self._limits = limits
         self._seconds_run = assignment.seconds_run
@@ -118,7 +120,8 @@ class BaseAttempt(abc.ABC):
         return self._result_of_exits()
 
     def _death(self, rank: int, status: int | None) -> Died:
-        failure = self._lost(rank, f"{describe_exit(status)}.", with_log=True)
+        how = describe_exit(status, may_use_mpi=self._may_use_mpi)
+        failure = self._lost(rank, f"{how}.", with_log=True)
         return Died(failure, self._group.slots[rank].host)
 
     def _on_first_rank(self, error: Exception) -> Failure:
@@ -141,9 +144,10 @@ def is_interruption(outcome: Outcome) -> bool:
     return isinstance(outcome, Failed) and outcome.failure.interrupted
 
 
-def describe_exit(status: int | None) -> str:
+def describe_exit(status: int | None, *, may_use_mpi: bool = False) -> str:
     if status is None:
-        return "was killed together with its supervisor, as by MPI_Abort or the launcher"
+        likely = ", as by MPI_Abort or the launcher" if may_use_mpi else ""
+        return f"was killed together with its supervisor{likely}"
     if status >= 0:
         return f"exited with code {status}"
     name = signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"

@@ -199,8 +199,9 @@ class Driver:
         try:
             running = self._trials.place(trial, group.slots)
             on_result = functools.partial(self._trials.expect, trial)
+            may_use_mpi = self._config.cluster.framework != "torch"
             assignment = Assignment(
-                running, group, self._now, trial.seconds_run, should_grow, on_result
+                running, group, may_use_mpi, self._now, trial.seconds_run, should_grow, on_result
             )
             begun = self._workload.begin(assignment)
         except BaseException as error:

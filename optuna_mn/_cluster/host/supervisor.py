@@ -96,6 +96,7 @@ class Supervisor:
         except (EOFError, OSError):
             if not self._is_killing:
                 self._kill_all()
+                self._driver.abort()
                 time.sleep(_TIME_FOR_OTHERS)
         finally:
             self._kill_all()

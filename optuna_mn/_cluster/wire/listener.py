@@ -21,6 +21,8 @@ from optuna_mn._cluster.wire import tcp
 from optuna_mn._cluster.wire.messages import Receipt
 
 _UNREACHABLE = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH)
+# A host that is there answers a probe every two seconds.
+_SILENCE_OF_A_CUT = 5.0
 _SPARE_FILES = 1024
 _MAX_STRANGERS = 256
 _STAND_IN_AFTER = 0.05
@@ -130,7 +132,8 @@ class Peer:
             self._selector.unregister(self.socket)
 
     def _shows_a_lost_host(self, error: OSError) -> bool:
-        return error.errno in _UNREACHABLE
+        """After a short cut, a supervisor that has given up answers the next probe with a reset."""
+        return error.errno in _UNREACHABLE or self.silent_for() >= _SILENCE_OF_A_CUT
 
     def _decode(self, data: bytes) -> list[Any]:
         received = []

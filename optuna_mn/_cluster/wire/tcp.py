@@ -12,6 +12,7 @@ import os
 import pickle
 import select
 import socket
+import struct
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -96,6 +97,11 @@ class Connection:
         if poller.poll(0):
             self._read()
         return [self._inbox.popleft() for _ in range(len(self._inbox))]
+
+    def abort(self) -> None:
+        """Close without a farewell, which would arrive once the link is back and hide the cut."""
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self.socket.close()
 
     def _read(self) -> None:
         if not (data := self.socket.recv(CHUNK)):
