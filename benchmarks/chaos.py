@@ -1,7 +1,7 @@
-"""500 trials on a `Cluster`, under seeded kills, stops and signals to its workers and its driver.
+"""500 trials on a `Cluster`, under seeded faults of its workers, its driver and its PostgreSQL.
 
-It fails unless the total is exact, nothing is left running, and the driver does not grow. The
-variable SEED chooses the faults.
+It fails unless the total is exact, nothing is left running, only frozen trials have timed out, and
+the driver does not grow. The variable SEED chooses the faults.
 """
 
 import collections
@@ -19,14 +19,15 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-from harness import processes
+from harness import postgres, processes
 from harness.jobs import states, stored_trials
 
 TOTAL = 500
 # The first driver is spared for this long, so that growth in it would show.
 SPARED_FOR = 350
 TO_WORKERS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGTERM, signal.SIGINT, signal.SIGSTOP)
-TO_DRIVER = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGSTOP)
+TO_DRIVER = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
+STALL_TIMEOUT = 2
 
 
 def drive():
@@ -51,14 +52,18 @@ def drive():
     group.TIME_TO_LOAD = 10
     optuna_mn.create_study(
         study_name="chaos",
-        storage="sqlite:///chaos.db",
+        storage=os.environ["STORAGE"],
         load_if_exists=True,
         sampler=optuna.samplers.RandomSampler(),
         comm=optuna_mn.Cluster("mpi", ranks=6),
         ranks_per_trial=2,
         heartbeat_interval=1,
     ).optimize(
-        objective, total_trials=TOTAL, callbacks=[measure], stall_timeout=2, failure_timeout=0.2
+        objective,
+        total_trials=TOTAL,
+        callbacks=[measure],
+        stall_timeout=STALL_TIMEOUT,
+        failure_timeout=0.2,
     )
 
 
@@ -67,14 +72,32 @@ def usage(folder):
     return [tuple(map(int, line.split())) for line in lines]
 
 
-def strike(rng, driver, may_hit_driver, counts):
-    if may_hit_driver and rng.random() < 0.4:
-        signum = min(TO_DRIVER, key=lambda each: counts["driver", each.name])
-        counts["driver", signum.name] += 1
-        driver.send_signal(signum)
-        if signum == signal.SIGSTOP:
-            time.sleep(3)
-            driver.resume()
+def end_driver(driver, counts):
+    signum = min(TO_DRIVER, key=lambda each: counts["driver", each.name])
+    counts["driver", signum.name] += 1
+    driver.send_signal(signum)
+
+
+def strike(rng, driver, server, may_end_driver, counts):
+    dice = rng.random()
+    if dice < 0.15:
+        counts["driver", "SIGSTOP"] += 1
+        driver.suspend()
+        time.sleep(2 * STALL_TIMEOUT)
+        driver.resume()
+    elif dice < 0.3:
+        counts["database", "stopped"] += 1
+        server.stop()
+        try:
+            time.sleep(2 * STALL_TIMEOUT)
+            if may_end_driver:
+                counts["database", "stopped as the driver ends"] += 1
+                end_driver(driver, counts)
+                time.sleep(5)
+        finally:
+            server.start()
+    elif may_end_driver and dice < 0.5:
+        end_driver(driver, counts)
     elif children := driver.children(recursive=True):
         victim, signum = rng.choice(children), rng.choice(TO_WORKERS)
         role = next(
@@ -87,10 +110,13 @@ def strike(rng, driver, may_hit_driver, counts):
             victim.send_signal(signum)
 
 
-def main(folder, seed):
+def main(folder, server, seed):
+    url = server.new_database()
     rng, counts, code = random.Random(seed), collections.Counter(), None
     while code != 0:
-        with processes.Launched([sys.executable, __file__, "drive"], folder) as launched:
+        with processes.Launched(
+            [sys.executable, __file__, "drive"], folder, {"STORAGE": url}
+        ) as launched:
             trials_before = len(usage(folder))
             processes.wait_until(
                 lambda n=trials_before: (
@@ -100,14 +126,17 @@ def main(folder, seed):
             while launched.process.poll() is None:
                 with contextlib.suppress(psutil.Error):
                     driver = psutil.Process(launched.process.pid)
-                    strike(rng, driver, len(usage(folder)) > SPARED_FOR, counts)
+                    strike(rng, driver, server, len(usage(folder)) > SPARED_FOR, counts)
                 time.sleep(rng.uniform(0.5, 3))
             # This fails if a process outlives the driver by five seconds.
             code = launched.wait(1)
             assert code in (0, 143, -2, -9, -15), launched.output
         counts["driver", "started"] += 1
 
-    ends = collections.Counter(states(stored_trials(f"sqlite:///{folder}/chaos.db")))
+    trials = stored_trials(url)
+    ends = collections.Counter(states(trials))
+    failures = (trial.user_attrs.get("optuna_mn:failure") for trial in trials)
+    causes = collections.Counter(failure["type"] for failure in failures if failure)
     rows = usage(folder)
     first = [row[1:] for row in rows if row[0] == rows[0][0]]
     early, late = (list(zip(*part, strict=True)) for part in (first[50:150], first[-100:]))
@@ -116,9 +145,13 @@ def main(folder, seed):
     print(*(f"{who} {what}: {n}" for (who, what), n in sorted(counts.items())), sep="\n")
     print(
         dict(ends),
+        dict(causes),
         f"Over {len(first)} trials: {memory:+.1f} MB, {threads:+} threads, {files:+} files",
     )
     assert (ends["COMPLETE"], ends["RUNNING"]) == (TOTAL, 0)
+    assert causes["TrialTimeoutError"] <= counts["worker", "SIGSTOP"]
+    assert counts["driver", "SIGSTOP"] and counts["database", "stopped"], "Choose another SEED."
+    assert not list(folder.glob("unstored-*"))
     # Each set of workers that is still exiting holds one file.
     assert memory < 5 and threads <= 0 and files <= 3
 
@@ -126,5 +159,8 @@ def main(folder, seed):
 if sys.argv[1:] == ["drive"]:
     drive()
 else:
-    with tempfile.TemporaryDirectory() as temporary:
-        main(Path(temporary), int(os.environ.get("SEED", 0)))
+    with (
+        tempfile.TemporaryDirectory() as temporary,
+        contextlib.closing(postgres.Postgres()) as ours,
+    ):
+        main(Path(temporary), ours, int(os.environ.get("SEED", 0)))
