@@ -1,6 +1,8 @@
 """The failure policy as a pure function, on a made-up clock."""
 
+import collections
 import heapq
+import itertools
 import random
 
 import pytest
@@ -118,12 +120,17 @@ def test_a_host_that_is_blamed_already_explains_a_failure_of_several():
     assert list(failing(failing(State(), "b", 0, 0), "ab", 20, 21).hosts.rests) == ["b"]
 
 
-def search(seed, slots, share_of_successes, trials):
-    """Run made-up trials on hosts of up to 8 slots. Return whether the search was stopped.
+Search = collections.namedtuple("Search", "was_stopped blames")
+"""For each blame of a host, `blames` tells whether a running trial had reported there."""
+
+
+def search(seed, slots, share_of_successes, trials, share_of_crashes=0.5):
+    """Run made-up trials on hosts of unequal sizes.
 
     The first trial of a search that can succeed has done so before the others start.
     """
     rng, state, due = random.Random(seed), State(), []
+    blames = []
     free = [f"n{slot // rng.choice([1, 8])}" for slot in range(slots)]
     if share_of_successes:
         state = step(step(state, events.Started(-1), 0), events.Succeeded(-1, free[:1]), 0)
@@ -141,13 +148,14 @@ def search(seed, slots, share_of_successes, trials):
             else:
                 seconds = failure_seconds * rng.expovariate(1)
                 crash = events.Crashed(started, rng.random() < 0.8, DEATH, [host], now)
-                end = rng.choice([crash, events.Raised(started, True, [host])])
+                is_a_crash = rng.random() < share_of_crashes
+                end = crash if is_a_crash else events.Raised(started, True, [host])
             heapq.heappush(due, (now + seconds, started, host, end))
             if seconds > 50 and rng.random() < 0.7:
                 report = events.Reported(started, [host])
                 heapq.heappush(due, (now + rng.uniform(0, seconds), started, host, report))
         if not due and (state.tally.doubt or started == trials):
-            return bool(state.tally.doubt)
+            return Search(bool(state.tally.doubt), blames)
         if not due:
             now = min(rest.until for rest in state.hosts.rests.values() if rest.until > now)
             continue
@@ -161,7 +169,7 @@ def search(seed, slots, share_of_successes, trials):
         if state.hosts.rests is not before:
             began = {h: rest.began for h, rest in before.items()}
             blamed = {h for h, rest in state.hosts.rests.items() if began.get(h) != rest.began}
-            assert blamed.isdisjoint(reporting.values()), "A host with a reporting trial is blamed."
+            blames += [host in reporting.values() for host in blamed]
 
 
 SLOTS = [1, 2, 3, 8, 19, 20, 21, 64, 256, 1024]
@@ -171,11 +179,22 @@ SLOTS = [1, 2, 3, 8, 19, 20, 21, 64, 256, 1024]
 def test_a_search_in_which_half_the_trials_succeed_is_not_stopped(slots):
     seeds = range(3 if slots > 64 else 10)
 
-    assert [seed for seed in seeds if search(seed, slots, 0.5, 200 + 2 * slots)] == []
+    assert [seed for seed in seeds if search(seed, slots, 0.5, 200 + 2 * slots).was_stopped] == []
 
 
 @pytest.mark.parametrize("slots", SLOTS)
 def test_a_search_in_which_none_can_succeed_is_stopped(slots):
     seeds = range(3 if slots > 64 else 10)
 
-    assert [seed for seed in seeds if not search(seed, slots, 0, 50 + 5 * slots)] == []
+    assert [seed for seed in seeds if not search(seed, slots, 0, 50 + 5 * slots).was_stopped] == []
+
+
+def test_a_host_with_a_reporting_trial_is_never_blamed():
+    blames = [
+        blame
+        for slots, seed in itertools.product(SLOTS, range(3))
+        for blame in search(seed, slots, 0.3, 200 + 2 * slots, share_of_crashes=1).blames
+    ]
+
+    assert len(blames) > 100
+    assert not any(blames)
