@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from optuna_mn._cluster.driver import states
-from optuna_mn._cluster.driver.attempt import describe_exit
 from optuna_mn._cluster.driver.config import does_not_fit
+from optuna_mn._cluster.driver.failed_starts import unable_hosts
 from optuna_mn._cluster.driver.group import WorkerGroup
 from optuna_mn._cluster.driver.slots import SlotPool, hosts_of
 from optuna_mn._log import logger
 from optuna_mn._search.policy import FailurePolicy, blame, events
-from optuna_mn.exceptions import WorkerLostError
 
 _MOST_CAUSES = 3
 
@@ -46,7 +45,7 @@ class Health:
         for host in hosts_of(group.slots[rank] for rank in group.exits.lost):
             self._policy.tell(events.HostFailed([host], "It has stopped answering.", began))
         if problem and not group.exits.lost:
-            self._policy.tell(events.HostFailed(_unable_hosts(group), problem, began))
+            self._policy.tell(events.HostFailed(unable_hosts(group), problem, began))
         if isinstance(group.state, states.Gone) and group.state.has_survivors:
             hosts, cause = hosts_of(group.slots), "Processes there have outlasted SIGKILL."
             self._stuck |= dict.fromkeys(hosts, cause)
@@ -91,43 +90,3 @@ class Health:
         shown = [f"\n{', '.join(names)}: {cause}" for cause, names in hosts.items()]
         others = [name for names in list(hosts.values())[_MOST_CAUSES:] for name in names]
         return "".join(shown[:_MOST_CAUSES]) + f"\n{', '.join(others)}: See the log." * bool(others)
-
-
-def was_reached(group: WorkerGroup) -> bool:
-    """Whether the launcher has started a supervisor on each slot, and none has been lost."""
-    return all(rank.hello for rank in group.ranks) and not group.exits.lost
-
-
-def failed_start(group: WorkerGroup) -> WorkerLostError:
-    """Why a group that is gone never became ready, or could not start its command."""
-    exits, outputs = group.exits, [group.launcher_process.output()]
-    if exits.problem:
-        cause = exits.problem
-    elif exits.lost:
-        cause = f"{group.slots[exits.lost[0]].host} stopped answering."
-    else:
-        rank, status = next(iter(exits.statuses.items()), (0, None))
-        cause = f"Rank {rank} {describe_exit(status)}."
-        outputs += [words.tail] if (words := group.ranks[rank].last_words) else []
-    if exits.is_of_the_host:
-        fix = "Check the folders, the free space and inodes, and the limits on processes and files."
-    elif all(rank.hello for rank in group.ranks):
-        fix = "Every host needs the driver's Python and modules, at the same paths."
-    else:
-        fix = "Check that the launcher takes these arguments, and can reach each of these hosts."
-    output = "\n".join(filter(None, outputs)) or "(nothing)"
-    return WorkerLostError(
-        f"Workers could not start on {', '.join(hosts_of(group.slots))}. {cause.rstrip()}\n"
-        f"{fix}\nThe command was: {group.launcher_process.command_line}\nIts output ends:\n{output}"
-    )
-
-
-def _unable_hosts(group: WorkerGroup) -> list[str]:
-    """The hosts to which a failed start can be narrowed down."""
-    exits = group.exits
-    ranks = [index for index, rank in enumerate(group.ranks) if not rank.hello]
-    if exits.unable is not None:
-        ranks = [exits.unable]
-    elif not (ranks or exits.problem):
-        ranks = [exits.culprit_among(exits.statuses)]
-    return hosts_of(group.slots[rank] for rank in ranks) or hosts_of(group.slots)

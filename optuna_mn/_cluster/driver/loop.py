@@ -14,9 +14,10 @@ from optuna_mn._cluster.driver import growth, states
 from optuna_mn._cluster.driver.attempt import Assignment
 from optuna_mn._cluster.driver.backend import Backend
 from optuna_mn._cluster.driver.config import ClusterConfig
+from optuna_mn._cluster.driver.failed_starts import failed_start, was_reached
 from optuna_mn._cluster.driver.fleet import Fleet
 from optuna_mn._cluster.driver.group import WorkerGroup
-from optuna_mn._cluster.driver.health import Health, failed_start, was_reached
+from optuna_mn._cluster.driver.health import Health
 from optuna_mn._cluster.driver.results import AttemptResult, Finished, LeftToGrow, NotStarted
 from optuna_mn._cluster.driver.scheduler import (
     Ask,
