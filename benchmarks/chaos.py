@@ -79,13 +79,13 @@ def end_driver(driver, counts):
 
 
 def strike(rng, driver, server, may_end_driver, counts):
-    dice = rng.random()
-    if dice < 0.15:
+    counts["faults", "tried"] += 1
+    if (turn := counts["faults", "tried"] % 7) == 2:
         counts["driver", "SIGSTOP"] += 1
         driver.suspend()
         time.sleep(2 * STALL_TIMEOUT)
         driver.resume()
-    elif dice < 0.3:
+    elif turn == 5:
         counts["database", "stopped"] += 1
         server.stop()
         try:
@@ -96,7 +96,7 @@ def strike(rng, driver, server, may_end_driver, counts):
                 time.sleep(5)
         finally:
             server.start()
-    elif may_end_driver and dice < 0.5:
+    elif may_end_driver and rng.random() < 0.3:
         end_driver(driver, counts)
     elif children := driver.children(recursive=True):
         victim, signum = rng.choice(children), rng.choice(TO_WORKERS)
@@ -150,7 +150,7 @@ def main(folder, server, seed):
     )
     assert (ends["COMPLETE"], ends["RUNNING"]) == (TOTAL, 0)
     assert causes["TrialTimeoutError"] <= counts["worker", "SIGSTOP"]
-    assert counts["driver", "SIGSTOP"] and counts["database", "stopped"], "Choose another SEED."
+    assert counts["driver", "SIGSTOP"] and counts["database", "stopped"]
     assert not list(folder.glob("unstored-*"))
     # Each set of workers that is still exiting holds one file.
     assert memory < 5 and threads <= 0 and files <= 3
