@@ -56,7 +56,7 @@ def _own_token(study: optuna.Study, root: Path, home: str) -> str:
     attrs = storage.get_study_system_attrs(study_id)
     store = functools.partial(storage.set_study_system_attr, study_id)
     homes = {token: attrs.get(f"{_HOME_ATTR}:{token}") for token in _tokens(attrs)}
-    token = uuid.uuid4().hex
+    token: str | None = None
     if (current := attrs.get(_STUDY_ATTR)) is not None and homes[current] is None:
         # Release 0.1.0 kept its token only under the key that is overwritten below.
         store(f"{_STUDY_ATTR}:{current}", current)
@@ -64,6 +64,7 @@ def _own_token(study: optuna.Study, root: Path, home: str) -> str:
             token = str(current)
     elif own := [each for each in homes if homes[each] == home]:
         return own[0]
+    token = token or uuid.uuid4().hex
     store(f"{_HOME_ATTR}:{token}", home)
     # Jobs that start together overwrite each other's token, so each also has its own key.
     store(f"{_STUDY_ATTR}:{token}", token)

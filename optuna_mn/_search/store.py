@@ -76,7 +76,7 @@ class TrialStore:
         if keep and checkpoint_dir:
             refresh = functools.partial(self.try_refresh, patience=5.0)
             self._keeper = Keeper(study, checkpoint_dir, keep, self._saved, retry, refresh)
-        self._home = opening.home_of(study)
+        self._home = opening.home_of(study) if checkpoint_dir else ""
         self._lasts = opening.kind_of(study) not in opening.IN_MEMORY
         self.is_exhausted = False
         """Whether the sampler has found every point of its search space finished or running."""

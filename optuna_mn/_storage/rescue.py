@@ -54,7 +54,7 @@ class Rescue:
         unnamed = list(filter(self._saved.__contains__, notes))[_MOST_NAMED:]
         for number in unnamed:
             del notes[number]
-        return " ".join([*notes.values(), *[f"So are {len(unnamed)} more."] * bool(unnamed)])
+        return " ".join(notes.values()) + (f" So are {len(unnamed)} more." if unnamed else "")
 
     def discard(self, number: int, *, keep_result: bool = False) -> None:
         """The trial has reached the database after all. With `keep_result`, it did so as failed."""

@@ -35,10 +35,6 @@ class Health:
     def _rests(self) -> Mapping[str, blame.Rest]:
         return self._policy.state.hosts.rests
 
-    def is_blamed(self, group: WorkerGroup) -> bool:
-        """Whether the group has a host that has failed before."""
-        return any(host in self._rests for host, _ in group.slots)
-
     def on_gone(self, group: WorkerGroup, began: float | None, problem: str | None) -> None:
         """`problem` says why the group could not start the work that it was given at `began`."""
         began = self._clock() if began is None else began
@@ -88,5 +84,6 @@ class Health:
         for host, cause in (self._stuck | {h: r.cause for h, r in self._rests.items()}).items():
             hosts.setdefault(cause, []).append(host)
         shown = [f"\n{', '.join(names)}: {cause}" for cause, names in hosts.items()]
-        others = [name for names in list(hosts.values())[_MOST_CAUSES:] for name in names]
-        return "".join(shown[:_MOST_CAUSES]) + f"\n{', '.join(others)}: See the log." * bool(others)
+        if others := [name for names in list(hosts.values())[_MOST_CAUSES:] for name in names]:
+            shown[_MOST_CAUSES:] = [f"\n{', '.join(others)}: See the log."]
+        return "".join(shown)

@@ -11,7 +11,7 @@ from optuna.trial import TrialState
 
 from optuna_mn._cluster.cluster import memory_of
 from optuna_mn._cluster.driver import growth, states
-from optuna_mn._cluster.driver.attempt import Assignment
+from optuna_mn._cluster.driver.attempt import Assignment, is_interruption
 from optuna_mn._cluster.driver.backend import Backend
 from optuna_mn._cluster.driver.config import ClusterConfig
 from optuna_mn._cluster.driver.failed_starts import failed_start, was_reached
@@ -196,7 +196,7 @@ class Driver:
     def _begin(self, group: WorkerGroup, trial: ScheduledTrial) -> None:
         self._has_begun = self._memory.has_run_a_trial = True
         self._health.on_trial()
-        should_grow = functools.partial(self._should_grow, group, trial, self._now(), trial.steps)
+        should_grow = functools.partial(self._should_grow, group, trial, trial.steps)
         try:
             running = self._trials.place(trial, group.slots)
             on_result = functools.partial(self._trials.expect, trial)
@@ -213,9 +213,7 @@ class Driver:
         else:
             group.run(states.Running(begun, trial.placed_at))
 
-    def _should_grow(
-        self, group: WorkerGroup, trial: ScheduledTrial, began: float, steps_before: int
-    ) -> bool:
+    def _should_grow(self, group: WorkerGroup, trial: ScheduledTrial, steps_before: int) -> bool:
         """The trial has just saved a checkpoint, and is not to be pruned."""
         trial.steps += 1
         most, size = trial.grows_to(self._config.grow_to or 0), len(group.slots)
@@ -224,7 +222,7 @@ class Driver:
             return False
         study, number = trial.running.trial.study, trial.running.spec.number
         finished = study.get_trials(deepcopy=False, states=(TrialState.COMPLETE, TrialState.PRUNED))
-        step_seconds = (self._now() - began) / (trial.steps - steps_before)
+        step_seconds = (self._now() - trial.placed_at) / (trial.steps - steps_before)
         seconds_left = growth.steps_left(trial.steps, finished) * step_seconds
         if not growth.pays_off(seconds_left, size, larger, self._start_seconds):
             return False
@@ -292,8 +290,9 @@ class Driver:
         if not self._memory.has_run_a_trial:
             return True
         # The launcher has worked before, but the objective is new.
-        has_others = self._scheduler.pool.could_fit(len(group.slots), healthy=True)
-        return was_reached(group) and not (self._health.is_blamed(group) and has_others)
+        pool = self._scheduler.pool
+        has_others = pool.could_fit(len(group.slots), healthy=True)
+        return was_reached(group) and (pool.are_healthy(group.slots) or not has_others)
 
     def _end(
         self, group: WorkerGroup, trial: ScheduledTrial, result: AttemptResult, *, keeps_group: bool
@@ -325,9 +324,6 @@ class Driver:
 
 def _gives_way_to_a_signal(result: AttemptResult) -> bool:
     """Whether a trial that ends like this, after the driver was signalled, was ended by that."""
-    match result:
-        case LeftToGrow():
-            return True
-        case Finished(Failed(failure)):
-            return failure.interrupted
-    return False
+    if isinstance(result, Finished):
+        return is_interruption(result.outcome)
+    return isinstance(result, LeftToGrow)

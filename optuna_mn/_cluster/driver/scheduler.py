@@ -83,7 +83,7 @@ class _Plan:
             elif group.is_leaving and group.attempt is None:
                 soon_free += group.slots
             if isinstance(state.task, Starting) and state.task.request is None:
-                starting_for_new += _are_healthy(pool, group.slots)
+                starting_for_new += pool.are_healthy(group.slots)
         plan = cls(pool, sorted(idle, key=idle.__getitem__), soon_free, starting_for_new)
         plan._set_aside_closed()
         return plan
@@ -190,7 +190,7 @@ class Scheduler:
         task = group.state.task
         if isinstance(group.state, Gone) and group.state.has_survivors:
             self.pool.retire(group.slots)
-        elif isinstance(task, Growing) and _are_healthy(self.pool, task.slots):
+        elif isinstance(task, Growing) and self.pool.are_healthy(task.slots):
             self.pool.give_back(_without(group.slots, task.slots))
             return Launch(next(self._ids), task.slots, task.request)
         self.settle(group)
@@ -274,10 +274,6 @@ class Scheduler:
                 plan.launch(Launch(next(self._ids), slots))
         elif len(self._waiting) < MAX_WAITING and (plan.idle or self.pool.free_count):
             plan.decisions.append(Ask())
-
-
-def _are_healthy(pool: SlotPool, slots: Slots) -> bool:
-    return not pool.is_restricted or all(pool.is_healthy(host) for host, _ in slots)
 
 
 def _could_grow(group: WorkerGroup) -> bool:

@@ -72,6 +72,9 @@ class SlotPool:
     def is_healthy(self, host: str) -> bool:
         return host not in self._blamed
 
+    def are_healthy(self, slots: Slots) -> bool:
+        return not self._blamed or self._blamed.isdisjoint(host for host, _ in slots)
+
     def would_fit(self, size: int, held: Sequence[Slot], *, healthy: bool = False) -> bool:
         """Whether a trial of this size would fit once `held` had been given back."""
         if size > self._free_count + len(held):

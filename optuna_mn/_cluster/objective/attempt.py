@@ -56,9 +56,8 @@ class ObjectiveAttempt(BaseAttempt):
         self._grows = False
 
     def on_arrival(self, rank: int, message: object) -> None:
-        is_given_up = self._timeout and self._is_being_killed
         match message:
-            case protocol.TrialEnded(Completed() | Pruned()) if not is_given_up:
+            case protocol.TrialEnded(Completed() | Pruned()) if not self._is_given_up:
                 self._keep(message.outcome, {})
 
     def on_message(self, rank: int, message: object) -> None:
@@ -68,8 +67,7 @@ class ObjectiveAttempt(BaseAttempt):
                 self._seconds_run += seconds_run
                 self._group.tell(0, self._reply(pickled))
                 self._resumed_at = self._quiet_since = self._clock()
-            # Dumping their stacks can wake frozen ranks, after the trial has been given up.
-            case protocol.TrialEnded() if self._timeout and self._is_being_killed:
+            case protocol.TrialEnded() if self._is_given_up:
                 pass
             case protocol.TrialEnded(outcome, stop_requested, differing_call):
                 if stop_requested:
@@ -119,8 +117,9 @@ class ObjectiveAttempt(BaseAttempt):
         super().interrupt(failure, signum)
 
     @property
-    def _is_being_killed(self) -> bool:
-        return isinstance(self._group.state, states.Killing)
+    def _is_given_up(self) -> bool:
+        """Its end no longer counts, though dumping their stacks can wake frozen ranks."""
+        return self._timeout is not None and isinstance(self._group.state, states.Killing)
 
     def _result_of_cause(self, cause: Outcome) -> AttemptResult | None:
         # The stacks that the ranks dumped as they were killed say more about a timeout.

@@ -108,12 +108,15 @@ class Peer:
         except OSError as error:
             data = b""
             self._is_lost |= self._shows_a_lost_host(error)
-        if not data:
-            self._end() if self.is_trusted else self.close()
-            return [Closed(self._is_lost)] * self.is_trusted
-        if self.is_trusted:
+        if self.is_trusted and data:
             return self._decode(data)
-        self._shake_hands(data, key)
+        if self.is_trusted:
+            self._end()
+            return [Closed(self._is_lost)]
+        if data:
+            self._shake_hands(data, key)
+        else:
+            self.close()
         return []
 
     def close(self) -> None:
@@ -138,7 +141,10 @@ class Peer:
     def _decode(self, data: bytes) -> list[Any]:
         received = []
         for message in self._decoder.feed(data):
-            self.send(message) if isinstance(message, Receipt) else received.append(message)
+            if isinstance(message, Receipt):
+                self.send(message)
+            else:
+                received.append(message)
         if self._decoder.is_in_mid_message:
             self.transfer_at = time.monotonic()
         return received

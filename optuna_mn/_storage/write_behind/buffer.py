@@ -287,7 +287,8 @@ class Buffer(Mirror):
                 self._saved.save(first)
             raise
         except Exception as error:
-            note = self._saved.save_all([first, *self._unstored() * self.worker.has_given_up])
+            others = self._unstored() if self.worker.has_given_up else []
+            note = self._saved.save_all([first, *others])
             raise rescue.noting(error, note) from error.__cause__
         self._saved.discard(trial.number, keep_result=end.state == TrialState.FAIL)
 
