@@ -5,10 +5,12 @@ from __future__ import annotations
 import dataclasses
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from optuna_mn._options import check_number
 from optuna_mn._search.policy.blame import Hosts
+
+Setup = Callable[[], object]
 
 FRAMEWORKS = ("mpi", "chainermn", "torch")
 _HOST_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
@@ -30,6 +32,8 @@ class Cluster:
         launcher_args: More arguments for ``srun`` or ``mpiexec``.
         log_dir: The folder for each trial's and rank's output.
         reuse_workers: Keep the workers between healthy trials.
+        setup: A function that each rank calls once, before it loads the objective. Workers do not
+            run the script, so this is the place for resolvers, registries and patches.
     """
 
     framework: str
@@ -39,6 +43,7 @@ class Cluster:
     launcher_args: tuple[str, ...]
     log_dir: str
     reuse_workers: bool
+    setup: Setup | None = None
 
     def __init__(
         self,
@@ -50,6 +55,7 @@ class Cluster:
         launcher_args: Sequence[str] = (),
         log_dir: str | os.PathLike[str] = "optuna-mn-logs",
         reuse_workers: bool = True,
+        setup: Setup | None = None,
     ) -> None:
         if str(framework).lower() not in FRAMEWORKS:
             raise ValueError(
@@ -60,6 +66,16 @@ class Cluster:
         if isinstance(launcher_args, str):
             raise TypeError(
                 f"`launcher_args` must be a list of arguments, such as {launcher_args.split()}."
+            )
+        if not isinstance(log_dir, str | os.PathLike):
+            raise TypeError(
+                f"`log_dir` must be a folder's path, not {log_dir!r}. The workers' output always "
+                "goes to files, so leave it out to have them in 'optuna-mn-logs'."
+            )
+        if not (setup is None or callable(setup)):
+            raise TypeError(
+                f"`setup` must be a function without arguments, not {setup!r}. Pass the function "
+                "itself, as in `setup=register`, and give it arguments with `functools.partial`."
             )
         self.framework = framework.lower()
         if backend is not None and (self.framework == "mpi" or not isinstance(backend, str)):
@@ -73,6 +89,7 @@ class Cluster:
         self.launcher_args = tuple(map(str, launcher_args))
         self.log_dir = os.fspath(log_dir)
         self.reuse_workers = reuse_workers
+        self.setup = setup
 
 
 @dataclasses.dataclass

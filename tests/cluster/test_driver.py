@@ -310,6 +310,8 @@ def sending(data):
         ({"launcher_args": "-a b"}, {}, "must be a list of arguments"),
         ({"framework": "torch", "backend": "NCCL"}, {}, "NCCL needs a GPU for each rank"),
         ({"ranks": 2}, {"ranks_per_trial": 3}, "`ranks_per_trial` can be 1, 2"),
+        ({"log_dir": None}, {}, "`log_dir` must be a folder's path, not None"),
+        ({"setup": "register"}, {}, "`setup` must be a function without arguments"),
         ({"log_dir": "/dev/null/logs"}, {}, "`log_dir` must be a folder that you may write"),
     ],
 )

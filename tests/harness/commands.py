@@ -53,3 +53,16 @@ def drive(folder, body):
 
 def read_json(path):
     return json.loads(path.read_text())
+
+
+def run_script(folder, text, *arguments, launcher="alone", ranks=1):
+    """Run `text` as a user's script, which must succeed, and return its output."""
+    write(folder, "tune.py", text)
+    code, output = processes.run(processes.command(launcher, ranks, "tune.py", *arguments), folder)
+    assert code == 0, output
+    return output
+
+
+def rank_log(folder, trial=0, rank=0):
+    [path] = folder.glob(f"optuna-mn-logs/*/trial-{trial}/rank-{rank}.log")
+    return path.read_text()

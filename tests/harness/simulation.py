@@ -226,7 +226,7 @@ class SimulatedCluster:
         self.objective, self.catch = objective, catch
         config, store, limits = self._config, self._store, Limits(n_trials, **limits)
         identity, logs = Identity.of(self.study), Logs(config.log_dir)
-        load = protocol.Load("torch", None, identity, None, limits, logs, b"")
+        load = protocol.Load("torch", None, identity, None, limits, logs, None)
         policy = FailurePolicy(memory_of(config.cluster).hosts, self.now)
         trials = Trials(
             Search(store, limits.total_trials, callbacks, None),

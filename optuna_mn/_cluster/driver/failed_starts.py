@@ -24,8 +24,8 @@ def failed_start(group: WorkerGroup) -> WorkerLostError:
         rank, status = next(iter(exits.statuses.items()), (0, None))
         cause = f"Rank {rank} {describe_exit(status)}."
         outputs += [words.tail] if (words := group.ranks[rank].last_words) else []
-    if exits.is_of_the_host:
-        fix = "Check the folders, the free space and inodes, and the limits on processes and files."
+    if exits.fix:
+        fix = exits.fix
     elif all(rank.hello for rank in group.ranks):
         fix = "Every host needs the driver's Python and modules, at the same paths."
     else:

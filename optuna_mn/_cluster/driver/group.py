@@ -32,6 +32,8 @@ TIME_TO_DIE = 60.0
 # The seconds after the order to kill at which each stage ends: if a supervisor has not answered,
 # and if its connection has closed, so that it never will.
 _STAGE_ENDS = {KillStage.SUPERVISORS_ASKED: (2.0, 0.2), KillStage.LAUNCHER_TERMINATED: (4.0, 0.4)}
+_FIX_HOST = "Check the folders, the free space and inodes, and the limits on processes and files."
+_FIX_SETUP = "Correct the `Cluster`'s `setup`, which every rank calls with no arguments."
 
 
 @dataclasses.dataclass
@@ -60,8 +62,8 @@ class Exits:
     """Why they could not start."""
     unable: int | None = None
     """The rank that had that problem, if it is known."""
-    is_of_the_host: bool = False
-    """The operating system has refused a file or a process."""
+    fix: str | None = None
+    """What the user can do about that problem, if it is known."""
     settled_at: float = -math.inf
     """Until this time, the driver may yet get the signal that has ended these processes."""
 
@@ -191,12 +193,9 @@ class WorkerGroup:
         elif isinstance(state, Leaving) and kill_at < state.kill_at:
             self.state = dataclasses.replace(state, kill_at=kill_at, dump_stacks=dump_stacks)
 
-    def cannot_start(
-        self, problem: str, rank: int | None = None, *, is_of_the_host: bool = False
-    ) -> None:
+    def cannot_start(self, problem: str, rank: int | None = None, fix: str | None = None) -> None:
         if self.exits.problem is None:
-            self.exits.problem, self.exits.unable = problem, rank
-            self.exits.is_of_the_host = is_of_the_host
+            self.exits.problem, self.exits.unable, self.exits.fix = problem, rank, fix
         self.kill()
 
     def hang_up(self) -> None:
@@ -222,6 +221,10 @@ class WorkerGroup:
         match message:
             case protocol.Ready() if not is_killing:
                 self.notify(states.BecameReady())
+            case protocol.CannotLoad(traceback, is_of_setup=True):
+                self.cannot_start(
+                    f"On rank {index}, `setup` raised:\n{traceback}", index, _FIX_SETUP
+                )
             case protocol.CannotLoad(traceback):
                 self.cannot_start(f"Rank {index} could not load:\n{traceback}", index)
             case messages.CanStart() if not is_killing:
@@ -229,7 +232,7 @@ class WorkerGroup:
                 if all(each.can_start for each in self.ranks):
                     self.notify(states.BecameReady())
             case messages.CannotStart(problem):
-                self.cannot_start(f"Rank {index}: {problem}.", index, is_of_the_host=True)
+                self.cannot_start(f"Rank {index}: {problem}.", index, _FIX_HOST)
             case messages.Signalled(signum, reached):
                 self._on_signal(index if reached is None else reached, signum)
             case messages.Killing():
@@ -275,7 +278,7 @@ class WorkerGroup:
         self._now += seconds
         match self.state:
             case Connecting() if error := self.launcher_process.error:
-                self.cannot_start(f"The launcher: {error}.", is_of_the_host=True)
+                self.cannot_start(f"The launcher: {error}.", fix=_FIX_HOST)
             case Connecting() if self.launcher_process.any_has_exited:
                 self.cannot_start("The launcher exited.")
             case Connecting() if self._now > self._patience and not self.is_connected:

@@ -18,6 +18,7 @@ from optuna_mn._cluster.driver.trials import Trials
 from optuna_mn._cluster.driver.workload import Workload
 from optuna_mn._cluster.host.logs import Logs
 from optuna_mn._cluster.objective import shipping
+from optuna_mn._cluster.objective.script import Script
 from optuna_mn._cluster.objective.workload import ObjectiveWorkload
 from optuna_mn._cluster.wire import protocol
 from optuna_mn._options import Limits, Work
@@ -57,13 +58,19 @@ class ClusterRun:
                     "A `Command` cannot grow, since it does not say when its checkpoint is saved. "
                     "Leave `grow_to` out."
                 )
+            if cluster.setup is not None:
+                raise ValueError(
+                    "A `Command` starts a program of its own, in which `setup` cannot be called. "
+                    "Leave `setup` out, and do that work in the program."
+                )
             self._workload = CommandWorkload(
                 work.objective, study, cluster.framework, logs, limits, work.catch
             )
             return
-        packed = shipping.pack(work, [study, store.study, *context.copy_of])
+        packed = shipping.pack(work, [study, store.study, *context.copy_of], cluster.setup)
+        script = Script.of_this_process(packed)
         load = protocol.Load(
-            cluster.framework, cluster.backend, identity, make_study, limits, logs, packed
+            cluster.framework, cluster.backend, identity, make_study, limits, logs, script
         )
         self._workload = ObjectiveWorkload(load, store, limits)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 import io
 import linecache
@@ -11,11 +12,12 @@ import os
 import pickle
 import sys
 import types
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO, Any
 
 import cloudpickle
 
+from optuna_mn._cluster.cluster import Setup
 from optuna_mn._options import Work
 
 MAX_BYTES = 1 << 30
@@ -50,6 +52,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             source = linecache.cache.get(value.co_filename)
             in_memory = None if os.path.exists(value.co_filename) else source
             return _code, (marshal.dumps(value), in_memory)
+        if _is_a_special_module(value):
+            return importlib.import_module, (value.__name__,)
         if isinstance(value, functools.cached_property):
             return _cached_property, (value.func, value.attrname)
         if isinstance(value, (type, types.FunctionType, _CACHED)):
@@ -64,52 +68,76 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def pack(work: Work, studies: Sequence[object]) -> bytes:
+def pack(work: Work, studies: Sequence[object], setup: Setup | None = None) -> bytes:
     """The workers' study takes the place of any of `studies`."""
     try:
-        return _dumps(Work(work.objective, work.catch, []), studies)
+        return _dumps([setup, Work(work.objective, work.catch, [])], studies)
     except _TooLarge:
-        problem, fix = "pickles to over 1 GB", "Load the data inside the objective"
+        problem, fix = "pickles to over 1 GB", "Load the data inside"
     except Exception as error:
-        problem, fix = f"cannot be pickled ({error})", "Make it inside the objective"
-    path = _culprit(work.objective, studies, set())
+        problem, fix = f"cannot be pickled ({error})", "Make it inside"
+    is_setup = not _can_be_sent(setup, studies)
+    what = "the `setup` function" if is_setup else "the objective"
+    path = _culprit(setup if is_setup else work.objective, studies, set())
     raise TypeError(
-        f"The objective is sent to the workers with all that it uses, but "
-        f"{', used by '.join(reversed(path)) or 'it'} {problem}. {fix}, or in a function with "
-        "`functools.cache`, which each worker then runs once."
+        f"{what.capitalize()} is sent to the workers with all that it uses, but "
+        f"{', used by '.join(reversed(path)) or 'it'} {problem}. {fix} {what}, or in a function "
+        "with `functools.cache`, which each worker then runs once."
     )
 
 
-def unpack(data: bytes, study: object) -> Work:
-    """In a worker. The script's classes become ``__main__``'s, so that plain pickle finds them."""
+def unpack(
+    file: IO[bytes], study: object, script: types.ModuleType, run_setup: Callable[[Setup], None]
+) -> Work:
+    """Load what `pack` made, and call `run_setup` before the objective is loaded.
+
+    The script's classes and functions are set on `script`, which is the process's ``__main__``, so
+    that plain pickle finds them.
+    """
     _studies[:] = [study]
-    script = sys.modules["__main__"] = types.ModuleType("__main__")
-    unpickler = pickle.Unpickler(io.BytesIO(data))
-    work: Work = unpickler.load()
-    for value in unpickler.load():
-        if "." not in value.__qualname__:
-            setattr(script, value.__qualname__, value)
+    unpickler = pickle.Unpickler(file)
+
+    def load() -> tuple[Any, list[Any]]:
+        value, definitions = unpickler.load(), unpickler.load()
+        vars(script).update({d.__qualname__: d for d in definitions if "." not in d.__qualname__})
+        return value, definitions
+
+    setup, definitions = load()
+    if setup is not None:
+        run_setup(setup)
+    # Loading the objective sets its globals to the driver's values, but those of `setup` count.
+    scopes = [each.__globals__ for each in definitions if isinstance(each, types.FunctionType)]
+    after_setup = [dict(scope) for scope in scopes]
+    work: Work = load()[0]
+    for scope, values in zip(scopes, after_setup, strict=True):
+        scope.update(values)
     return work
 
 
-def _dumps(value: object, studies: Sequence[object]) -> bytes:
+def _dumps(values: Sequence[object], studies: Sequence[object]) -> bytes:
+    """Each value is followed by the script's definitions so far. Later pickles share objects."""
     sink = _Sink()
     pickler = _Pickler(sink, studies)
-    pickler.dump(value)
-    # The second pickle refers to the objects of the first.
-    pickler.dump(pickler.of_script[:])
+    for value in values:
+        pickler.dump(value)
+        pickler.dump(pickler.of_script[:])
     return sink.getvalue()
+
+
+def _can_be_sent(value: object, studies: Sequence[object]) -> bool:
+    try:
+        _dumps([value], studies)
+    except Exception:
+        return False
+    return True
 
 
 def _culprit(value: object, studies: Sequence[object], seen: set[int]) -> list[str]:
     """The chain of names from `value` to what cannot be sent."""
     seen.add(id(value))
     for name, part in _parts(value):
-        if id(part) not in seen:
-            try:
-                _dumps(part, studies)
-            except Exception:
-                return [f"`{name}`", *_culprit(part, studies, seen)]
+        if id(part) not in seen and not _can_be_sent(part, studies):
+            return [f"`{name}`", *_culprit(part, studies, seen)]
     return []
 
 
@@ -140,6 +168,13 @@ def _lookup(module: str, qualified_name: str) -> object:
     for name in qualified_name.split("."):
         found = getattr(found, name, None)
     return found
+
+
+def _is_a_special_module(value: object) -> bool:
+    """Cloudpickle does not see that an object such as ``torch.backends.cudnn`` is a module."""
+    kind = type(value)
+    is_special = issubclass(kind, types.ModuleType) and kind is not types.ModuleType
+    return is_special and sys.modules.get(getattr(value, "__name__", "")) is value
 
 
 def _the_study() -> object:

@@ -21,8 +21,8 @@ from typing import Any, NoReturn
 
 import psutil
 
-from optuna_mn._cluster.objective import shipping
 from optuna_mn._cluster.objective.link import DriverLink, as_number, wait_to_be_killed
+from optuna_mn._cluster.objective.script import SetupFailed
 from optuna_mn._cluster.wire import messages, protocol, tcp
 from optuna_mn._comm import transport_for, trial_comm_for
 from optuna_mn._comm.messenger import Messenger
@@ -48,8 +48,10 @@ def main() -> None:
     link = DriverLink(tcp.Connection(opened))
     try:
         worker = Worker(link, link.receive())
-    except Exception:
-        link.send(protocol.CannotLoad(traceback.format_exc(limit=-6)))
+    except (Exception, SystemExit) as error:
+        is_of_setup = isinstance(error, SetupFailed)
+        lines = traceback.format_exception(error.__cause__ if is_of_setup else error, limit=-6)
+        link.send(protocol.CannotLoad("".join(lines), is_of_setup))
         wait_to_be_killed()
     worker.run()
 
@@ -63,7 +65,7 @@ class Worker:
         snapshot = Snapshot(load.identity, link if job.rank == 0 else None)
         context = StudyContext(comm, job, job, None, snapshot)
         study = load.make_study(load.identity.name, context, self.stop)
-        work = shipping.unpack(load.work, study)
+        work = load.script.load(study)
         # The driver keeps a trial's clocks, since it knows how long it kept the trial waiting.
         limits = dataclasses.replace(load.limits, trial_timeout=None, stall_timeout=None)
         trial_comm = trial_comm_for(comm, job, job)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from optuna_mn._cluster.host.logs import Logs
+from optuna_mn._cluster.objective.script import Script
 from optuna_mn._failure import Failure
 from optuna_mn._options import Limits
 from optuna_mn._outcome import Outcome
@@ -27,7 +28,7 @@ class Load:
     make_study: MakeStudy
     limits: Limits
     logs: Logs
-    work: bytes
+    script: Script
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Ready:
 @dataclasses.dataclass(frozen=True)
 class CannotLoad:
     traceback: str
+    is_of_setup: bool
 
 
 # The driver then sends the first rank an `Announcement` for each trial, and last a `Dismissal`.
