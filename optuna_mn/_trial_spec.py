@@ -8,6 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from optuna_mn._failure import Failure
+from optuna_mn._outcome import Failed, Outcome
+
 Facts = dict[str, dict[str, Any]]
 """Some of a trial's `params`, `distributions`, `user_attrs`, `system_attrs` and `constraints`."""
 
@@ -41,3 +44,10 @@ Answerer = Callable[[TrialCall], Answer]
 
 class LeavesToGrow(BaseException):
     """`should_prune` raises this on every rank of a trial that is to resume on more ranks."""
+
+
+def failure_in(outcome: Outcome | None) -> Failure | None:
+    """The trial's failure, if it had one. Leaving to grow is none."""
+    if isinstance(outcome, Failed) and not outcome.failure.is_a(LeavesToGrow):
+        return outcome.failure
+    return None

@@ -138,4 +138,6 @@ class Coordinator:
             if ended:
                 with self._snapshot.reading_live() if self._snapshot else contextlib.nullcontext():
                     self.lifecycle.call_back(ended)
+        # Only now, since Optuna's own callback for Weights & Biases logs to the trial's run.
+        ranks.finish_runs()
         return ended.frozen.state if ended else None

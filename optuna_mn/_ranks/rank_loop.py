@@ -16,11 +16,12 @@ from optuna_mn._comm.check_in import BetweenTrials
 from optuna_mn._lockstep.lockstep import Lockstep, TrialResult
 from optuna_mn._lockstep.watchdog.watchdog import Watchdog
 from optuna_mn._options import Limits, Work
-from optuna_mn._outcome import Failed
+from optuna_mn._outcome import Failed, Outcome
+from optuna_mn._ranks import libraries
 from optuna_mn._ranks.context import StudyContext
 from optuna_mn._ranks.snapshot import Changes
 from optuna_mn._trial import TrialContext
-from optuna_mn._trial_spec import Answerer, TrialSpec
+from optuna_mn._trial_spec import Answerer, TrialSpec, failure_in
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +49,8 @@ class RankLoop:
         """The trial that started last."""
         self.own_error: BaseException | None = None
         """What this rank raised in the last trial, if `optimize` may have to raise it again."""
+        self.open_runs: list[object] = []
+        """The Weights & Biases runs that the last trial has started and left open."""
         self._study = study
         self._context = context
         self._work = work
@@ -56,18 +59,19 @@ class RankLoop:
         self._watchdog = watchdog
         self._on_start = on_start
         self._placement = placement_of(context.job, context.group)
-        self._has_garbage = False
+        self._has_garbage = self._has_failed = False
 
     def running(self) -> contextlib.AbstractContextManager[None]:
         """Every rank is inside this from before the first trial until after the last."""
         group = self._context.group
         return group.checking_in_with(BetweenTrials(group) if group.size > 1 else group.check_in)
 
-    def follow(self) -> None:
+    def follow(self, on_end: Callable[[Outcome], object] = lambda outcome: None) -> None:
         """For the other ranks: run trials until the first rank calls `dismiss`."""
         while message := self._context.group.broadcast():
-            self._run(pickle.loads(message), None, None)
+            on_end(self._run(pickle.loads(message), None, None).outcome)
             self.clean_up()
+            self.finish_runs()
 
     def lead(
         self, announcement: Announcement, answerer: Answerer, delegate: BaseTrial | None = None
@@ -86,6 +90,10 @@ class RankLoop:
         if self._has_garbage:
             gc.collect()
 
+    def finish_runs(self) -> None:
+        runs, self.open_runs = self.open_runs, []
+        libraries.finish_wandb_runs(runs, have_failed=self._has_failed)
+
     def _run(
         self, announcement: Announcement, answerer: Answerer | None, delegate: BaseTrial | None
     ) -> TrialResult:
@@ -102,10 +110,14 @@ class RankLoop:
         )
         trial = context.trial_class(shared, comm)  # type: ignore[arg-type]
         self._on_start(spec)
+        libraries.renew_recompile_limit()
+        earlier_runs = libraries.open_wandb_runs()
         self._watchdog.begin_trial(lockstep)
         with self._trial_comm.in_trial(self._placement), context.group.checking_in_with(lockstep):
             result = lockstep.play(functools.partial(work.objective, trial, comm), work.definition)
         self.own_error = result.error
+        self.open_runs = [run for run in libraries.open_wandb_runs() if run not in earlier_runs]
+        self._has_failed = failure_in(result.outcome) is not None
         # After running out of memory, the next trial needs back what reference cycles still hold.
         failed = isinstance(result.outcome, Failed)
         self._has_garbage = self._limits.gc_after_trial or failed or shared.leaves_cycles

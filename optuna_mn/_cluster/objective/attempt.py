@@ -21,7 +21,7 @@ from optuna_mn._options import Limits
 from optuna_mn._outcome import Completed, Failed, Outcome, Pruned
 from optuna_mn._search.store import TrialStore
 from optuna_mn._stack import PACKAGE_FOLDER
-from optuna_mn._trial_spec import LeavesToGrow, TrialCall
+from optuna_mn._trial_spec import LeavesToGrow, TrialCall, failure_in
 from optuna_mn.exceptions import TrialTimeoutError
 
 # Beyond `failure_timeout`, any rank that is not frozen has given up within this time.
@@ -168,9 +168,7 @@ class ObjectiveAttempt(BaseAttempt):
             self._first_cause = outcome
 
     def _watch_peers(self) -> None:
-        cause = self._first_cause
-        is_an_error = isinstance(cause, Failed) and not cause.failure.is_a(LeavesToGrow)
-        if is_an_error and self._unblocked_at is None and not self._timeout:
+        if failure_in(self._first_cause) and self._unblocked_at is None and not self._timeout:
             ranks = range(len(self._group.ranks))
             for rank in ranks:
                 self._group.tell(rank, protocol.PeerFailed(self.number))

@@ -147,8 +147,12 @@ class Worker:
                 self._watchdog.on_signal(result.outcome.failure)
             if self._watchdog.signal:
                 link.send(_signalled(self._watchdog.signal))
-            _flush()
             outcome = _plain(result.outcome)
+            # The driver gives dismissed workers little time, so an upload belongs to the trial.
+            if self._ranks.open_runs and not isinstance(outcome, Failed):
+                link.send(protocol.Trouble(message.spec.number, outcome))
+            self._ranks.finish_runs()
+            _flush()
             link.send(protocol.TrialEnded(outcome, result.stop_requested, result.differing_call))
             self._ranks.clean_up()
         self._ranks.dismiss()
