@@ -69,11 +69,11 @@ class ObjectiveAttempt(BaseAttempt):
                 self._resumed_at = self._quiet_since = self._clock()
             case protocol.TrialEnded() if self._is_given_up:
                 pass
-            case protocol.TrialEnded(outcome, stop_requested, differing_call):
+            case protocol.TrialEnded(outcome, stop_requested, differing_call, has_leftovers):
                 if stop_requested:
                     self._group.notify(states.AskedToStop())
                 if not (self._group.exits.signal and is_interruption(outcome)):
-                    keeps_group = not (isinstance(outcome, Failed) and self._spoils(outcome))
+                    keeps_group = not (has_leftovers or self._spoils(outcome))
                     result = self._result_of(outcome, differing_call)
                     self._group.notify(states.AttemptEnded(result, keeps_group))
             case protocol.Trouble(number, outcome) if number == self.number:
@@ -188,9 +188,9 @@ class ObjectiveAttempt(BaseAttempt):
         has_timed_out = isinstance(outcome, Failed) and outcome.failure.is_a(TrialTimeoutError)
         return has_timed_out and self._timeout is not None
 
-    def _spoils(self, failed: Failed) -> bool:
+    def _spoils(self, outcome: Outcome) -> bool:
         """After any failure, a GPU's memory or its NCCL state may be beyond repair."""
-        return self._has_gpus or failed.failure.is_of_a_gpu
+        return isinstance(outcome, Failed) and (self._has_gpus or outcome.failure.is_of_a_gpu)
 
     def _result_of(self, outcome: Outcome, differing_call: str | None = None) -> AttemptResult:
         if not isinstance(outcome, Failed):

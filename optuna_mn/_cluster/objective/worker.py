@@ -21,6 +21,7 @@ from typing import Any, NoReturn
 
 import psutil
 
+from optuna_mn._cluster.objective import debugging, leftovers
 from optuna_mn._cluster.objective.link import DriverLink, as_number, wait_to_be_killed
 from optuna_mn._cluster.objective.script import SetupFailed
 from optuna_mn._cluster.wire import messages, protocol, tcp
@@ -35,7 +36,7 @@ from optuna_mn._outcome import Completed, Failed, Outcome
 from optuna_mn._ranks.context import StudyContext
 from optuna_mn._ranks.rank_loop import Announcement, RankLoop
 from optuna_mn._ranks.snapshot import Snapshot
-from optuna_mn._trial_spec import TrialSpec
+from optuna_mn._trial_spec import TrialSpec, failure_in
 
 _PULSE_INTERVAL = 10.0
 
@@ -76,8 +77,10 @@ class Worker:
         self._messenger = Messenger(job, TICK)
         self._watchdog = Watchdog(job, job, trial_comm, self._messenger, limits, work.catch, self)
         self._ranks = RankLoop(
-            study, context, work, limits, trial_comm, self._watchdog, self._switch_log
+            study, context, work, limits, trial_comm, self._watchdog, self._begin_trial
         )
+        self._failure_log = debugging.FailureLog(job.rank)
+        self._trial_began = 0.0
         self._pulsed_at = self._shown_at = 0.0
         self._has_told_signal = False
         self._told_trouble_of: int | None = None
@@ -88,7 +91,7 @@ class Worker:
         try:
             self._job.barrier()
             with self._ranks.running():
-                self._lead() if self._job.rank == 0 else self._ranks.follow()
+                self._lead() if self._job.rank == 0 else self._ranks.follow(self._end_trial)
             self._trial_comm.close()
             self._messenger.close()
         except BaseException as error:
@@ -111,8 +114,11 @@ class Worker:
             self._has_told_signal = link.try_send(_signalled(self._watchdog.signal))
         alarm = trial.alarm if trial else None
         is_news = alarm and not alarm.secondary and alarm.trial != self._told_trouble_of
-        if alarm and is_news and link.try_send(protocol.Trouble(alarm.trial, alarm.outcome)):
-            self._told_trouble_of = alarm.trial
+        if alarm and is_news:
+            # The driver may answer by killing this rank.
+            self._failure_log.write(alarm.outcome)
+            if link.try_send(protocol.Trouble(alarm.trial, alarm.outcome)):
+                self._told_trouble_of = alarm.trial
         if now - self._pulsed_at >= _PULSE_INTERVAL and link.try_send(protocol.Pulse()):
             self._pulsed_at = now
 
@@ -122,6 +128,7 @@ class Worker:
     def end(self, cause: Outcome, report: str, *, stand_in: bool) -> NoReturn:
         logger.critical(f"Ending these workers: {report}")
         cause = self._watchdog.known_outcome or cause
+        self._failure_log.write(cause)
         # Only the first rank's value counts.
         if self._job.rank == 0 or not isinstance(cause, Completed):
             self._link.send(protocol.GaveUp(_plain(cause), report))
@@ -149,13 +156,33 @@ class Worker:
                 link.send(_signalled(self._watchdog.signal))
             outcome = _plain(result.outcome)
             # The driver gives dismissed workers little time, so an upload belongs to the trial.
-            if self._ranks.open_runs and not isinstance(outcome, Failed):
+            # This keeps its outcome in case it is killed meanwhile.
+            if self._ranks.open_runs:
                 link.send(protocol.Trouble(message.spec.number, outcome))
-            self._ranks.finish_runs()
+            has_leftovers = self._end_trial(outcome)
             _flush()
-            link.send(protocol.TrialEnded(outcome, result.stop_requested, result.differing_call))
+            link.send(
+                protocol.TrialEnded(
+                    outcome, result.stop_requested, result.differing_call, has_leftovers
+                )
+            )
             self._ranks.clean_up()
         self._ranks.dismiss()
+
+    def _begin_trial(self, spec: TrialSpec) -> None:
+        self._switch_log(spec)
+        self._failure_log.begin_trial()
+        self._trial_began = leftovers.uptime()
+        debugging.explain_breakpoints(spec.number)
+
+    def _end_trial(self, outcome: Outcome) -> bool:
+        """Collective. Return whether the trial has failed and left a process behind on any rank."""
+        self._failure_log.write(outcome)
+        self._ranks.finish_runs()
+        if failure_in(outcome) is None:
+            return False
+        has_left_one = leftovers.end_processes_since(self._trial_began)
+        return bool(self._job.reduce_max([has_left_one])[0])
 
     def _switch_log(self, spec: TrialSpec) -> None:
         """Send this rank's output, C code's included, to the trial's file."""

@@ -117,6 +117,8 @@ class TrialEnded:
     outcome: Outcome
     stop_requested: bool = False
     differing_call: str | None = None
+    has_leftovers: bool = False
+    """It has failed and left processes behind, which are sure to end only with the workers."""
 
 
 @dataclasses.dataclass(frozen=True)
