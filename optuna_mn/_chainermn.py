@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -111,6 +112,7 @@ class ChainerMNStudy(MultiNodeStudy):
         store = TrialStore(study) if job.rank == 0 else None
         context = StudyContext(comm, job, job, store, None, lambda: study, ChainerMNTrial)
         vars(self).update(_delegate=study, _context=context, _config=None, _on_stop=None)
+        vars(self)["_running"] = threading.Lock()
 
     def __getattr__(self, name: str) -> Any:
         # This also lends the delegate's storage to the methods inherited from `optuna.Study`.

@@ -26,6 +26,11 @@ def call_out(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> 
     return function(*args, **kwargs)
 
 
+def is_in_a_call_out() -> bool:
+    """Whether this thread is in the user's code that `call_out` has called."""
+    return any(frame.f_code is call_out.__code__ for frame, _ in positions())
+
+
 def busy_part(frame: FrameType | None) -> str | None:
     """The part of this package that the thread at `frame` is working for, such as "_storage".
 

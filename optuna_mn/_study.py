@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import optuna
 from optuna.distributions import BaseDistribution
@@ -32,8 +33,13 @@ from optuna_mn._ranks.snapshot import share_snapshot
 from optuna_mn._search import checkpoints, lookup
 from optuna_mn._search.rerun import Rerun
 from optuna_mn._search.store import TrialStore
+from optuna_mn._stack import is_in_a_call_out
 from optuna_mn._storage import internals
 from optuna_mn._storage.retries import DEFAULT_MAX_RETRIES, Retry
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+_SEVERAL_AT_ONCE = "To run several trials at once, open the study with `ranks_per_trial`."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +75,30 @@ def _in_worker(
     return MultiNodeStudy(Opened(name, context, None, None, on_stop=on_stop))  # type: ignore[arg-type]
 
 
+def _one_at_a_time(method: Method) -> Method:
+    """Refuse the ways in which plain Optuna runs several trials in one process."""
+
+    @functools.wraps(method)
+    def guarded(self: MultiNodeStudy, *args: Any, **kwargs: Any) -> Any:
+        name = method.__name__
+        if "n_jobs" in kwargs:
+            raise TypeError(f"`{name}` takes no `n_jobs`. {_SEVERAL_AT_ONCE}")
+        is_in_use = self._on_stop is not None or self._context.group.check_in.in_optimize
+        if is_in_use or not self._running.acquire(blocking=False):
+            if is_in_a_call_out():
+                raise RuntimeError(f"`{name}` cannot be called from an objective or a callback.")
+            raise RuntimeError(
+                f"`{name}` was called while another thread is in `optimize` or `rerun`, and a "
+                f"process runs one search at a time. {_SEVERAL_AT_ONCE}"
+            )
+        try:
+            return method(self, *args, **kwargs)
+        finally:
+            self._running.release()
+
+    return cast(Method, guarded)
+
+
 class MultiNodeStudy(optuna.Study):
     """An Optuna study whose trials are run by several ranks together.
 
@@ -89,6 +119,7 @@ class MultiNodeStudy(optuna.Study):
         self._config = opened.config
         self._on_stop = opened.on_stop
         """It is set while ``optimize`` runs."""
+        self._running = threading.Lock()
         assert opened.context.snapshot is not None
         source = self.delegate or opened
         super().__init__(opened.name, opened.context.snapshot, source.sampler, source.pruner)
@@ -138,6 +169,7 @@ class MultiNodeStudy(optuna.Study):
         if self.delegate:
             self.delegate.pruner = pruner
 
+    @_one_at_a_time
     def optimize(  # type: ignore[override]
         self,
         func: Objective,
@@ -167,7 +199,6 @@ class MultiNodeStudy(optuna.Study):
             stall_timeout: Fail a trial that goes this many seconds without a trial call, with
                 `TrialTimeoutError`. The time that a call waits for its answer does not count.
         """
-        self._refuse_in_a_trial("optimize")
         limits = Limits(
             n_trials,
             timeout,
@@ -193,6 +224,7 @@ class MultiNodeStudy(optuna.Study):
         finally:
             self._on_stop = None
 
+    @_one_at_a_time
     def rerun(
         self,
         func: Objective,
@@ -212,7 +244,6 @@ class MultiNodeStudy(optuna.Study):
                 A job uses all of its ranks.
             checkpoint_dir: The run's ``trial.checkpoint_dir``, by default a new folder.
         """
-        self._refuse_in_a_trial("rerun")
         context, config, job = self._context, self._config, self._context.job
         job.check_in.from_all("rerun", lambda: self._check_rerun(func, ranks))
         rerun = None
@@ -265,10 +296,6 @@ class MultiNodeStudy(optuna.Study):
             copy_of=(self, self.delegate) if self.delegate else (self,),
         )
         return MultiNodeStudy(Opened(name, context, None, None, config))  # type: ignore[arg-type]
-
-    def _refuse_in_a_trial(self, method: str) -> None:
-        if self._on_stop is not None or self._context.group.check_in.in_optimize:
-            raise RuntimeError(f"`{method}` cannot be called from an objective or a callback.")
 
     def checkpoint_dir_of(self, trial: FrozenTrial) -> Path:
         """Local: the folder that was a stored trial's ``checkpoint_dir``.

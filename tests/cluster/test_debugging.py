@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import subprocess
+import threading
 import time
 
 import psutil
@@ -125,3 +126,39 @@ def test_data_loaders_cost_no_restart_and_a_cached_one_keeps_its_processes(launc
 
     assert states(job.trials) == ["COMPLETE", "FAIL", "COMPLETE"]
     assert job.notes[0] == job.notes[0][:1] * 3
+
+
+def test_the_ways_of_plain_optuna_to_run_trials_at_once_point_to_ranks_per_trial(either_mode):
+    def script(me):
+        study = me.study()
+
+        def optimize(**options):
+            try:
+                study.optimize(lambda trial, comm: 0, 1, **options)
+            except (TypeError, RuntimeError) as error:
+                me.note(str(error))
+
+        def in_a_thread(*_):
+            thread = threading.Thread(target=optimize)
+            thread.start()
+            thread.join()
+
+        optimize(n_jobs=2)
+        optimize(callbacks=[in_a_thread, lambda *_: optimize()])
+
+    job = either_mode(script, 1)
+
+    n_jobs, thread, callback = job.notes[0]
+    assert "no `n_jobs`" in n_jobs and "`ranks_per_trial`" in n_jobs
+    assert "another thread" in thread and "`ranks_per_trial`" in thread
+    assert "from an objective or a callback" in callback
+    assert states(job.trials) == ["COMPLETE"]
+
+
+def test_a_cluster_inside_a_worker_is_named_as_such(mpi_cluster):
+    def script(me):
+        me.study().optimize(lambda trial, comm: me.study(study_name="inner"), 1)
+
+    job = mpi_cluster(script, 2)
+
+    assert "inside a worker of another `Cluster`" in job.error.message

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 
 from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.driver.slots import SlotPool
+from optuna_mn._cluster.objective.script import COPY_VARIABLE
 from optuna_mn._cluster.sites import choice
 from optuna_mn._cluster.sites.allocation import Allocation
 from optuna_mn._cluster.sites.launcher import Launcher
@@ -32,6 +34,12 @@ class ClusterConfig:
 def configure(cluster: Cluster, ranks_per_trial: Any) -> ClusterConfig:
     launch = detect()
     if launch is not None and launch.size > 1:
+        if COPY_VARIABLE in os.environ:
+            raise RuntimeError(
+                "A study is being opened on a `Cluster` inside a worker of another `Cluster`. Open "
+                "it once, in the script, outside the objective. In a module that the workers "
+                'import, put it under `if __name__ == "__main__":`.'
+            )
         raise RuntimeError(
             f"A script with a `Cluster` starts its workers itself, but {launch.launcher} has "
             f"started this one as {launch.size} ranks. Run it once, with plain `python`, or "
