@@ -75,7 +75,7 @@ class Coordinator:
         with lifecycle.keeping_errors():
             self._store.flush()
         if lifecycle.failure or self._is_stopping():
-            self._messenger.send(0, Stop())
+            self._messenger.send(0, Stop(self._rank, lifecycle.ending))
         ranks.dismiss()
 
     def record(self, outcome: Outcome, patience: float) -> None:

@@ -13,6 +13,7 @@ from optuna.trial import TrialState
 from optuna_mn._comm.messenger import Messenger
 from optuna_mn._options import Limits
 from optuna_mn._search.budget import Budget
+from optuna_mn._search.lifecycle import Ending
 from optuna_mn._search.policy import FailurePolicy, events
 from optuna_mn._search.progress import Progress
 
@@ -43,6 +44,10 @@ class ReleaseTurn:
 class Stop:
     """Any rank may send this to rank 0: let the running trials finish, and start no more."""
 
+    first_rank: int | None = None
+    ending: Ending | None = None
+    """The error with which that rank's group has left the search."""
+
 
 class TurnServer:
     """Gives out one turn at a time, on the job's rank 0.
@@ -59,6 +64,7 @@ class TurnServer:
         self._holder: int | None = None
         self._waiting: collections.deque[int] = collections.deque()
         self._running: dict[int, int] = {}
+        self._has_announced = False
         self._lock = threading.RLock()
 
     def handle(self, message: AskForTurn | ReleaseTurn | Stop) -> None:
@@ -77,8 +83,11 @@ class TurnServer:
                         self._policy.tell(events.Started(started))
                     else:
                         self._budget.count_wait()
-                case Stop():
+                case Stop(stopped, ending):
                     self._budget.stop()
+                    if ending and not self._has_announced:
+                        self._has_announced = True
+                        ending.announce([n for r, n in self._running.items() if r != stopped])
             self._serve()
 
     def _count_end(self, number: int, state: TrialState) -> None:

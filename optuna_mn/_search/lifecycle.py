@@ -8,10 +8,29 @@ import time
 from collections.abc import Callable, Collection, Iterator
 
 from optuna_mn._failure import Failure
+from optuna_mn._log import logger
 from optuna_mn._outcome import Outcome
 from optuna_mn._search import placements
 from optuna_mn._search.placements import Period, Stretch
 from optuna_mn._search.search import EndedTrial, RunningTrial, Search
+
+
+@dataclasses.dataclass(frozen=True)
+class Ending:
+    """An error that `optimize` will raise once the other trials have finished."""
+
+    type: str
+    could_be_caught: bool
+
+    def announce(self, running: Collection[int]) -> None:
+        if not running:
+            return
+        advice = f" With `catch={self.type}`, the search would have gone on."
+        logger.warning(
+            f"No more trials will start, because of the {self.type}. It is raised once trial(s) "
+            f"{', '.join(map(str, sorted(running)))} have finished, and the other slots stay idle "
+            f"until then. Ctrl-C stops those trials too.{advice * self.could_be_caught}"
+        )
 
 
 class Lifecycle:
@@ -45,6 +64,13 @@ class Lifecycle:
         self._rank = rank
         self._is_interrupted = is_interrupted
         self._on_error = on_error
+
+    @property
+    def ending(self) -> Ending | None:
+        """The error that ends the search, unless that is a signal, which ends every trial."""
+        if (failure := self.failure) is None or failure.interrupted:
+            return None
+        return Ending(failure.type, self.own_error is None and failure.is_a(Exception))
 
     def fail(self, error: BaseException) -> None:
         self._on_error(error)

@@ -10,6 +10,7 @@ import psutil
 import pytest
 from harness.commands import rank_log
 from harness.jobs import states
+from harness.processes import wait_until
 
 
 def fail_deep_down():
@@ -162,3 +163,27 @@ def test_a_cluster_inside_a_worker_is_named_as_such(mpi_cluster):
     job = mpi_cluster(script, 2)
 
     assert "inside a worker of another `Cluster`" in job.error.message
+
+
+@pytest.mark.parametrize("culprit", ["objective", "callback"])
+def test_an_uncaught_error_says_at_once_what_the_search_waits_for(either_mode, culprit):
+    def script(me):
+        def objective(trial, comm):
+            if trial.number == 0:
+                wait_until(
+                    lambda: "No more trials will start" in (me.folder / "output").read_text()
+                )
+            elif culprit == "objective":
+                raise KeyError("lr")
+            return 0
+
+        def callback(study, trial):
+            raise KeyError("lr")
+
+        me.study(ranks_per_trial=1).optimize(objective, 9, callbacks=[callback])
+
+    job = either_mode(script, 2)
+
+    assert (job.error.type, len(job.trials), job.trials[0].value) == ("KeyError", 2, 0)
+    assert job.output.count("because of the KeyError. It is raised once trial(s) 0 have") == 1
+    assert ("With `catch=KeyError`" in job.output) == (culprit == "objective")

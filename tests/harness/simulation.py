@@ -151,7 +151,7 @@ class Group:
     def _supervise(self, rank, message):
         match message:
             case messages.Start() if rank == 0 and self._world.load_error:
-                self._links[0].say(protocol.CannotLoad(self._world.load_error))
+                self._links[0].say(protocol.CannotLoad(self._world.load_error, False))
             case messages.Start() if rank == 0:
                 self._world.after(LOAD_SECONDS, lambda: self._links[0].say(protocol.Ready()))
             case messages.Signal(signum):

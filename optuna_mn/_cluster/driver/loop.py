@@ -141,6 +141,7 @@ class Driver:
     def _plan(self) -> None:
         self._plan_at = self._now() + RETRY_PAUSE
         if not self._stop_signals.failure:
+            self._trials.announce_ending()
             self._health.restrict_pool()
             is_running = self._fleet.has_running_trials
             if (self._scheduler.has_room or not is_running) and self._may_begin():

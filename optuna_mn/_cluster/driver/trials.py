@@ -78,6 +78,7 @@ class Trials:
         self._catch = catch
         self._is_interrupted = is_interrupted
         self._clock = clock
+        self._has_announced = False
         period = Period(time.time(), slots)
         self._lifecycle = Lifecycle(search, period, None, is_interrupted, lambda _: budget.stop())
 
@@ -107,6 +108,12 @@ class Trials:
         self._budget.stop()
         if error is not None:
             self._lifecycle.fail(error)
+
+    def announce_ending(self) -> None:
+        """Once an error has ended the search, say once which trials it still waits for."""
+        if not self._has_announced and (ending := self._lifecycle.ending):
+            self._has_announced = True
+            ending.announce(self.open)
 
     def give_up(self, error: Exception) -> None:
         """End the search while no trial runs. Those that wait for slots are left to the next."""
