@@ -18,7 +18,7 @@ from optuna_mn._failure import FAILURE_ATTR, Failure
 from optuna_mn._log import logger, quietly
 from optuna_mn._options import Callback
 from optuna_mn._outcome import Completed, Failed, Outcome, Pruned
-from optuna_mn._search import answers, checkpoints, lookup, placements
+from optuna_mn._search import answers, checkpoints, lookup, placements, rerun_folder
 from optuna_mn._search.search import EndedTrial, RunningTrial, Search
 from optuna_mn._search.store import TrialStore
 from optuna_mn._storage import internals
@@ -55,7 +55,7 @@ def _folder_for(
     study: optuna.Study, trial: FrozenTrial, root: Path | None, given: str | os.PathLike[str] | None
 ) -> Path:
     if given is not None:
-        return checkpoints.made(given)
+        return rerun_folder.claim(given, study.study_name, trial)
     parent = [*checkpoints.study_folders(study), study_folder(study.study_name)][0]
     name = f"rerun-{trial.number}-{datetime.datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:6]}"
     return (root or Path(_DEFAULT_ROOT).absolute()) / parent / name

@@ -1,5 +1,6 @@
 """`study.rerun`, in a job and on a `Cluster`."""
 
+import copy
 import dataclasses
 import os
 import signal
@@ -230,3 +231,50 @@ def test_ddp_trains_on_all_ranks_after_a_search_in_groups(launcher, kind):
 
     assert job.value[1:] == ("Parameter", 0.5)
     assert job.trials[2].value == 1
+
+
+def resuming(trial, comm):
+    model = trial.checkpoint_dir / "model"
+    found = model.read_text() if model.exists() else None
+    comm.barrier()
+    if comm.rank == 0 and not found:
+        model.write_text(f"of trial {trial.number}")
+    return found
+
+
+def test_a_folder_of_another_trials_rerun_is_renamed_and_the_same_trial_resumes(either_mode):
+    def script(me):
+        study = me.study()
+        study.optimize(parabola, 2)
+        first, second = study.trials
+        changed = copy.deepcopy(first)
+        changed.params["x"] = 0.25
+        order = [first, first, second, first, changed]
+        return [study.rerun(resuming, trial, checkpoint_dir="final") for trial in order]
+
+    job = either_mode(script, 2)
+
+    assert job.value == [None, "of trial 0", None, None, None]
+    assert {path.parent.name: path.read_text() for path in job.folder.glob("final*/*")} == {
+        "final": "of trial 0",
+        "final-trial-0": "of trial 0",
+        "final-trial-1": "of trial 1",
+        "final-trial-0-2": "of trial 0",
+    }
+    assert job.output.count("held a rerun of another trial") == 3
+    assert f"renamed to {job.folder / 'final-trial-1'}, and trial 0 starts afresh" in job.output
+    assert "already holds files" not in job.output
+
+
+def test_a_used_folder_that_no_rerun_has_created_stays_with_a_warning(mpich):
+    def script(me):
+        study = me.study()
+        study.optimize(parabola, 2)
+        return [study.rerun(resuming, trial, checkpoint_dir="mine") for trial in study.trials]
+
+    (mpich.folder / "mine").mkdir()
+    job = mpich(script, 2)
+
+    assert job.value == [None, "of trial 0"]
+    assert job.output.count(f"{job.folder / 'mine'} already holds files") == 1
+    assert [path.name for path in job.folder.glob("*mine*")] == ["mine"]
