@@ -8,7 +8,7 @@ import os
 import uuid
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution
@@ -74,7 +74,7 @@ class Rerun:
         """`root` is the study's ``checkpoint_dir``, and `checkpoint_dir` the rerun's own."""
         self.trial = _chosen_trial(study, trial)
         self.folder = _folder_for(study, self.trial, root, checkpoint_dir)
-        self.study = _copy_of(study, _NoNewParameters(self.trial))
+        self.study = _copy_of(study, _MissingParameters(self.trial))
         self.value: Any = None
         """What the objective returned, as far as an outcome carries it."""
 
@@ -140,9 +140,11 @@ class _Renumbered(Trial):
         return self._shown_number
 
 
-class _NoNewParameters(optuna.samplers.RandomSampler):
+class _MissingParameters(optuna.samplers.RandomSampler):
+    """Draws those that a trial did not live to ask for, the same ones in each of its reruns."""
+
     def __init__(self, trial: FrozenTrial) -> None:
-        super().__init__()
+        super().__init__(seed=trial.number)
         self._trial = trial
 
     def sample_independent(
@@ -151,12 +153,25 @@ class _NoNewParameters(optuna.samplers.RandomSampler):
         trial: FrozenTrial,
         param_name: str,
         param_distribution: BaseDistribution,
-    ) -> NoReturn:
-        raise ValueError(
-            f"The objective asks for the parameter {param_name!r}, but trial {self._trial.number} "
-            f"has only {sorted(self._trial.params)}. Give `rerun` the objective that the trial "
-            "ran, or set that value in the code."
+    ) -> Any:
+        original = self._trial
+        if original.state == TrialState.COMPLETE:
+            raise ValueError(
+                f"The objective asks for the parameter {param_name!r}, but trial {original.number} "
+                f"has only {sorted(original.params)}. Give `rerun` the objective that the trial "
+                "ran, or set that value in the code."
+            )
+        enqueued = original.system_attrs.get("fixed_params", {})
+        if param_name in enqueued:
+            value, source = enqueued[param_name], "as it was enqueued"
+        else:
+            value = super().sample_independent(study, trial, param_name, param_distribution)
+            source = "drawn at random"
+        logger.warning(
+            f"Trial {original.number} ended before it had asked for {param_name!r}, so this run "
+            f"uses {value!r}, {source}."
         )
+        return value
 
 
 def _copy_of(study: optuna.Study, sampler: optuna.samplers.BaseSampler) -> optuna.Study:

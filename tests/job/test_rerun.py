@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import os
 import signal
 import sys
@@ -278,3 +279,27 @@ def test_a_used_folder_that_no_rerun_has_created_stays_with_a_warning(mpich):
     assert job.value == [None, "of trial 0"]
     assert job.output.count(f"{job.folder / 'mine'} already holds files") == 1
     assert [path.name for path in job.folder.glob("*mine*")] == ["mine"]
+
+
+def test_the_parameters_that_a_failed_trial_never_asked_for_are_drawn(either_mode):
+    def script(me):
+        def objective(trial, comm, is_fixed=False):
+            trial.suggest_float("x", 0, 1)
+            if not is_fixed:
+                raise MemoryError
+            trial.suggest_float("y", 5, 6), trial.suggest_int("z", 0, 99)
+            return trial.params
+
+        study = me.study()
+        study.enqueue_trial({"z": 42})
+        study.optimize(objective, 1, catch=MemoryError)
+        fixed = functools.partial(objective, is_fixed=True)
+        return [study.rerun(fixed, study.trials[0]) for _ in range(2)]
+
+    job = either_mode(script, 2)
+
+    first, second = job.value
+    assert first == second == job.trials[0].params | {"y": first["y"], "z": 42}
+    assert 5 <= first["y"] <= 6 and list(job.trials[0].params) == ["x"]
+    assert job.output.count(f"'y', so this run uses {first['y']!r}, drawn at random") == 2
+    assert job.output.count("'z', so this run uses 42, as it was enqueued") == 2
