@@ -57,7 +57,7 @@ def place(stack: Iterable[Position] | None = None) -> str:
         for frame, line in (positions() if stack is None else stack)
         if not frame.f_code.co_filename.startswith(PACKAGE_FOLDER)
     ]
-    own = [(file, line) for file, line in outside if not _is_library(file)]
+    own = [(file, line) for file, line in outside if not is_library(file)]
     if not outside:
         return "(unknown)"
     file, line = (own or outside)[-1]
@@ -78,5 +78,5 @@ def from_callee(whole: TracebackType | None) -> TracebackType | None:
     return rest or whole
 
 
-def _is_library(file: str) -> bool:
+def is_library(file: str) -> bool:
     return file.startswith((_STDLIB, "<frozen")) or "-packages" + os.sep in file

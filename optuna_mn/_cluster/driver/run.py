@@ -72,7 +72,7 @@ class ClusterRun:
         load = protocol.Load(
             cluster.framework, cluster.backend, identity, make_study, limits, logs, script
         )
-        self._workload = ObjectiveWorkload(load, store, limits)
+        self._workload = ObjectiveWorkload(load, store, limits, memory_of(cluster).versions)
 
     def run(self) -> None:
         store, snapshot, limits = self._store, self._snapshot, self._limits

@@ -11,6 +11,7 @@ from optuna_mn._cluster.driver.attempt import Assignment, BaseAttempt, is_interr
 from optuna_mn._cluster.driver.group import SETTLE_SECONDS
 from optuna_mn._cluster.driver.results import AttemptResult, Finished, LeftToGrow, TimedOut
 from optuna_mn._cluster.driver.slots import hosts_of
+from optuna_mn._cluster.objective.edits import Versions
 from optuna_mn._cluster.wire import messages, protocol
 from optuna_mn._comm import PeerLost
 from optuna_mn._failure import Failure
@@ -40,11 +41,18 @@ _CONNECTION_ERRORS = (
 
 class ObjectiveAttempt(BaseAttempt):
     def __init__(
-        self, assignment: Assignment, store: TrialStore, limits: Limits, *, has_gpus: bool
+        self,
+        assignment: Assignment,
+        store: TrialStore,
+        limits: Limits,
+        versions: Versions,
+        *,
+        has_gpus: bool,
     ) -> None:
         super().__init__(assignment, limits)
         self._should_grow = assignment.should_grow
         self._store = store
+        self._versions = versions
         self._has_gpus = has_gpus
         self._refusal: Failure | None = None
         """The driver was signalled, so every call gets this for an answer."""
@@ -90,6 +98,8 @@ class ObjectiveAttempt(BaseAttempt):
                 # The rank whose death this one has noticed may take a moment to be reported.
                 delay = SETTLE_SECONDS * _is_connection_error(cause)
                 self._group.kill(after=delay, dump_stacks=self._timeout is not None)
+            case protocol.Imported(number, file, checksum):
+                self._versions.check(number, file, checksum)
             case protocol.StopSearch():
                 self._group.notify(states.AskedToStop())
             case protocol.Pulse() if rank in self._pulses:

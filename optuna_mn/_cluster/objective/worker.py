@@ -21,7 +21,7 @@ from typing import Any, NoReturn
 
 import psutil
 
-from optuna_mn._cluster.objective import debugging, leftovers
+from optuna_mn._cluster.objective import debugging, edits, leftovers
 from optuna_mn._cluster.objective.link import DriverLink, as_number, wait_to_be_killed
 from optuna_mn._cluster.objective.script import SetupFailed
 from optuna_mn._cluster.wire import messages, protocol, tcp
@@ -66,6 +66,7 @@ class Worker:
         snapshot = Snapshot(load.identity, link if job.rank == 0 else None)
         context = StudyContext(comm, job, job, None, snapshot)
         study = load.make_study(load.identity.name, context, self.stop)
+        self._imported = edits.watch_imports()
         work = load.script.load(study)
         # The driver keeps a trial's clocks, since it knows how long it kept the trial waiting.
         limits = dataclasses.replace(load.limits, trial_timeout=None, stall_timeout=None)
@@ -106,6 +107,8 @@ class Worker:
     def tick(self, now: float, is_healthy: bool) -> None:
         link, trial = self._link, self._watchdog.trial
         link.poll()
+        if trial:
+            self._tell_imports()
         if trial and link.time_out and link.time_out.trial == trial.number:
             self._watchdog.time_out(trial, link.time_out.limit)
         if trial and link.peer_failed and link.peer_failed.trial == trial.number:
@@ -174,10 +177,20 @@ class Worker:
         self._failure_log.begin_trial()
         self._trial_began = leftovers.uptime()
         debugging.explain_breakpoints(spec.number)
+        self._tell_imports()
+
+    def _tell_imports(self) -> None:
+        """From either thread, during a trial. What cannot be sent now waits for the next tick."""
+        assert self._ranks.spec is not None
+        with contextlib.suppress(IndexError):
+            while version := self._imported.popleft():
+                if not self._link.try_send(protocol.Imported(self._ranks.spec.number, *version)):
+                    return self._imported.appendleft(version)
 
     def _end_trial(self, outcome: Outcome) -> bool:
         """Collective. Return whether the trial has failed and left a process behind on any rank."""
         self._failure_log.write(outcome)
+        self._tell_imports()
         self._ranks.finish_runs()
         if failure_in(outcome) is None:
             return False

@@ -12,6 +12,7 @@ from optuna_mn._cluster.driver.attempt import Assignment
 from optuna_mn._cluster.driver.group import WorkerGroup
 from optuna_mn._cluster.host import entry, gpus
 from optuna_mn._cluster.objective.attempt import ObjectiveAttempt
+from optuna_mn._cluster.objective.edits import Versions
 from optuna_mn._cluster.sites import environment
 from optuna_mn._cluster.wire import messages, protocol, tcp
 from optuna_mn._options import Limits
@@ -32,7 +33,10 @@ class _Prepared:
 class ObjectiveWorkload:
     imitates_torchrun = False
 
-    def __init__(self, load: protocol.Load, store: TrialStore, limits: Limits) -> None:
+    def __init__(
+        self, load: protocol.Load, store: TrialStore, limits: Limits, versions: Versions
+    ) -> None:
+        self._versions = versions
         self._logs = load.logs
         self._load = tcp.encode(load)
         self._store = store
@@ -59,7 +63,9 @@ class ObjectiveWorkload:
         for index, rank in enumerate(group.ranks):
             rank.log = self._logs.of_trial(spec.number, index)
         group.tell(0, Announcement(spec, prepared.publisher.changes()))
-        return ObjectiveAttempt(assignment, self._store, self._limits, has_gpus=prepared.has_gpus)
+        return ObjectiveAttempt(
+            assignment, self._store, self._limits, self._versions, has_gpus=prepared.has_gpus
+        )
 
     def dismiss(self, group: WorkerGroup) -> None:
         group.tell(0, protocol.Dismissal())

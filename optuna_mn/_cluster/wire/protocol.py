@@ -85,6 +85,15 @@ class StopSearch:
 
 
 @dataclasses.dataclass(frozen=True)
+class Imported:
+    """This rank has imported one of the user's modules, which that trial is the first to use."""
+
+    trial: int
+    file: str
+    checksum: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Pulse:
     """This rank's watchdog is still running."""
 
