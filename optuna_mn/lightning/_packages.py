@@ -28,11 +28,13 @@ def each(module: str, name: str) -> tuple[Any, ...]:
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
+    from lightning.pytorch.callbacks import Checkpoint
     from lightning.pytorch.plugins.environments import ClusterEnvironment
 else:
     Callback = type("Callback", each("callbacks", "Callback"), {})
+    Checkpoint = type("Checkpoint", each("callbacks", "Checkpoint"), {})
     ClusterEnvironment = abc.ABCMeta(
         "ClusterEnvironment", each("plugins.environments", "ClusterEnvironment"), {}
     )
 
-__all__ = ["Callback", "ClusterEnvironment", "each"]
+__all__ = ["Callback", "Checkpoint", "ClusterEnvironment", "each"]

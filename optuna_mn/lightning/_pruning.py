@@ -9,6 +9,7 @@ from optuna.trial import BaseTrial
 
 from optuna_mn._trial import MultiNodeTrial, context_of
 from optuna_mn._trial_spec import LeavesToGrow
+from optuna_mn.lightning._growing import save_before_leaving
 from optuna_mn.lightning._packages import Callback
 
 if TYPE_CHECKING:
@@ -82,5 +83,7 @@ class PruningCallback(Callback):
             if self._trial.should_prune():
                 self._pruned_at = self._step
         except LeavesToGrow as growth:
+            if self._growth is None:
+                save_before_leaving(trainer)
             self._growth = growth
         self._step += 1

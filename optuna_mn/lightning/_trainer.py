@@ -108,6 +108,7 @@ class _TrialEnvironment(ClusterEnvironment):
         self, rank: int, size: int, ranks_per_node: int, folders: CheckpointFolders | None
     ) -> None:
         self.folders = folders
+        self.resumes_from_last = False
         self._rank = rank
         self._size = size
         self._ranks_per_node = ranks_per_node
@@ -157,6 +158,12 @@ def _environment_of(trainer: Any) -> _TrialEnvironment | None:
     return found if isinstance(found, _TrialEnvironment) else None
 
 
+def resumes_from_last(trainer: Any) -> bool:
+    """Whether its ``fit`` was given ``ckpt_path="last"``."""
+    environment = _environment_of(trainer)
+    return bool(environment and environment.resumes_from_last)
+
+
 # Lightning has no hook for either of these, short of a strategy, which the user may replace. Both
 # leave a Trainer that was not made with `trainer_kwargs` alone.
 def _resume_from_the_trials_folder(connector: Any) -> None:
@@ -168,7 +175,8 @@ def _resume_from_the_trials_folder(connector: Any) -> None:
     ) -> Any:
         environment = _environment_of(self.trainer)
         if environment and environment.folders and state_fn == "fit":
-            environment.folders.place(self.trainer, resumes=ckpt_path == "last")
+            environment.resumes_from_last = ckpt_path == "last"
+            environment.folders.place(self.trainer, resumes=environment.resumes_from_last)
         return select(self, state_fn, ckpt_path, *args, **kwargs)
 
     connector._select_ckpt_path = place_and_select

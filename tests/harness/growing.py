@@ -13,10 +13,10 @@ def sizes(trial):
     return [len(stretch.slots) for stretch in placements.stretches_of(trial, time.time())]
 
 
-def growing(me, objective, cluster=None, **options):
-    """One trial that grows whenever it can, however short its epochs are."""
+def growing(me, objective, cluster=None, when=lambda: True, **options):
+    """One trial that grows whenever it can and `when` allows, however short its epochs are."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(growth, "pays_off", lambda *args: True)
+        patch.setattr(growth, "pays_off", lambda *args: when())
         study = me.study(
             comm=cluster or me.cluster(),
             ranks_per_trial=1,
