@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
 import optuna
@@ -11,6 +10,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from optuna_mn._trial import MultiNodeTrial, context_of
 from optuna_mn._trial_spec import LeavesToGrow
+from optuna_mn.transformers._loss import correct_loss_scale
 
 
 class PruningCallback(TrainerCallback):
@@ -30,6 +30,8 @@ class PruningCallback(TrainerCallback):
         self._trial = trial
         self._is_training = False
         self._unreported: dict[str, Any] | None = None
+        self._growth: LeavesToGrow | None = None
+        self._saved_at: int | None = None
         if isinstance(trial, MultiNodeTrial):
             context_of(trial).leaves_cycles = True
 
@@ -41,7 +43,9 @@ class PruningCallback(TrainerCallback):
             )
         if isinstance(self._trial, MultiNodeTrial):
             _check_size(args.world_size, len(context_of(self._trial).placement.ranks))
-        self._is_training, self._unreported = True, None
+        correct_loss_scale(kwargs["model"], args)
+        self._is_training = True
+        self._unreported = self._growth = self._saved_at = None
 
     def on_evaluate(self, *_: Any, **kwargs: Any) -> None:
         # With several data sets, one evaluation calls this once for each.
@@ -53,16 +57,26 @@ class PruningCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         self._report(state)
+        if self._growth and self._saved_at == state.global_step:
+            raise self._growth
 
     on_epoch_begin = on_step_begin
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        # No checkpoint was due at the evaluation, and the grown trial must not go back.
+        if self._growth:
+            control.should_save = True
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, *_: Any, **kwargs: Any) -> None:
+        self._saved_at = state.global_step
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         self._is_training = False
-        # With nothing left to train, more ranks would be of no use.
-        with contextlib.suppress(LeavesToGrow):
-            self._report(state)
+        self._report(state)
 
     def _report(self, state: TrainerState) -> None:
         metrics, self._unreported = self._unreported, None
@@ -75,9 +89,12 @@ class PruningCallback(TrainerCallback):
                 f"{sorted(metrics)}. Use one of these, or return it from `compute_metrics`."
             )
         self._trial.report(value, state.global_step)
-        if self._trial.should_prune():
-            self._is_training = False
-            raise optuna.TrialPruned(f"Trial was pruned at step {state.global_step}.")
+        try:
+            if self._trial.should_prune():
+                self._is_training = False
+                raise optuna.TrialPruned(f"Trial was pruned at step {state.global_step}.")
+        except LeavesToGrow as growth:
+            self._growth = growth
 
 
 def _check_size(trainers: int, trials: int) -> None:
