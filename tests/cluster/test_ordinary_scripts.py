@@ -1,12 +1,15 @@
 """A script's objective sees on a `Cluster` what it sees when the script runs alone."""
 
+import json
 import logging
 import os
 import pickle
 import re
+import sys
 import threading
 
 import pytest
+from harness import processes
 from harness.commands import rank_log, read_json, run_script, write
 
 import optuna_mn
@@ -298,3 +301,55 @@ def test_an_edited_module_gets_one_warning_that_names_the_first_trial_to_run_it(
     assert str([3.0] * 3 + [111.0] * 3) in output
     warned = re.findall(r"(\S+) has changed since the search began, and trial (\d+) ", output)
     assert warned == [(str(tmp_path / name), "3") for name in ("early.py", "late.py")]
+
+
+HYDRA_APP = """
+    import functools, json, logging
+    import hydra, optuna_mn
+    from hydra.core.hydra_config import HydraConfig
+    from hydra.core.singleton import Singleton
+    from omegaconf import OmegaConf
+
+    OmegaConf.register_new_resolver("double", lambda value: 2 * value)
+
+    def objective(cfg, trial, comm):
+        cfg.width = 10 + trial.number
+        seen = OmegaConf.to_container(cfg, resolve=True) | {"job": HydraConfig.get().job.name}
+        logging.getLogger(__name__).info(json.dumps(seen))
+        return 0
+
+    @hydra.main(config_path=".", config_name="config", version_base=None)
+    def main(cfg):
+        setup = None
+        if cfg.recipe:
+            OmegaConf.to_container(cfg, resolve=True)
+            setup = functools.partial(Singleton.set_state, Singleton.get_state())
+        study = optuna_mn.create_study(comm=optuna_mn.Cluster("mpi", ranks=2, setup=setup))
+        study.optimize(functools.partial(objective, cfg), 2)
+        json.dump(OmegaConf.to_container(cfg, resolve=True), open("driver.json", "w"))
+
+    main()
+"""
+
+
+def test_a_hydra_app_works_by_the_recipe_to_which_the_error_points(tmp_path):
+    config = """
+        recipe: false
+        width: 1
+        wider: ${double:${width}}
+        began: ${now:%M.%S.%f}
+        output: ${hydra:runtime.output_dir}
+    """
+    write(tmp_path, "config.yaml", config)
+    run_script(tmp_path, HYDRA_APP, "recipe=true")
+    in_driver = read_json(tmp_path / "driver.json")
+
+    for trial, rank in [(0, 0), (0, 1), (1, 0), (1, 1)]:
+        _, _, seen = rank_log(tmp_path, trial, rank).partition("[__main__][INFO] - ")
+        own = {"width": 10 + trial, "wider": 20 + 2 * trial, "job": "tune"}
+        assert json.loads(seen) == in_driver | own
+
+    code, output = processes.run([sys.executable, "tune.py"], tmp_path)
+    recipe = "functools.partial(Singleton.set_state, Singleton.get_state())"
+    assert (code, "UnsupportedInterpolationType" in output, recipe in output) == (1, True, True)
+    assert recipe in (processes.ROOT / "docs" / "cluster.md").read_text()

@@ -37,6 +37,14 @@ _CONNECTION_ERRORS = (
     "torch.distributed.DistBackendError",
     "torch.distributed.DistNetworkError",
 )
+# Hydra and OmegaConf wrap these in errors of other classes.
+_WITHOUT_HYDRAS_STATE = ("Unsupported interpolation type", "HydraConfig was not set")
+_HYDRA_ADVICE = (
+    "Workers do not run the script, so they lack its resolvers and Hydra's state. In a Hydra app, "
+    "import `Singleton` from `hydra.core.singleton`, and give the `Cluster` "
+    "`setup=functools.partial(Singleton.set_state, Singleton.get_state())`. Without Hydra, "
+    'register the resolvers in `setup`. See "Hydra" in docs/cluster.md.'
+)
 
 
 class ObjectiveAttempt(BaseAttempt):
@@ -216,6 +224,8 @@ class ObjectiveAttempt(BaseAttempt):
     def _with_log(self, failure: Failure) -> Failure:
         log = self._group.ranks[failure.rank or 0].log
         text = f"{failure.traceback.rstrip()}\nThat rank's log is {log}."
+        if any(words in text for words in _WITHOUT_HYDRAS_STATE):
+            text += f"\n{_HYDRA_ADVICE}"
         return dataclasses.replace(failure, traceback=text)
 
 
