@@ -1,6 +1,6 @@
 """Tune a Lightning classifier on the AUC of the whole validation set, with pruning.
 
-torchrun --standalone --nproc-per-node 2 examples/lightning_digits.py
+python examples/lightning_digits.py
 """
 
 import lightning
@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import optuna_mn
 from optuna_mn.lightning import PruningCallback, trainer_kwargs
-from optuna_mn.torch import EpochOutputs, world
+from optuna_mn.torch import EpochOutputs
 
 digits = load_digits()
 x, y = torch.tensor(digits.data / 16).float(), torch.tensor(digits.target)
@@ -70,8 +70,7 @@ if __name__ == "__main__":
         sampler=optuna.samplers.TPESampler(seed=0),
         direction="maximize",
         load_if_exists=True,
-        comm=world(),
+        comm=optuna_mn.Cluster("torch", ranks=2),
     )
     study.optimize(objective, n_trials=8)
-    if study.rank == 0:
-        print(f"Best AUC {study.best_value:.4f} with {study.best_params}")
+    print(f"Best AUC {study.best_value:.4f} with {study.best_params}")

@@ -1,6 +1,6 @@
 """Search on one rank a trial, keep the best three checkpoints, then train the best on all ranks.
 
-torchrun --standalone --nproc-per-node 2 examples/search_then_train.py
+python examples/search_then_train.py
 """
 
 import functools
@@ -11,7 +11,6 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import optuna_mn
-import optuna_mn.torch
 
 digits = load_digits()
 x, y = torch.tensor(digits.data / 16).float(), torch.tensor(digits.target)
@@ -51,19 +50,16 @@ study = optuna_mn.create_study(
     storage="sqlite:///digits.db",
     direction="maximize",
     load_if_exists=True,
-    comm=optuna_mn.torch.world(),
+    comm=optuna_mn.Cluster("torch", ranks=2),
     ranks_per_trial=1,
     checkpoint_dir="checkpoints",
     keep_checkpoints=3,
 )
 study.optimize(objective, total_trials=8)
-final = study.rerun(functools.partial(objective, epochs=10), checkpoint_dir="final")
+final = study.rerun(functools.partial(objective, epochs=10), ranks=2, checkpoint_dir="final")
 
-if study.rank == 0:
-    best = study.best_trial
-    print(f"Trial {best.number} reached {best.value:.4f}, saved in {study.checkpoint_dir_of(best)}")
-    model = network(best)
-    model.load_state_dict(torch.load("final/model.pt"))
-    print(
-        f"Best accuracy {final:.4f} after 10 epochs, {accuracy(model, *validation[:]):.4f} loaded"
-    )
+best = study.best_trial
+print(f"Trial {best.number} reached {best.value:.4f}, saved in {study.checkpoint_dir_of(best)}")
+model = network(best)
+model.load_state_dict(torch.load("final/model.pt"))
+print(f"Best accuracy {final:.4f} after 10 epochs, {accuracy(model, *validation[:]):.4f} loaded")

@@ -1,6 +1,6 @@
 """Tune a model that FSDP2 shards over the trial's ranks, two trials at a time.
 
-torchrun --standalone --nproc-per-node 4 examples/torch_fsdp.py
+python examples/torch_fsdp.py
 """
 
 import torch
@@ -11,15 +11,14 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import optuna_mn
-import optuna_mn.torch
 
 digits = load_digits()
 x, y = torch.tensor(digits.data / 16).float(), torch.tensor(digits.target)
 train = TensorDataset(x[:1500], y[:1500])
-device = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def objective(trial, comm):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     width = trial.suggest_int("width", 32, 256, log=True)
     # FSDP does not broadcast the first weights, so every rank must draw the same.
     torch.manual_seed(trial.number)
@@ -49,9 +48,8 @@ def objective(trial, comm):
 study = optuna_mn.create_study(
     storage="sqlite:///fsdp.db",
     direction="maximize",
-    comm=optuna_mn.torch.world(),
+    comm=optuna_mn.Cluster("torch", ranks=4),
     ranks_per_trial=2,
 )
 study.optimize(objective, n_trials=4, catch=torch.OutOfMemoryError)
-if study.rank == 0:
-    print(f"Best accuracy {study.best_value:.4f} with {study.best_params}")
+print(f"Best accuracy {study.best_value:.4f} with {study.best_params}")

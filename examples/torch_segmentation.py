@@ -1,6 +1,6 @@
 """Tune a DDP segmentation network on mean Dice, exactly, with uneven validation shards.
 
-torchrun --standalone --nproc-per-node 2 examples/torch_segmentation.py
+python examples/torch_segmentation.py
 """
 
 import optuna
@@ -10,7 +10,6 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import optuna_mn
-import optuna_mn.torch
 
 
 def discs(count, seed):
@@ -78,8 +77,7 @@ if __name__ == "__main__":
         sampler=optuna.samplers.TPESampler(seed=0),
         direction="maximize",
         load_if_exists=True,
-        comm=optuna_mn.torch.world(),
+        comm=optuna_mn.Cluster("torch", ranks=2),
     )
     study.optimize(objective, n_trials=10, catch=torch.OutOfMemoryError)
-    if study.rank == 0:
-        print(f"Best Dice {study.best_value:.4f} with {study.best_params}")
+    print(f"Best Dice {study.best_value:.4f} with {study.best_params}")

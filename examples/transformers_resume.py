@@ -1,6 +1,6 @@
 """Tune a Hugging Face Trainer, with pruning. Stop it, and run it again to resume.
 
-torchrun --standalone --nproc-per-node 2 examples/transformers_resume.py
+python examples/transformers_resume.py
 """
 
 import optuna
@@ -9,7 +9,6 @@ import transformers
 from sklearn.datasets import load_digits
 
 import optuna_mn
-import optuna_mn.torch
 from optuna_mn.transformers import PruningCallback
 
 digits = load_digits()
@@ -75,9 +74,8 @@ study = optuna_mn.create_study(
     direction="maximize",
     pruner=optuna.pruners.MedianPruner(n_startup_trials=2),
     load_if_exists=True,
-    comm=optuna_mn.torch.world(),
+    comm=optuna_mn.Cluster("torch", ranks=2),
     checkpoint_dir="checkpoints",
 )
 study.optimize(objective, total_trials=4, catch=torch.OutOfMemoryError)
-if study.rank == 0:
-    print(f"Best accuracy {study.best_value:.4f} with {study.best_params}")
+print(f"Best accuracy {study.best_value:.4f} with {study.best_params}")

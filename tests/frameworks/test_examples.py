@@ -1,12 +1,16 @@
 """Every example, and every complete sample in the docs, is run."""
 
+import functools
+import os
 import re
 import runpy
 import signal
+from unittest import mock
 
 import optuna
 import pytest
 from harness import docs, processes
+from harness.commands import rank_log
 from harness.examples import seed_resuming_study
 from harness.jobs import states, stored_trials
 from harness.postgres import PASSWORD, with_driver
@@ -20,7 +24,7 @@ def command(path, *arguments):
     head = path.read_text()[:400]
     if found := re.search(r"torchrun --standalone --nproc-per-node (\d)", head):
         return processes.command("torchrun", found[1], path, *arguments)
-    if f": python {path.name}" in head:
+    if re.search(rf"(: |^)python \S*{path.name}", head, re.MULTILINE):
         return processes.command("alone", 1, path, *arguments)
     ranks = re.search(r"mpiexec -n (\d) python -m mpi4py", head)[1]
     return processes.command("mpich", ranks, "-m", "mpi4py", path, *arguments)
@@ -104,6 +108,87 @@ def test_the_example_that_ends_with_a_model(tmp_path):
 
 
 @pytest.mark.extended
+def test_the_hydra_project_keeps_each_trials_curves_and_the_best_checkpoint(tmp_path):
+    tune = EXAMPLES / "hydra_lightning" / "tune.py"
+
+    code, output = processes.run(command(tune, "trials=4", "trainer.max_epochs=4"), tmp_path)
+
+    assert code == 0, output
+    assert best(output) > 0.5
+    assert len(list(tmp_path.glob("checkpoints/*/trial-*/last.ckpt"))) == 1
+    trials = stored_trials(f"sqlite:///{tmp_path}/hydra.db")
+    assert len(trials) == len(list(tmp_path.glob("logs/digits/*"))) == 4
+    for trial in trials:
+        reported = list(trial.intermediate_values.values())
+        drawn = curve(tmp_path / f"logs/digits/version_{trial.number}", "accuracy")
+        assert drawn[: len(reported)] == pytest.approx(reported)
+        assert f"'bottleneck': {trial.params['width'] // 2}," in rank_log(tmp_path, trial.number)
+
+
+def curve(folder, tag):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    return [event.value for event in EventAccumulator(str(folder)).Reload().Scalars(tag)]
+
+
+def snippet(page, words):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    return next(block for block in blocks if words in block)
+
+
+@pytest.mark.extended
+def test_the_snippets_keep_their_curves_when_checkpoints_are_deleted(torchrun):
+    for_lightning = snippet("pytorch.md", "trainer = lightning.Trainer(")
+    for_transformers = snippet("transformers.md", "def objective").partition("\ncluster = ")[0]
+
+    def script(me):
+        import lightning
+        import torch
+        import transformers
+        from harness.lightning_training import Module
+        from harness.transformers_training import samples, trainer_for
+
+        import optuna_mn.lightning
+        import optuna_mn.transformers
+
+        class WithAuc(Module):
+            def validation_step(self, batch):
+                self.log("auc", self.score)
+
+        def with_lightning(trial, comm):
+            parts = (lightning.pytorch.callbacks, lightning.pytorch.loggers, optuna_mn.lightning)
+            names = {name: getattr(part, name) for part in parts for name in part.__all__}
+            exec(for_lightning, names := names | {"lightning": lightning, "trial": trial})
+            data = torch.utils.data.DataLoader(range(2))
+            names["trainer"].fit(WithAuc(float(trial.number)), data, data)
+            return trial.number
+
+        names = {
+            "os": os,
+            "TrainingArguments": functools.partial(transformers.TrainingArguments, use_cpu=True),
+            "Trainer": lambda model, arguments, _, **rest: transformers.Trainer(
+                model, arguments, train_dataset=samples(4), eval_dataset=samples(4), **rest
+            ),
+            "make_model": lambda: trainer_for("unused", 1).model,
+            "get_last_checkpoint": transformers.trainer_utils.get_last_checkpoint,
+        }
+        exec(for_transformers, names)
+        with mock.patch.dict(os.environ):
+            for name, objective in [("one", with_lightning), ("two", names["objective"])]:
+                options = {"ranks_per_trial": 1, "checkpoint_dir": name, "keep_checkpoints": 1}
+                me.study(study_name=name, storage=me.url, **options).optimize(objective, 2)
+
+    job = torchrun(script, 2)
+
+    assert job.values == [None, None]
+    for name, checkpoint in [("one", "last.ckpt"), ("two", "checkpoint-3")]:
+        assert len(list(job.folder.glob(f"{name}/*/trial-*/{checkpoint}"))) == 1
+    for number in (0, 1):
+        assert curve(job.folder / f"logs/one/version_{number}", "auc") == [number] * 10
+        assert len(curve(job.folder / f"logs/trial-{number}", "eval/loss")) >= 3
+
+
+@pytest.mark.extended
 def test_the_demo_prunes_and_a_second_run_continues_the_study(tmp_path, database):
     demo = command(EXAMPLES / "chainermn_digits.py", "--storage", database, "--trials")
 
@@ -164,7 +249,8 @@ def test_the_stopped_transformers_example_resumes(tmp_path):
     code, output = processes.run(line, tmp_path)
 
     assert code == 0, output
-    assert len(re.findall(r"Rank [01] resumes from checkpoint-\d+", output)) == 2
+    for rank in (0, 1):
+        assert f"Rank {rank} resumes from checkpoint-" in rank_log(tmp_path, 1, rank)
     assert best(output) > 0.4
     stored = states(stored_trials(f"sqlite:///{tmp_path}/resume.db"))
     assert (stored[:2], len(stored)) == (["FAIL", "COMPLETE"], 5)
@@ -217,7 +303,7 @@ SAMPLES = {
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.extended] * ("torchrun" in text))
+        pytest.param(name, marks=[pytest.mark.extended] * ("import torch" in text))
         for name, text in SAMPLES.items()
     ],
 )

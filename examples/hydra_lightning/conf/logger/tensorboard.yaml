@@ -1,0 +1,4 @@
+_target_: lightning.pytorch.loggers.TensorBoardLogger
+# The curves are outside the trials' folders, which `keep_checkpoints` deletes.
+save_dir: ${hydra:runtime.cwd}/logs
+name: ${name}
