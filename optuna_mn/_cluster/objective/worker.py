@@ -42,7 +42,9 @@ _PULSE_INTERVAL = 10.0
 
 
 def main() -> None:
-    faulthandler.enable(all_threads=False)
+    # Python 3.14 adds the C stack, which would push a rank's last words out of the report.
+    options: dict[str, Any] = {"c_stack": False} if sys.version_info >= (3, 14) else {}
+    faulthandler.enable(all_threads=False, **options)
     faulthandler.register(messages.DUMP_STACK, all_threads=False)
     opened = socket.socket(fileno=int(os.environ.pop(messages.LINK_VARIABLE)))
     opened.set_inheritable(False)
