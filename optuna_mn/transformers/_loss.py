@@ -11,6 +11,7 @@ from transformers import TrainingArguments
 from optuna_mn._log import logger
 
 _COUNT = "num_items_in_batch"
+_TO_A_NUMBER = ("item", "__int__", "__float__")
 
 
 def correct_loss_scale(model: torch.nn.Module, args: TrainingArguments) -> None:
@@ -31,9 +32,13 @@ class _Watched(torch.Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        cls.was_used = True
         with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **kwargs or {})
+            result = func(*args, **kwargs or {})
+        # Only computing with it counts, since `torch.compile` inspects every argument.
+        name = getattr(func, "__name__", "")
+        if name in _TO_A_NUMBER or (isinstance(result, torch.Tensor) and name != "__get__"):
+            cls.was_used = True
+        return result
 
 
 class _FirstBatch:

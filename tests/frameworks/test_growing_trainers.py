@@ -1,6 +1,8 @@
 """A Trainer whose trial grows goes on where it left, and gives the values of one that does not."""
 
+import os
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -91,32 +93,37 @@ def test_hugging_face_gives_the_loss_of_one_rank_and_repeats_no_step(launcher, s
     assert "`average_tokens_across_devices` has been turned off" in rank_log(job.folder)
 
 
-def test_a_language_model_keeps_averaging_its_tokens_across_the_ranks(torchrun):
+@pytest.mark.parametrize("backend", [None, "eager"], ids=["plain", "compiled"])
+def test_only_a_language_model_keeps_averaging_its_tokens_across_the_ranks(torchrun, backend):
     def script(me):
         import transformers
 
         from optuna_mn.transformers import PruningCallback
 
         def objective(trial, comm):
-            config = transformers.GPT2Config(vocab_size=30, n_embd=8, n_layer=1, n_head=2)
-            rows = [
-                {"input_ids": row["input_ids"], "labels": row["input_ids"]} for row in samples(4)
-            ]
+            config = transformers.GPT2Config(
+                vocab_size=30, n_embd=8, n_layer=1, n_head=2, pad_token_id=0
+            )
+            model, rows = transformers.GPT2ForSequenceClassification(config), samples(4)
+            if trial.number == 1:
+                model = transformers.GPT2LMHeadModel(config)
+                rows = [row | {"labels": row["input_ids"]} for row in rows]
             arguments = transformers.TrainingArguments(
-                "run", num_train_epochs=1, eval_strategy="epoch", use_cpu=True
+                "run",
+                max_steps=1,
+                eval_strategy="epoch",
+                use_cpu=True,
+                torch_compile_backend=backend,
             )
-            model, callbacks = (
-                transformers.GPT2LMHeadModel(config),
-                [PruningCallback(trial, "loss")],
-            )
-            trainer = transformers.Trainer(model, arguments, None, rows, rows, callbacks=callbacks)
-            trainer.train()
+            callbacks = [PruningCallback(trial, "loss")]
+            transformers.Trainer(model, arguments, None, rows, rows, callbacks=callbacks).train()
             me.note((arguments.average_tokens_across_devices, len(model._forward_pre_hooks)))
-            return trainer.evaluate()["eval_loss"]
+            return 0
 
-        me.study().optimize(objective, 1)
+        with mock.patch.dict(os.environ):
+            me.study().optimize(objective, 2)
 
     job = torchrun(script, 2)
 
-    assert job.notes == [[(True, 0)]] * 2, job.output
-    assert "turned off" not in job.output
+    assert job.notes == [[(False, 0), (True, 0)]] * 2, job.output
+    assert job.output.count("the loss of GPT2ForSequenceClassification") == 2
