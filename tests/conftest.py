@@ -4,7 +4,7 @@ import signal
 import pytest
 from harness import jobs, planning, postgres, servers
 from harness.hosts import Hosts
-from harness.processes import OPENMPI, need
+from harness.processes import OPENMPI, need, need_network_namespaces
 from harness.slurm import Slurm
 
 TRANSPORTS = ["mpich", "openmpi", "torch"]
@@ -166,9 +166,7 @@ def mariadb():
 
 @pytest.fixture
 def hosts(tmp_path_factory):
-    need("ip", "unshare")
-    if os.geteuid() != 0:
-        pytest.skip("Network namespaces need root.")
+    need_network_namespaces()
     with Hosts(tmp_path_factory.mktemp("hosts")) as hosts:
         yield hosts
 

@@ -6,7 +6,7 @@ import sys
 import optuna
 import pytest
 from harness import processes
-from harness.commands import drive, failure_of, read_json, write
+from harness.commands import drive, failure_of, rank_log, read_json, write
 from harness.jobs import states
 from harness.processes import BIN, ROOT
 
@@ -91,8 +91,7 @@ def test_each_rank_gets_its_arguments_as_text_and_the_first_ranks_output_counts(
         assert (env["LOCAL_RANK"], env["WORLD_SIZE"]) == (rank, "2")
         assert ("TORCHELASTIC_RUN_ID" in env) == (framework == "torch")
         assert [name for name in env if name.startswith("OPTUNA_MN")] == []
-        [log] = tmp_path.glob(f"optuna-mn-logs/*/trial-0/rank-{rank}.log")
-        assert log.read_text() == f"loss=1{rank}\nloss=2{rank}"
+        assert rank_log(tmp_path, 0, rank) == f"loss=1{rank}\nloss=2{rank}"
     assert not (tmp_path / "made").exists()
 
 

@@ -11,6 +11,7 @@ import optuna
 import psutil
 import pytest
 from harness import processes
+from harness.commands import rank_log
 from harness.jobs import states
 from harness.processes import OPENMPI
 from harness.reference_searches import SEARCHES, mixed, two_objectives
@@ -218,8 +219,7 @@ def test_a_worker_sees_a_job_of_its_trials_size_and_only_its_gpus(cluster):
         assert job.notes[int(rank)] == [seen] * 2
     gpus, ports = zip(*(trial.user_attrs["own"] for trial in job.trials), strict=True)
     assert (sorted(gpus), len(set(ports))) == (["3,5", "7,2"], 2)
-    [log] = cluster.folder.glob("optuna-mn-logs/*/trial-1/rank-1.log")
-    assert log.read_text() == "from Python 1 1\nfrom C\n"
+    assert rank_log(cluster.folder, 1, 1) == "from Python 1 1\nfrom C\n"
     assert "from " not in job.output
 
 

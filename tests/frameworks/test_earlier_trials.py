@@ -1,7 +1,6 @@
 """What a trial leaves in its process does not spoil the next, in a job or on a `Cluster`."""
 
 import json
-import os
 
 import pytest
 from harness import processes
@@ -107,9 +106,7 @@ def exit_code(folder, run_id):
 
 @pytest.mark.parametrize("mode", ["job", "cluster"])
 def test_each_trial_has_a_wandb_run_of_its_own(tmp_path, mode):
-    processes.need("unshare", "ip")
-    if os.geteuid() != 0:
-        pytest.skip("Network namespaces need root.")
+    processes.need_network_namespaces()
     write(tmp_path, "tune.py", TRACKED)
     only_loopback = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     launch = processes.command("torchrun" if mode == "job" else "alone", 2, "tune.py", mode)

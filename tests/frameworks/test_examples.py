@@ -131,15 +131,10 @@ def curve(folder, tag):
     return [event.value for event in EventAccumulator(str(folder)).Reload().Scalars(tag)]
 
 
-def snippet(page, words):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    return next(block for block in blocks if words in block)
-
-
 @pytest.mark.extended
 def test_the_snippets_keep_their_curves_when_checkpoints_are_deleted(torchrun):
-    for_lightning = snippet("pytorch.md", "trainer = lightning.Trainer(")
-    for_transformers = snippet("transformers.md", "def objective").partition("\ncluster = ")[0]
+    for_lightning = docs.snippet("pytorch.md", "trainer = lightning.Trainer(")
+    for_transformers = docs.snippet("transformers.md", "def objective").partition("\ncluster = ")[0]
 
     def script(me):
         import lightning

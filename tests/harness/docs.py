@@ -7,11 +7,19 @@ from harness.processes import ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+def _blocks(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
 def scripts(page):
     """A page's complete samples, by name. Each starts with a comment such as `# tune.py`."""
-    blocks = re.findall(r"```python\n(# (\w+\.py)\b.*?)```", page.read_text(), re.DOTALL)
-    return {name: text for text, name in blocks}
+    return {name[1]: text for text in _blocks(page) if (name := re.match(r"# (\w+\.py)\b", text))}
 
 
 def script(page, name):
     return scripts(ROOT / "docs" / page)[name]
+
+
+def snippet(page, words):
+    """The page's first sample that holds `words`, complete or not."""
+    return next(text for text in _blocks(ROOT / "docs" / page) if words in text)

@@ -41,6 +41,12 @@ def need(*programs):
             pytest.skip(f"No {program}: .ci/run lists the packages to install.")
 
 
+def need_network_namespaces():
+    need("ip", "unshare")
+    if os.geteuid() != 0:
+        pytest.skip("Network namespaces need root.")
+
+
 def command(launcher, ranks, *script):
     """The command line that runs a Python script on `ranks` processes."""
     if launcher == "alone":
