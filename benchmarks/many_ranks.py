@@ -14,7 +14,7 @@ import time
 import optuna
 
 import optuna_mn
-from optuna_mn._cluster.sites.launcher import Launcher
+from optuna_mn._cluster.sites.launchers.launcher import Launcher
 from optuna_mn._cluster.wire import messages, protocol, tcp
 from optuna_mn._outcome import Completed
 from optuna_mn._ranks.rank_loop import Announcement

@@ -22,7 +22,7 @@ from optuna_mn._cluster.driver.trials import Trials
 from optuna_mn._cluster.host.logs import Logs
 from optuna_mn._cluster.objective.workload import ObjectiveWorkload
 from optuna_mn._cluster.sites.allocation import Allocation, Host
-from optuna_mn._cluster.sites.local import Direct
+from optuna_mn._cluster.sites.launchers.direct import Direct
 from optuna_mn._cluster.wire import messages, protocol
 from optuna_mn._cluster.wire.listener import Closed
 from optuna_mn._failure import Failure

@@ -14,7 +14,7 @@ from optuna_mn._cluster.driver.slots import SlotPool
 from optuna_mn._cluster.objective.script import COPY_VARIABLE
 from optuna_mn._cluster.sites import choice
 from optuna_mn._cluster.sites.allocation import Allocation
-from optuna_mn._cluster.sites.launcher import Launcher
+from optuna_mn._cluster.sites.launchers.launcher import Launcher
 from optuna_mn._comm.launcher import detect
 from optuna_mn._options import check_number
 from optuna_mn._search import placements

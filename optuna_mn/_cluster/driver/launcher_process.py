@@ -12,7 +12,7 @@ from typing import IO
 
 import psutil
 
-from optuna_mn._cluster.sites.launcher import CommandLine
+from optuna_mn._cluster.sites.launchers.launcher import CommandLine
 
 _TAIL_BYTES = 3000
 

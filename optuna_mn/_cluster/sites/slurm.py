@@ -1,4 +1,4 @@
-"""Slurm: a job's hosts and GPUs, its variables, and ``srun``."""
+"""Slurm: a job's hosts and GPUs, and its variables."""
 
 from __future__ import annotations
 
@@ -7,13 +7,10 @@ import os
 import re
 import shutil
 import subprocess
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from optuna_mn._cluster.cluster import Cluster
-from optuna_mn._cluster.driver.slots import Slots, hosts_of
 from optuna_mn._cluster.sites.allocation import Allocation, Host, check_gpus, first_slots
-from optuna_mn._cluster.sites.launcher import CommandLine, Launcher, output_of
 
 # srun would take these for its options.
 STEP_VARIABLES = (
@@ -75,51 +72,3 @@ def _scontrol(*arguments: str) -> str:
     if done.returncode:
         raise RuntimeError(f"`{' '.join(line)}` failed: {done.stderr.strip()}. {advice}")
     return done.stdout
-
-
-class Srun(Launcher):
-    rank_variables = ("SLURM_PROCID",)
-
-    def __init__(self, extra: Sequence[str], allocation: Allocation, *, needs_mpi: bool) -> None:
-        if not shutil.which("srun"):
-            raise FileNotFoundError(
-                "This is a Slurm allocation, but `srun` is not on the PATH. To start workers with "
-                "mpiexec instead, pass `hosts`."
-            )
-        self._hosts = {host.name: host for host in allocation.hosts}
-        self._extra = list(extra)
-        is_chosen = "SLURM_MPI_TYPE" in os.environ or any(a.startswith("--mpi") for a in extra)
-        if not is_chosen:
-            self._extra.append(f"--mpi={_mpi_plugin() if needs_mpi else 'none'}")
-
-    def command_lines(self, slots: Slots, argv: Sequence[str]) -> list[CommandLine]:
-        hosts = hosts_of(slots)
-        cores = min((self._hosts[name].cores or 1) // self._hosts[name].slots for name in hosts)
-        options = [
-            f"--nodelist={','.join(hosts)}",
-            f"--nodes={len(hosts)}",
-            f"--ntasks={len(slots)}",
-            f"--ntasks-per-node={len(slots) // len(hosts)}",
-            f"--cpus-per-task={max(1, cores)}",
-            # A job that asks only for GPUs may get fewer cores than that.
-            *["--overcommit"] * (cores == 0),
-            # Steps share their hosts whole, and each supervisor picks its own trial's GPUs.
-            *("--overlap", "--whole", "--cpu-bind=none", "--distribution=block"),
-            *("--export=ALL", "--input=none", "--job-name=optuna-mn"),
-        ]
-        return [(["srun", *options, *self._extra, *argv], {})]
-
-
-def _mpi_plugin() -> str:
-    """One of the site's plugins that suits the MPI library, which is not initialised here."""
-    library = output_of(sys.executable, "-m", "mpi4py", "--mpi-lib-version")
-    wanted = ["pmix", "pmi2"] if "Open MPI" in library else ["cray_shasta"] * ("CRAY" in library)
-    wanted += ["pmi2", "pmix"]
-    offered = output_of("srun", "--mpi=list").split()
-    plugin = next((name for name in wanted if name in offered), None)
-    if plugin is None:
-        raise RuntimeError(
-            "`srun --mpi=list` offers neither pmi2 nor pmix. Name your site's plugin, as in "
-            "`launcher_args=['--mpi=NAME']`, or pass `hosts` to use mpiexec."
-        )
-    return plugin

@@ -1,0 +1,1 @@
+"""The ways of starting one process on each of a trial's slots."""

@@ -1,0 +1,45 @@
+"""Starting processes with ``mpiexec``, on this machine or on others."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+
+from optuna_mn._cluster.driver.slots import Slots, hosts_of
+from optuna_mn._cluster.host.entry import PATH_VARIABLE
+from optuna_mn._cluster.sites.launchers.launcher import CommandLine, Launcher, output_of
+from optuna_mn._cluster.wire import tcp
+
+
+class Mpiexec(Launcher):
+    rank_variables = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID", "PMI_ID")
+
+    def __init__(self, extra: Sequence[str], *, is_local: bool) -> None:
+        # An MPI from a wheel puts it beside Python, which need not be on the PATH.
+        path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+        program = shutil.which("mpiexec", path=path)
+        if program is None:
+            raise FileNotFoundError(
+                "Workers are started with `mpiexec`, which is not on the PATH. Load your cluster's "
+                "MPI (such as `module load openmpi`), or install one with `pip install mpich`."
+            )
+        self._program = program
+        self._is_open_mpi = "open" in output_of(program, "--version").partition("\n")[0].lower()
+        self._extra = list(extra)
+        self._is_local = is_local
+        if not is_local:
+            # Ssh takes minutes to give up on a host that does not answer.
+            self.patience = 30.0
+
+    def command_lines(self, slots: Slots, argv: Sequence[str]) -> list[CommandLine]:
+        hosts = ["localhost"] if self._is_local else hosts_of(slots)
+        places = ",".join(f"{host}:{len(slots) // len(hosts)}" for host in hosts)
+        if self._is_open_mpi:
+            # Each mpiexec would bind its ranks to the same first cores.
+            options = ["--host", places, "--oversubscribe", "--bind-to", "none"]
+            options += ["-x", tcp.KEY_VARIABLE, "-x", PATH_VARIABLE]
+        else:
+            options = ["-hosts", places]
+        return [([self._program, *options, "-n", str(len(slots)), *self._extra, *argv], {})]
