@@ -67,7 +67,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("where to run").add_argument
     add("--ranks", type=_count, metavar="N", help="the slots to use (default: all GPUs, or cores)")
     add("--ranks-per-trial", metavar="N", default="1", help="or a placeholder (default: 1)")
-    add("--hosts", type=_hosts, metavar="a:8,b:8", help="hosts and their slots, outside Slurm")
+    add(
+        "--hosts",
+        metavar="HOSTS",
+        help="a:8,b:8 or node[01-04]:8, or a host file (default: the job's)",
+    )
     add(
         "--framework",
         choices=("torch", "mpi"),
@@ -153,15 +157,3 @@ def _duration(text: str) -> float:
             f"{text!r} is not a time above 0, such as 90 (seconds), 30m, 2h or 1:30:00"
         )
     return seconds
-
-
-def _hosts(text: str) -> dict[str, int]:
-    hosts: dict[str, int] = {}
-    for item in text.split(","):
-        host, _, slots = item.strip().rpartition(":")
-        if not host or host in hosts:
-            raise argparse.ArgumentTypeError(
-                f"{item!r} in {text!r} must name a new host and its slots, as in node1:8,node2:8"
-            )
-        hosts[host] = _count(slots)
-    return hosts

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
 
+from optuna_mn._cluster import host_slots
 from optuna_mn._cluster.objective.edits import Versions
 from optuna_mn._options import check_number
 from optuna_mn._search.policy.blame import Hosts
@@ -14,7 +14,6 @@ from optuna_mn._search.policy.blame import Hosts
 Setup = Callable[[], object]
 
 FRAMEWORKS = ("mpi", "chainermn", "torch")
-_HOST_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 
 
 @dataclasses.dataclass(init=False)
@@ -28,7 +27,8 @@ class Cluster:
         framework: Chooses the objective's ``comm``: "mpi", "chainermn" or "torch".
         ranks: How many slots to use. A slot is the place of one rank, with one GPU if there are
             any. By default, all GPUs, or without any all of Slurm's tasks or the machine's cores.
-        hosts: The slots on each host, such as ``{"node1": 8, "node2": 8}``, for ``mpiexec``.
+        hosts: The slots on each host, as in ``{"node1": 8, "node2": 8}`` or ``"node[01-04]:8"``, or
+            the path of a host file. By default, the hosts of the scheduler's job, or this machine.
         backend: ChainerMN's communicator or torch's backend. By default the one for GPUs, if any.
         launcher_args: More arguments for ``srun`` or ``mpiexec``.
         log_dir: The folder for each trial's and rank's output.
@@ -51,7 +51,7 @@ class Cluster:
         framework: str,
         *,
         ranks: int | None = None,
-        hosts: Mapping[str, int] | None = None,
+        hosts: Mapping[str, int] | str | os.PathLike[str] | None = None,
         backend: str | None = None,
         launcher_args: Sequence[str] = (),
         log_dir: str | os.PathLike[str] = "optuna-mn-logs",
@@ -85,7 +85,7 @@ class Cluster:
                 "torch's backends or of ChainerMN's communicators, so leave it out for 'mpi'."
             )
         self.ranks = None if ranks is None else int(ranks)
-        self.hosts = None if hosts is None else _checked_hosts(hosts)
+        self.hosts = None if hosts is None else host_slots.read(hosts)
         self.backend = backend and backend.lower()
         self.launcher_args = tuple(map(str, launcher_args))
         self.log_dir = os.fspath(log_dir)
@@ -112,15 +112,3 @@ def uses_nccl(cluster: Cluster, *, has_gpus: bool) -> bool:
     if cluster.backend is None:
         return has_gpus and cluster.framework != "mpi"
     return "nccl" in cluster.backend
-
-
-def _checked_hosts(hosts: object) -> dict[str, int]:
-    if not isinstance(hosts, Mapping) or not hosts:
-        raise TypeError(
-            f"`hosts` must give each host's slots, as in {{'node1': 8, 'node2': 8}}, not {hosts!r}."
-        )
-    for name, slots in hosts.items():
-        if not (isinstance(name, str) and _HOST_NAME.fullmatch(name)):
-            raise ValueError(f"{name!r} in `hosts` is not a host's name or IPv4 address.")
-        check_number(f"hosts[{name!r}]", slots, whole=True, above_zero=True, optional=False)
-    return {name: int(slots) for name, slots in hosts.items()}

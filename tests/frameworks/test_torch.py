@@ -11,7 +11,6 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import optuna_mn
-from optuna_mn._comm.torch.join import first_host
 from optuna_mn.torch import EpochOutputs, distributed_all_gather, world
 
 
@@ -198,14 +197,6 @@ def test_a_rank_blocked_in_a_users_group_is_out_of_reach(torchrun):
 
 def test_world_refuses_a_second_backend(torchrun):
     assert "joined with backend 'gloo'" in torchrun(lambda me: world("nccl")).error.message
-
-
-@pytest.mark.parametrize(
-    ("nodes", "first"),
-    [("a", "a"), ("a,b", "a"), ("gpu[07-09,12],cpu3", "gpu07"), ("r[1-2]n[3,5].x", "r1n3.x")],
-)
-def test_first_host_of_a_slurm_list(nodes, first):
-    assert first_host(nodes) == first
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4, pytest.param(1, marks=pytest.mark.extended)])

@@ -26,8 +26,8 @@ PUBLIC = {
 }
 LAYERS = (
     "exceptions _passwords _log _stack _failure _outcome _placement _trial_spec _options "
-    "_comm _evaluation _storage _search _lockstep _trial _ranks _job _cluster _plot _study "
-    "_creation _chainermn _cli chainer torch lightning transformers __init__ __main__"
+    "_host_names _comm _evaluation _storage _search _lockstep _trial _ranks _job _cluster "
+    "_plot _study _creation _chainermn _cli chainer torch lightning transformers __init__ __main__"
 )
 
 

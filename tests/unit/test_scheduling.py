@@ -261,7 +261,7 @@ JOB = """JobId=7 JobName=tune
 
 
 def test_slurms_descriptions_are_read():
-    nodes = slurm.parse_nodes(JOB, lambda names: {"n[1-2]": ["n1", "n2"]}.get(names, [names]))
+    nodes = slurm.parse_nodes(JOB)
 
     assert nodes == [Host("n1", 4, 16), Host("n2", 4, 16), Host("m3", 1, 8), Host("cpu4", 0, 1)]
     assert slurm.parse_counts("4(x2),3") == [4, 4, 3]

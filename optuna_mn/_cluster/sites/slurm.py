@@ -7,8 +7,8 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Callable
 
+from optuna_mn import _host_names
 from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.sites.allocation import Allocation, Host, check_gpus, first_slots
 
@@ -25,7 +25,7 @@ def is_present() -> bool:
 
 def discover(cluster: Cluster) -> Allocation:
     description = _scontrol("--details", "show", "job", os.environ["SLURM_JOB_ID"])
-    nodes = parse_nodes(description, lambda names: _scontrol("show", "hostnames", names).split())
+    nodes = parse_nodes(description)
     tasks = parse_counts(os.environ.get("SLURM_TASKS_PER_NODE", ""))
     if len(tasks) != len(nodes) or "SLURM_STEP_ID" in os.environ:
         # Inside a step, the variable describes that step. The job's own figure is a total.
@@ -39,7 +39,7 @@ def discover(cluster: Cluster) -> Allocation:
     return Allocation(hosts, is_slurm=True)
 
 
-def parse_nodes(description: str, expand: Callable[[str], list[str]]) -> list[Host]:
+def parse_nodes(description: str) -> list[Host]:
     """The nodes in ``scontrol --details show job``, each with a slot for each of its GPUs."""
     nodes = []
     for names, cpus, rest in re.findall(r"^\s+Nodes=(\S+) CPU_IDs=(\S+)(.*)", description, re.M):
@@ -48,7 +48,7 @@ def parse_nodes(description: str, expand: Callable[[str], list[str]]) -> list[Ho
         count = sum(
             map(int, re.findall(r"\bgpu(?::[^:(,\s]+)?(?::|\(CNT:)(\d+)(?=[(),\s]|$)", rest))
         )
-        nodes += [Host(name, count, cores) for name in expand(names)]
+        nodes += [Host(name, count, cores) for name in _host_names.expand(names)]
     if not nodes:
         raise RuntimeError(
             "SLURM_JOB_ID is set, but Slurm shows no nodes for that job. Run the script inside a "

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import datetime
 import os
-import re
 import socket
 import time
 
 import torch.distributed as dist
 
+from optuna_mn import _host_names
 from optuna_mn._comm import launcher, slow_join
 from optuna_mn._comm.environment import LOOPBACK
 from optuna_mn._comm.torch.transport import CONNECT_TIMEOUT, TorchTransport
@@ -109,17 +109,12 @@ def _through_slurm(rank: int, timeout: datetime.timedelta) -> dist.Store:
     env = os.environ
     one_host = env.get("SLURM_STEP_NUM_NODES") == "1"
     host = env.get("MASTER_ADDR") or (
-        LOOPBACK if one_host else first_host(env["SLURM_STEP_NODELIST"])
+        LOOPBACK if one_host else _host_names.expand(env["SLURM_STEP_NODELIST"])[0]
     )
     # Steps that share a host need different ports. These lie below Linux's ephemeral range.
     step = int(env["SLURM_JOB_ID"]) * 37 + int(env.get("SLURM_STEP_ID", "0"))
     port = int(env.get("MASTER_PORT") or 20_000 + step % 9_000)
     return _serve(host, port, timeout) if rank == 0 else _connect(host, port, timeout)
-
-
-def first_host(node_list: str) -> str:
-    """The first name in a Slurm host list such as ``gpu[07-09,12],cpu3``."""
-    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]
 
 
 def _serve(host: str, port: int, timeout: datetime.timedelta) -> dist.TCPStore:
