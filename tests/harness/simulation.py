@@ -23,6 +23,7 @@ from optuna_mn._cluster.host.logs import Logs
 from optuna_mn._cluster.objective.workload import ObjectiveWorkload
 from optuna_mn._cluster.sites.allocation import Allocation, Host
 from optuna_mn._cluster.sites.launchers.direct import Direct
+from optuna_mn._cluster.sites.local import ThisMachine
 from optuna_mn._cluster.wire import messages, protocol
 from optuna_mn._cluster.wire.listener import Closed
 from optuna_mn._failure import Failure
@@ -214,7 +215,9 @@ class SimulatedCluster:
             sampler=optuna.samplers.RandomSampler(0), pruner=optuna.pruners.NopPruner()
         )
         cluster = Cluster("torch", reuse_workers=reuse_workers)
-        allocation = Allocation(tuple(Host(name, slots) for name, slots in hosts.items()))
+        allocation = Allocation(
+            ThisMachine(), tuple(Host(name, slots) for name, slots in hosts.items())
+        )
         self._config = ClusterConfig(
             cluster, allocation, Direct(), Path("logs"), ranks_per_trial, grow_to
         )

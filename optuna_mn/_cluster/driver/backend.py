@@ -19,6 +19,7 @@ from optuna_mn._comm.environment import LOOPBACK
 class Backend:
     def __init__(self, config: ClusterConfig) -> None:
         self._launcher = config.launcher
+        self._site = config.allocation.site
         self._addresses = environment.driver_addresses(config.allocation)
         address = LOOPBACK if self._addresses == [LOOPBACK] else ""
         self._listener = Listener(address, 2 * sum(config.allocation.slots.values()))
@@ -31,7 +32,7 @@ class Backend:
         launcher, listener = self._launcher, self._listener
         argv = [sys.executable, entry.__file__, "supervisor", str(group_id)]
         argv += [",".join(launcher.rank_variables), str(listener.port), *self._addresses]
-        env = environment.for_launcher() | {tcp.KEY_VARIABLE: listener.key.hex()}
+        env = environment.for_launcher(self._site) | {tcp.KEY_VARIABLE: listener.key.hex()}
         return LauncherProcess(launcher.command_lines(slots, argv), env)
 
     def listen(self, on_arrival: Callable[[Peer, object], None]) -> None:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 import os
 import socket
 
 from optuna_mn._cluster.cluster import Cluster, uses_nccl
+from optuna_mn._cluster.sites.launchers.launcher import Launcher
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,13 +16,41 @@ class Host:
     name: str
     slots: int
     cores: int | None = None
-    """None unless Slurm has said so. The host's supervisors count them then."""
+    """How many of the host's cores the job has, if its scheduler says so."""
+
+
+class Site(abc.ABC):
+    """Where the driver runs: in a job of some scheduler, or on a machine that has none."""
+
+    job_variable: str
+    """The variable that is set in this scheduler's jobs."""
+    host_variable = ""
+    """The variable that holds the scheduler's own name for the host of a process."""
+    step_variables = ""
+    """A pattern for the variables that describe the driver's process, and must not be passed on."""
+
+    @property
+    @abc.abstractmethod
+    def name(self) -> str:
+        """What the log calls it."""
+
+    @abc.abstractmethod
+    def hosts(self, cluster: Cluster) -> tuple[Host, ...]:
+        """The hosts and slots that the cluster takes, if it lists none itself."""
+
+    def launcher(self, cluster: Cluster) -> Launcher | None:
+        """The scheduler's own launcher, if it has one."""
+        return None
+
+    def is_this_host(self, name: str) -> bool:
+        own = ("localhost", socket.gethostname(), os.environ.get(self.host_variable, ""))
+        return name.startswith("127.") or any(same_host(name, each) for each in own)
 
 
 @dataclasses.dataclass(frozen=True)
 class Allocation:
+    site: Site
     hosts: tuple[Host, ...]
-    is_slurm: bool = False
 
     @property
     def slots(self) -> dict[str, int]:
@@ -28,12 +58,7 @@ class Allocation:
 
     @property
     def is_local(self) -> bool:
-        return all(is_this_host(host.name) for host in self.hosts)
-
-
-def is_this_host(name: str) -> bool:
-    own = ("localhost", socket.gethostname(), os.environ.get("SLURMD_NODENAME", ""))
-    return name.startswith("127.") or any(same_host(name, each) for each in own)
+        return all(self.site.is_this_host(host.name) for host in self.hosts)
 
 
 def same_host(name: str, other: str) -> bool:

@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import os
+
 from optuna_mn._cluster.cluster import Cluster
-from optuna_mn._cluster.sites import host_list, local, slurm
-from optuna_mn._cluster.sites.allocation import Allocation
+from optuna_mn._cluster.sites.allocation import Allocation, Host, Site, first_slots
 from optuna_mn._cluster.sites.launchers.direct import Direct
 from optuna_mn._cluster.sites.launchers.launcher import Launcher
 from optuna_mn._cluster.sites.launchers.mpiexec import Mpiexec
-from optuna_mn._cluster.sites.launchers.srun import Srun
+from optuna_mn._cluster.sites.local import ThisMachine
+from optuna_mn._cluster.sites.slurm import Slurm
+
+_SCHEDULERS: tuple[type[Site], ...] = (Slurm,)
 
 
 def discover(cluster: Cluster) -> Allocation:
-    if cluster.hosts is not None:
-        return host_list.discover(cluster)
-    return slurm.discover(cluster) if slurm.is_present() else local.discover(cluster)
+    present = (each for each in _SCHEDULERS if os.environ.get(each.job_variable))
+    site = next(present, ThisMachine)()
+    if cluster.hosts is None:
+        return Allocation(site, site.hosts(cluster))
+    hosts = [Host(name, slots) for name, slots in cluster.hosts.items()]
+    return Allocation(site, first_slots(hosts, cluster.ranks, "`hosts` has"))
 
 
 def launcher_for(cluster: Cluster, allocation: Allocation) -> Launcher:
-    needs_mpi = cluster.framework != "torch"
-    if allocation.is_slurm:
-        return Srun(cluster.launcher_args, allocation, needs_mpi=needs_mpi)
-    if needs_mpi or cluster.launcher_args or not allocation.is_local:
+    if cluster.hosts is None and (own := allocation.site.launcher(cluster)):
+        return own
+    if cluster.framework != "torch" or cluster.launcher_args or not allocation.is_local:
         return Mpiexec(cluster.launcher_args, is_local=allocation.is_local)
     return Direct()

@@ -15,8 +15,7 @@ from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.driver.slots import Slots, hosts_of
 from optuna_mn._cluster.host import gpus
 from optuna_mn._cluster.host.entry import PATH_VARIABLE
-from optuna_mn._cluster.sites import slurm
-from optuna_mn._cluster.sites.allocation import Allocation, check_gpus, is_this_host, same_host
+from optuna_mn._cluster.sites.allocation import Allocation, Site, check_gpus, same_host
 from optuna_mn._cluster.wire.messages import Hello
 from optuna_mn._comm import torchrun
 from optuna_mn._comm.environment import LOOPBACK
@@ -24,7 +23,7 @@ from optuna_mn._comm.environment import LOOPBACK
 _OF_THIS_PROCESS = re.compile(
     r"HOST(NAME)?|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|SSH_(CLIENT|CONNECTION|TTY)"
     r"|PMIX?_(?!MCA_).*|OMPI_(COMM_WORLD|UNIVERSE)_.*|MPI_LOCAL.*"
-    f"|{torchrun.NAMES}|{slurm.STEP_VARIABLES}"
+    f"|{torchrun.NAMES}"
 )
 # A launcher needs these, and sets its own on each host.
 _OF_THE_LAUNCHER = re.compile(r"SLURM_.*|TMPDIR")
@@ -34,8 +33,9 @@ def import_path() -> dict[str, str]:
     return {PATH_VARIABLE: json.dumps([os.path.abspath(entry) for entry in sys.path])}
 
 
-def for_launcher() -> dict[str, str]:
-    kept = {k: v for k, v in os.environ.items() if not _OF_THIS_PROCESS.fullmatch(k)}
+def for_launcher(site: Site) -> dict[str, str]:
+    dropped = re.compile(f"{_OF_THIS_PROCESS.pattern}|{site.step_variables}")
+    kept = {k: v for k, v in os.environ.items() if not dropped.fullmatch(k)}
     return kept | import_path()
 
 
@@ -43,7 +43,9 @@ def driver_addresses(allocation: Allocation) -> list[str]:
     """The addresses at which workers try to reach the driver, the likeliest first."""
     if allocation.is_local:
         return [LOOPBACK]
-    remote = next(host.name for host in allocation.hosts if not is_this_host(host.name))
+    remote = next(
+        host.name for host in allocation.hosts if not allocation.site.is_this_host(host.name)
+    )
     found = []
     # A node's name need not resolve. Connecting a UDP socket sends nothing, and picks the route.
     with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
@@ -84,8 +86,8 @@ def for_ranks(
     """
     shared = {
         name: value
-        for name, value in os.environ.items()
-        if not (_OF_THIS_PROCESS.fullmatch(name) or _OF_THE_LAUNCHER.fullmatch(name))
+        for name, value in for_launcher(allocation.site).items()
+        if not (name == PATH_VARIABLE or _OF_THE_LAUNCHER.fullmatch(name))
     }
     hosts = {host.name: host for host in allocation.hosts}
     each = len(slots) // len(hosts_of(slots))
@@ -102,7 +104,11 @@ def for_ranks(
         env = shared | describe(rank)
         env.setdefault("OMP_NUM_THREADS", str(max(1, (host.cores or hello.cores) // host.slots)))
         given = hello.gpus
-        if gpus.VISIBLE in os.environ and not allocation.is_slurm and is_this_host(host.name):
+        if (
+            gpus.VISIBLE in os.environ
+            and not host.cores
+            and allocation.site.is_this_host(host.name)
+        ):
             given, env[gpus.VISIBLE] = gpus.visible(), ""
         check_gpus(cluster, host.slots, len(given), host.name)
         if given:

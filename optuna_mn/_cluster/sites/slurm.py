@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import re
 import shutil
@@ -10,33 +11,49 @@ import subprocess
 
 from optuna_mn import _host_names
 from optuna_mn._cluster.cluster import Cluster
-from optuna_mn._cluster.sites.allocation import Allocation, Host, check_gpus, first_slots
-
-# srun would take these for its options.
-STEP_VARIABLES = (
-    r"SLURM_(STEP|NTASKS|NPROCS|PROCID|LOCALID|GPU|TRES|CPU_BIND|CPUS_PER|DISTRIBUTION|PTY).*"
-    r"|SLURM_(NNODES|EXPORT_ENV|EXACT|EXCLUSIVE)|SRUN_CPUS_PER_TASK|SLURMD_.*"
-)
+from optuna_mn._cluster.sites.allocation import Host, Site, check_gpus, first_slots
+from optuna_mn._cluster.sites.launchers.launcher import Launcher
+from optuna_mn._cluster.sites.launchers.srun import Srun
 
 
-def is_present() -> bool:
-    return "SLURM_JOB_ID" in os.environ
+class Slurm(Site):
+    job_variable = "SLURM_JOB_ID"
+    host_variable = "SLURMD_NODENAME"
+    # srun would take these for its options.
+    step_variables = (
+        r"SLURM_(STEP|NTASKS|NPROCS|PROCID|LOCALID|GPU|TRES|CPU_BIND|CPUS_PER|DISTRIBUTION|PTY).*"
+        r"|SLURM_(NNODES|EXPORT_ENV|EXACT|EXCLUSIVE)|SRUN_CPUS_PER_TASK|SLURMD_.*"
+    )
 
+    @property
+    def name(self) -> str:
+        return f"Slurm job {os.environ[self.job_variable]}"
 
-def discover(cluster: Cluster) -> Allocation:
-    description = _scontrol("--details", "show", "job", os.environ["SLURM_JOB_ID"])
-    nodes = parse_nodes(description)
-    tasks = parse_counts(os.environ.get("SLURM_TASKS_PER_NODE", ""))
-    if len(tasks) != len(nodes) or "SLURM_STEP_ID" in os.environ:
-        # Inside a step, the variable describes that step. The job's own figure is a total.
-        total = int(re.findall(r"NumTasks=(\d+)", description + " NumTasks=1")[0])
-        tasks = [max(1, total // len(nodes))] * len(nodes)
-    gpu_count = sum(node.slots for node in nodes)
-    check_gpus(cluster, cluster.ranks or gpu_count or sum(tasks), gpu_count, "the allocation")
-    if gpu_count < (cluster.ranks or 1) and gpu_count < sum(tasks):
-        nodes = [dataclasses.replace(node, slots=n) for node, n in zip(nodes, tasks, strict=True)]
-    hosts = first_slots([node for node in nodes if node.slots], cluster.ranks, "the allocation has")
-    return Allocation(hosts, is_slurm=True)
+    def hosts(self, cluster: Cluster) -> tuple[Host, ...]:
+        description = self._description
+        nodes = parse_nodes(description)
+        tasks = parse_counts(os.environ.get("SLURM_TASKS_PER_NODE", ""))
+        if len(tasks) != len(nodes) or "SLURM_STEP_ID" in os.environ:
+            # Inside a step, the variable describes that step. The job's own figure is a total.
+            total = int(re.findall(r"NumTasks=(\d+)", description + " NumTasks=1")[0])
+            tasks = [max(1, total // len(nodes))] * len(nodes)
+        gpu_count = sum(node.slots for node in nodes)
+        check_gpus(cluster, cluster.ranks or gpu_count or sum(tasks), gpu_count, "the allocation")
+        if gpu_count < (cluster.ranks or 1) and gpu_count < sum(tasks):
+            nodes = [
+                dataclasses.replace(node, slots=n) for node, n in zip(nodes, tasks, strict=True)
+            ]
+        return first_slots(
+            [node for node in nodes if node.slots], cluster.ranks, "the allocation has"
+        )
+
+    def launcher(self, cluster: Cluster) -> Launcher | None:
+        cores = {host.name: (host.cores or 1) // host.slots for host in self.hosts(cluster)}
+        return Srun(cluster.launcher_args, cores, needs_mpi=cluster.framework != "torch")
+
+    @functools.cached_property
+    def _description(self) -> str:
+        return _scontrol("--details", "show", "job", os.environ[self.job_variable])
 
 
 def parse_nodes(description: str) -> list[Host]:

@@ -8,20 +8,19 @@ import sys
 from collections.abc import Sequence
 
 from optuna_mn._cluster.driver.slots import Slots, hosts_of
-from optuna_mn._cluster.sites.allocation import Allocation
 from optuna_mn._cluster.sites.launchers.launcher import CommandLine, Launcher, output_of
 
 
 class Srun(Launcher):
     rank_variables = ("SLURM_PROCID",)
 
-    def __init__(self, extra: Sequence[str], allocation: Allocation, *, needs_mpi: bool) -> None:
+    def __init__(self, extra: Sequence[str], cores: dict[str, int], *, needs_mpi: bool) -> None:
         if not shutil.which("srun"):
             raise FileNotFoundError(
                 "This is a Slurm allocation, but `srun` is not on the PATH. To start workers with "
                 "mpiexec instead, pass `hosts`."
             )
-        self._hosts = {host.name: host for host in allocation.hosts}
+        self._cores = cores
         self._extra = list(extra)
         is_chosen = "SLURM_MPI_TYPE" in os.environ or any(a.startswith("--mpi") for a in extra)
         if not is_chosen:
@@ -29,7 +28,7 @@ class Srun(Launcher):
 
     def command_lines(self, slots: Slots, argv: Sequence[str]) -> list[CommandLine]:
         hosts = hosts_of(slots)
-        cores = min((self._hosts[name].cores or 1) // self._hosts[name].slots for name in hosts)
+        cores = min(self._cores[name] for name in hosts)
         options = [
             f"--nodelist={','.join(hosts)}",
             f"--nodes={len(hosts)}",
