@@ -14,7 +14,7 @@ import time
 import optuna
 
 import optuna_mn
-from optuna_mn._cluster.sites.launchers.launcher import Launcher
+from optuna_mn._cluster.sites.launchers.launcher import CommandLine, Launcher
 from optuna_mn._cluster.wire import messages, protocol, tcp
 from optuna_mn._outcome import Completed
 from optuna_mn._ranks.rank_loop import Announcement
@@ -26,10 +26,10 @@ TRIALS, SIZE, STEPS = 256, 8, 40
 class Simulated(Launcher):
     rank_variables = ("RANK",)
 
-    def command_lines(self, slots, argv):
+    def command_lines(self, slots, argv, env):
         group_id, _, port = argv[3:6]
         script = f'echo {group_id} {port} "${tcp.KEY_VARIABLE}" > launches; exec sleep 600'
-        return [(["sh", "-c", script], {})]
+        return [CommandLine(["sh", "-c", script], env)]
 
 
 def calls():
@@ -47,7 +47,7 @@ def connect_ranks(selector):
         supervisors = []
         for rank in range(SIZE):
             own, link = (tcp.connect(["127.0.0.1"], int(port), bytes.fromhex(key)) for _ in "ab")
-            own.send(messages.Hello(int(group_id), rank, "localhost", [], 1, 1))
+            own.send(messages.Hello(int(group_id), rank, "localhost", {}, [], 1, 1))
             link.send(messages.LinkHello(int(group_id), rank))
             supervisors.append(own)
             for connection in (own, link):

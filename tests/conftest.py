@@ -6,6 +6,7 @@ from harness import jobs, planning, postgres, servers
 from harness.hosts import Hosts
 from harness.processes import OPENMPI, need, need_network_namespaces
 from harness.slurm import Slurm
+from harness.sshd import Sshd
 
 TRANSPORTS = ["mpich", "openmpi", "torch"]
 
@@ -177,3 +178,11 @@ def slurm(hosts, tmp_path_factory):
     with Slurm(hosts, tmp_path_factory.mktemp("slurm")) as slurm:
         slurm.start()
         yield slurm
+
+
+@pytest.fixture
+def sshd(hosts, tmp_path_factory):
+    need("sshd", "ssh")
+    with Sshd(hosts, tmp_path_factory.mktemp("sshd")) as sshd:
+        sshd.start()
+        yield sshd

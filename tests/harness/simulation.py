@@ -147,7 +147,7 @@ class Group:
         self._is_connected = True
         for rank, slot in enumerate(self.slots):
             self._links[rank].say(messages.LinkHello(self._id, rank))
-            self._supervisors[rank].say(messages.Hello(self._id, rank, slot.host, [], 1, 1))
+            self._supervisors[rank].say(messages.Hello(self._id, rank, slot.host, {}, [], 1, 1))
 
     def _supervise(self, rank, message):
         match message:

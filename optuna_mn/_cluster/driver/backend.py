@@ -33,7 +33,7 @@ class Backend:
         argv = [sys.executable, entry.__file__, "supervisor", str(group_id)]
         argv += [",".join(launcher.rank_variables), str(listener.port), *self._addresses]
         env = environment.for_launcher(self._site) | {tcp.KEY_VARIABLE: listener.key.hex()}
-        return LauncherProcess(launcher.command_lines(slots, argv), env)
+        return LauncherProcess(launcher.command_lines(slots, argv, env))
 
     def listen(self, on_arrival: Callable[[Peer, object], None]) -> None:
         """Read at all times from now on. Any thread may show `on_arrival` a message."""

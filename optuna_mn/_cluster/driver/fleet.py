@@ -115,11 +115,12 @@ class Fleet:
         config, first = self._config, group.ranks[0].supervisor
         hellos = [rank.hello for rank in group.ranks if rank.hello]
         assert first is not None
-        group.slots = environment.in_launched_order(group.slots, hellos)
+        group.slots = environment.in_launched_order(config.allocation.site, group.slots, hellos)
         try:
             envs = environment.for_ranks(
                 config.cluster,
                 config.allocation,
+                config.launcher,
                 group.slots,
                 hellos,
                 first.address,

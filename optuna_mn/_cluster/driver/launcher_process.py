@@ -18,18 +18,18 @@ _TAIL_BYTES = 3000
 
 
 class LauncherProcess:
-    def __init__(self, command_lines: list[CommandLine], env: dict[str, str]) -> None:
-        self.command_line = shlex.join(command_lines[0][0])
+    def __init__(self, command_lines: list[CommandLine]) -> None:
+        self.command_line = shlex.join(command_lines[0].argv)
         self.error: OSError | None = None
         """What has kept it from starting."""
         self._output: IO[bytes] | None = None
         self._processes: list[subprocess.Popen[bytes]] = []
         try:
             self._output = tempfile.TemporaryFile()  # noqa: SIM115
-            for argv, extra in command_lines:
+            for line in command_lines:
                 process = subprocess.Popen(
-                    argv,
-                    env=env | extra,
+                    line.argv,
+                    env=line.env,
                     stdin=subprocess.DEVNULL,
                     stdout=self._output,
                     stderr=self._output,

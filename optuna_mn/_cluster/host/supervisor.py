@@ -53,11 +53,13 @@ def main() -> None:
     with socket.socket() as reserved:
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reserved.bind(("", 0))
-        hostname = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+        hostname, env = socket.gethostname(), dict(os.environ)
         cores, free_port = len(os.sched_getaffinity(0)), reserved.getsockname()[1]
         supervisor = Supervisor(driver, link.socket)
         link.send(messages.LinkHello(int(group_id), rank))
-        driver.send(messages.Hello(int(group_id), rank, hostname, gpus.visible(), cores, free_port))
+        driver.send(
+            messages.Hello(int(group_id), rank, hostname, env, gpus.visible(), cores, free_port)
+        )
         supervisor.run()
 
 
@@ -164,7 +166,7 @@ class Supervisor:
             self._outbox.put(messages.CanStart())
 
     def _start(self, start: messages.Start) -> None:
-        env = os.environ | start.env
+        env = dict(start.env)
         if start.gets_link:
             self._link.set_inheritable(True)
             env[messages.LINK_VARIABLE] = str(self._link.fileno())

@@ -16,17 +16,21 @@ from optuna_mn._cluster.driver.slots import Slots, hosts_of
 from optuna_mn._cluster.host import gpus
 from optuna_mn._cluster.host.entry import PATH_VARIABLE
 from optuna_mn._cluster.sites.allocation import Allocation, Site, check_gpus, same_host
+from optuna_mn._cluster.sites.launchers.launcher import Launcher
 from optuna_mn._cluster.wire.messages import Hello
 from optuna_mn._comm import torchrun
 from optuna_mn._comm.environment import LOOPBACK
 
-_OF_THIS_PROCESS = re.compile(
-    r"HOST(NAME)?|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|SSH_(CLIENT|CONNECTION|TTY)"
-    r"|PMIX?_(?!MCA_).*|OMPI_(COMM_WORLD|UNIVERSE)_.*|MPI_LOCAL.*"
-    f"|{torchrun.NAMES}"
+# These describe the driver's own process or host. Settings of the same libraries are passed on.
+_OF_THIS_PROCESS = (
+    r"HOST(NAME)?|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|SSH_(CLIENT|CONNECTION|TTY)",
+    r"PMI_(RANK|SIZE|FD|PORT|ID|JOBID|SPAWNED|HOSTNAME|UNIVERSE_SIZE|LOCAL_(RANK|SIZE))",
+    r"PMI_(CONTROL_(PORT|FD)|SHARED_SECRET)",
+    r"PMIX_(RANK|ID|NAMESPACE|HOSTNAME|VERSION|SECURITY_MODE|SYSTEM_TMPDIR|(SERVER|DSTORE)_.*)",
+    r"PMIX_(GDS_MODULE|PTL_MODULE|BFROP_BUFFER_TYPE)",
+    r"OMPI_(COMM_WORLD|UNIVERSE)_.*|MPI_LOCAL.*|PALS_(APID|NODEID|RANKID|LOCAL_(RANKID|SIZE))",
+    torchrun.NAMES,
 )
-# A launcher needs these, and sets its own on each host.
-_OF_THE_LAUNCHER = re.compile(r"SLURM_.*|TMPDIR")
 
 
 def import_path() -> dict[str, str]:
@@ -34,7 +38,7 @@ def import_path() -> dict[str, str]:
 
 
 def for_launcher(site: Site) -> dict[str, str]:
-    dropped = re.compile(f"{_OF_THIS_PROCESS.pattern}|{site.step_variables}")
+    dropped = re.compile("|".join([*_OF_THIS_PROCESS, site.step_variables]))
     kept = {k: v for k, v in os.environ.items() if not dropped.fullmatch(k)}
     return kept | import_path()
 
@@ -56,11 +60,11 @@ def driver_addresses(allocation: Allocation) -> list[str]:
     return [each for each in dict.fromkeys(found) if not each.startswith("127.")] or [LOOPBACK]
 
 
-def in_launched_order(slots: Slots, hellos: list[Hello]) -> Slots:
+def in_launched_order(site: Site, slots: Slots, hellos: list[Hello]) -> Slots:
     """A launcher may put the hosts in another order than it was given."""
     hosts = hosts_of(slots)
     each = len(slots) // len(hosts)
-    reported = [hello.hostname for hello in hellos[::each]]
+    reported = [hello.env.get(site.host_variable, hello.hostname) for hello in hellos[::each]]
     known = [next((host for host in hosts if same_host(host, name)), None) for name in reported]
     others = (host for host in hosts if host not in known)
     order = [host or next(others) for host in known]
@@ -74,6 +78,7 @@ def in_launched_order(slots: Slots, hellos: list[Hello]) -> Slots:
 def for_ranks(
     cluster: Cluster,
     allocation: Allocation,
+    launcher: Launcher,
     slots: Slots,
     hellos: list[Hello],
     first_address: str,
@@ -82,26 +87,20 @@ def for_ranks(
 ) -> list[dict[str, str]]:
     """For each rank, what it would see in a job of its trial's size.
 
-    With `as_torchrun`, the ranks cannot tell that torchrun has not started them.
+    The launcher has carried the driver's environment to each host, and what it has changed there
+    stays. With `as_torchrun`, the ranks cannot tell that torchrun has not started them.
     """
-    shared = {
-        name: value
-        for name, value in for_launcher(allocation.site).items()
-        if not (name == PATH_VARIABLE or _OF_THE_LAUNCHER.fullmatch(name))
-    }
     hosts = {host.name: host for host in allocation.hosts}
     each = len(slots) // len(hosts_of(slots))
     address = LOOPBACK if each == len(slots) else first_address
     world = torchrun.World([slot.host for slot in slots], address, hellos[0].free_port)
     describe = world.as_under_torchrun if as_torchrun else world.in_a_worker
-    if as_torchrun:
-        shared = torchrun.DEFAULTS | shared
     # A rank's last words must reach its log even if it crashes.
-    shared.setdefault("PYTHONUNBUFFERED", "1")
+    defaults = {"PYTHONUNBUFFERED": "1"} | (torchrun.DEFAULTS if as_torchrun else {})
     envs = []
     for rank, (slot, hello) in enumerate(zip(slots, hellos, strict=True)):
         host, first = hosts[slot.host], rank - rank % each
-        env = shared | describe(rank)
+        env = defaults | hello.env | launcher.corrections(hello.env) | describe(rank)
         env.setdefault("OMP_NUM_THREADS", str(max(1, (host.cores or hello.cores) // host.slots)))
         given = hello.gpus
         if (

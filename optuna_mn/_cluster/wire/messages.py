@@ -22,6 +22,8 @@ class Hello:
     group_id: int
     rank: int
     hostname: str
+    env: dict[str, str]
+    """The supervisor's environment, as the launcher has made it."""
     gpus: list[str]
     cores: int
     free_port: int
@@ -42,7 +44,7 @@ class Receipt:
 
 @dataclasses.dataclass(frozen=True)
 class Start:
-    """From the driver: start the rank's process, with `env` laid over the supervisor's own."""
+    """From the driver: start the rank's process."""
 
     argv: list[str]
     env: dict[str, str]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from optuna_mn._cluster.driver.slots import Slots
-from optuna_mn._cluster.sites.launchers.launcher import CommandLine, Launcher
+from optuna_mn._cluster.sites.launchers.launcher import CommandLine, Env, Launcher
 
 
 class Direct(Launcher):
@@ -13,5 +13,5 @@ class Direct(Launcher):
 
     rank_variables = ("RANK",)
 
-    def command_lines(self, slots: Slots, argv: Sequence[str]) -> list[CommandLine]:
-        return [(list(argv), {"RANK": str(rank)}) for rank in range(len(slots))]
+    def command_lines(self, slots: Slots, argv: Sequence[str], env: Env) -> list[CommandLine]:
+        return [CommandLine(list(argv), env | {"RANK": str(rank)}) for rank in range(len(slots))]

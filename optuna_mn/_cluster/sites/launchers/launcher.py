@@ -6,11 +6,16 @@ import abc
 import functools
 import subprocess
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from optuna_mn._cluster.driver.slots import Slots
 
-CommandLine = tuple[list[str], dict[str, str]]
-"""A process's arguments, and what it needs in its environment."""
+Env = dict[str, str]
+
+
+class CommandLine(NamedTuple):
+    argv: list[str]
+    env: Env
 
 
 class Launcher(abc.ABC):
@@ -20,7 +25,18 @@ class Launcher(abc.ABC):
     """The seconds that launched processes get to connect to the driver."""
 
     @abc.abstractmethod
-    def command_lines(self, slots: Slots, argv: Sequence[str]) -> list[CommandLine]: ...
+    def command_lines(self, slots: Slots, argv: Sequence[str], env: Env) -> list[CommandLine]:
+        """What the driver runs so that `argv` starts on each slot, with `env` carried there."""
+
+    def corrections(self, launched: Env) -> Env:
+        """What a rank's environment needs on top of the one that its supervisor has."""
+        return {}
+
+
+def for_other_hosts(env: Env) -> Env:
+    """For a launcher that carries only the variables that it is told to."""
+    # A scheduler makes this folder on the driver's host alone.
+    return {name: value for name, value in env.items() if name != "TMPDIR"}
 
 
 @functools.cache

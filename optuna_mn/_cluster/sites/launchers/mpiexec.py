@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import sys
 from collections.abc import Sequence
 
 from optuna_mn._cluster.driver.slots import Slots, hosts_of
-from optuna_mn._cluster.host.entry import PATH_VARIABLE
-from optuna_mn._cluster.sites.launchers.launcher import CommandLine, Launcher, output_of
-from optuna_mn._cluster.wire import tcp
+from optuna_mn._cluster.sites.launchers.launcher import (
+    CommandLine,
+    Env,
+    Launcher,
+    for_other_hosts,
+    output_of,
+)
 
 
 class Mpiexec(Launcher):
@@ -33,13 +38,22 @@ class Mpiexec(Launcher):
             # Ssh takes minutes to give up on a host that does not answer.
             self.patience = 30.0
 
-    def command_lines(self, slots: Slots, argv: Sequence[str]) -> list[CommandLine]:
+    def command_lines(self, slots: Slots, argv: Sequence[str], env: Env) -> list[CommandLine]:
         hosts = ["localhost"] if self._is_local else hosts_of(slots)
         places = ",".join(f"{host}:{len(slots) // len(hosts)}" for host in hosts)
         if self._is_open_mpi:
             # Each mpiexec would bind its ranks to the same first cores.
             options = ["--host", places, "--oversubscribe", "--bind-to", "none"]
-            options += ["-x", tcp.KEY_VARIABLE, "-x", PATH_VARIABLE]
+            options += [word for name in for_other_hosts(env) for word in ("-x", name)]
         else:
             options = ["-hosts", places]
-        return [([self._program, *options, "-n", str(len(slots)), *self._extra, *argv], {})]
+        line = [self._program, *options, "-n", str(len(slots)), *self._extra, *argv]
+        return [CommandLine(line, env)]
+
+    def corrections(self, launched: Env) -> Env:
+        """Open MPI puts its folder first, and /usr/bin would then hide the user's `python`."""
+        if not (self._is_open_mpi and (own := os.environ.get("PATH")) and "PATH" in launched):
+            return {}
+        folder = re.escape(os.path.dirname(self._program))
+        added = f"(?<![^:])(?:{folder}:)+(?={re.escape(own)}(?:$|:))"
+        return {"PATH": re.sub(added, "", launched["PATH"], count=1)}

@@ -8,7 +8,12 @@ import sys
 from collections.abc import Sequence
 
 from optuna_mn._cluster.driver.slots import Slots, hosts_of
-from optuna_mn._cluster.sites.launchers.launcher import CommandLine, Launcher, output_of
+from optuna_mn._cluster.sites.launchers.launcher import (
+    CommandLine,
+    Env,
+    Launcher,
+    output_of,
+)
 
 
 class Srun(Launcher):
@@ -24,9 +29,10 @@ class Srun(Launcher):
         self._extra = list(extra)
         is_chosen = "SLURM_MPI_TYPE" in os.environ or any(a.startswith("--mpi") for a in extra)
         if not is_chosen:
-            self._extra.append(f"--mpi={_mpi_plugin() if needs_mpi else 'none'}")
+            # The user's arguments may end in a program, such as a container's.
+            self._extra.insert(0, f"--mpi={_mpi_plugin() if needs_mpi else 'none'}")
 
-    def command_lines(self, slots: Slots, argv: Sequence[str]) -> list[CommandLine]:
+    def command_lines(self, slots: Slots, argv: Sequence[str], env: Env) -> list[CommandLine]:
         hosts = hosts_of(slots)
         cores = min(self._cores[name] for name in hosts)
         options = [
@@ -41,7 +47,7 @@ class Srun(Launcher):
             *("--overlap", "--whole", "--cpu-bind=none", "--distribution=block"),
             *("--export=ALL", "--input=none", "--job-name=optuna-mn"),
         ]
-        return [(["srun", *options, *self._extra, *argv], {})]
+        return [CommandLine(["srun", *options, *self._extra, *argv], env)]
 
 
 def _mpi_plugin() -> str:
