@@ -14,6 +14,7 @@ import time
 import optuna
 
 import optuna_mn
+from optuna_mn._cluster.host.gpus import Gpus
 from optuna_mn._cluster.sites.launchers.launcher import CommandLine, Launcher
 from optuna_mn._cluster.wire import messages, protocol, tcp
 from optuna_mn._outcome import Completed
@@ -47,7 +48,7 @@ def connect_ranks(selector):
         supervisors = []
         for rank in range(SIZE):
             own, link = (tcp.connect(["127.0.0.1"], int(port), bytes.fromhex(key)) for _ in "ab")
-            own.send(messages.Hello(int(group_id), rank, "localhost", {}, [], 1, 1))
+            own.send(messages.Hello(int(group_id), rank, "localhost", {}, Gpus(), 1, 1))
             link.send(messages.LinkHello(int(group_id), rank))
             supervisors.append(own)
             for connection in (own, link):

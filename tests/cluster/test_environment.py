@@ -7,7 +7,7 @@ import sys
 import pytest
 from harness.commands import write
 from harness.hosts import OVER_TCP
-from harness.probing import launcher_options, probe
+from harness.probing import gpu_variables, launcher_options, probe
 from harness.processes import BIN, ENV, OPENMPI, need
 
 from optuna_mn._cluster.sites import environment
@@ -91,3 +91,12 @@ def test_a_python_that_needs_its_library_path_starts_over_ssh(
     ]
     assert all(rank.env["PATH"].endswith(ENV["PATH"]) for rank in ranks)
     assert "Accepted publickey" in sshd.servers["node3"].output
+
+
+@pytest.mark.parametrize("variable", ["ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"])
+def test_trials_divide_the_gpus_of_any_vendor_that_the_user_has_listed(tmp_path, variable):
+    ranks, _ = probe(tmp_path, trials=2, size=2, env={variable: "7,2,3,5"})
+
+    seen = [gpu_variables(rank) for rank in ranks]
+    assert sorted(seen, key=str) == [{variable: "3,5"}] * 2 + [{variable: "7,2"}] * 2
+    assert seen[0] == seen[1]

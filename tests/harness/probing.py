@@ -5,6 +5,7 @@ import types
 from harness import processes
 from harness.commands import CLI, read_json, trials_in
 from harness.jobs import states
+from optuna_mn._cluster.host import gpus
 
 PROBE = processes.ROOT / "tests/cluster/programs/probe.py"
 
@@ -34,3 +35,7 @@ def probe(folder, *options, under=(), env=None, **settings):
 
 def launcher_options(arguments):
     return [f"--launcher-arg={each}" for each in arguments]
+
+
+def gpu_variables(rank):
+    return {name: rank.env[name] for name in gpus.VARIABLES if name in rank.env}

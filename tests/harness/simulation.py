@@ -19,6 +19,7 @@ from optuna_mn._cluster.cluster import memory_of
 from optuna_mn._cluster.driver.config import ClusterConfig
 from optuna_mn._cluster.driver.loop import Driver
 from optuna_mn._cluster.driver.trials import Trials
+from optuna_mn._cluster.host.gpus import Gpus
 from optuna_mn._cluster.host.logs import Logs
 from optuna_mn._cluster.objective.workload import ObjectiveWorkload
 from optuna_mn._cluster.sites.allocation import Allocation, Host
@@ -147,7 +148,7 @@ class Group:
         self._is_connected = True
         for rank, slot in enumerate(self.slots):
             self._links[rank].say(messages.LinkHello(self._id, rank))
-            self._supervisors[rank].say(messages.Hello(self._id, rank, slot.host, {}, [], 1, 1))
+            self._supervisors[rank].say(messages.Hello(self._id, rank, slot.host, {}, Gpus(), 1, 1))
 
     def _supervise(self, rank, message):
         match message:

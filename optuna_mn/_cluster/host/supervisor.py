@@ -58,7 +58,7 @@ def main() -> None:
         supervisor = Supervisor(driver, link.socket)
         link.send(messages.LinkHello(int(group_id), rank))
         driver.send(
-            messages.Hello(int(group_id), rank, hostname, env, gpus.visible(), cores, free_port)
+            messages.Hello(int(group_id), rank, hostname, env, gpus.visible(env), cores, free_port)
         )
         supervisor.run()
 

@@ -54,7 +54,7 @@ class ObjectiveWorkload:
         for rank in group.ranks:
             assert rank.link is not None
             rank.link.send_encoded(self._load)
-        has_gpus = any(env.get(gpus.VISIBLE) for env in envs)
+        has_gpus = any(found.names for found in map(gpus.listed_in, envs) if found)
         self._prepared[group] = _Prepared(Publisher(self._store.study), has_gpus)
 
     def begin(self, assignment: Assignment) -> ObjectiveAttempt:

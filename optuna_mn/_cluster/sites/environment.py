@@ -15,6 +15,7 @@ from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.driver.slots import Slots, hosts_of
 from optuna_mn._cluster.host import gpus
 from optuna_mn._cluster.host.entry import PATH_VARIABLE
+from optuna_mn._cluster.sites import shares
 from optuna_mn._cluster.sites.allocation import Allocation, Site, check_gpus, same_host
 from optuna_mn._cluster.sites.launchers.launcher import Launcher
 from optuna_mn._cluster.wire.messages import Hello
@@ -23,13 +24,14 @@ from optuna_mn._comm.environment import LOOPBACK
 
 # These describe the driver's own process or host. Settings of the same libraries are passed on.
 _OF_THIS_PROCESS = (
-    r"HOST(NAME)?|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|SSH_(CLIENT|CONNECTION|TTY)",
+    r"HOST(NAME)?|SSH_(CLIENT|CONNECTION|TTY)",
     r"PMI_(RANK|SIZE|FD|PORT|ID|JOBID|SPAWNED|HOSTNAME|UNIVERSE_SIZE|LOCAL_(RANK|SIZE))",
     r"PMI_(CONTROL_(PORT|FD)|SHARED_SECRET)",
     r"PMIX_(RANK|ID|NAMESPACE|HOSTNAME|VERSION|SECURITY_MODE|SYSTEM_TMPDIR|(SERVER|DSTORE)_.*)",
     r"PMIX_(GDS_MODULE|PTL_MODULE|BFROP_BUFFER_TYPE)",
     r"OMPI_(COMM_WORLD|UNIVERSE)_.*|MPI_LOCAL.*|PALS_(APID|NODEID|RANKID|LOCAL_(RANKID|SIZE))",
     torchrun.NAMES,
+    *gpus.VARIABLES,
 )
 
 
@@ -97,21 +99,16 @@ def for_ranks(
     describe = world.as_under_torchrun if as_torchrun else world.in_a_worker
     # A rank's last words must reach its log even if it crashes.
     defaults = {"PYTHONUNBUFFERED": "1"} | (torchrun.DEFAULTS if as_torchrun else {})
-    envs = []
+    drivers, envs = gpus.listed_in(os.environ), []
     for rank, (slot, hello) in enumerate(zip(slots, hellos, strict=True)):
         host, first = hosts[slot.host], rank - rank % each
-        env = defaults | hello.env | launcher.corrections(hello.env) | describe(rank)
+        env = {name: value for name, value in hello.env.items() if name not in gpus.VARIABLES}
+        env = defaults | env | launcher.corrections(hello.env) | describe(rank)
         env.setdefault("OMP_NUM_THREADS", str(max(1, (host.cores or hello.cores) // host.slots)))
-        given = hello.gpus
-        if (
-            gpus.VISIBLE in os.environ
-            and not host.cores
-            and allocation.site.is_this_host(host.name)
-        ):
-            given, env[gpus.VISIBLE] = gpus.visible(), ""
-        check_gpus(cluster, host.slots, len(given), host.name)
-        if given:
-            own = (given[device % len(given)] for _, device in slots[first : first + each])
-            env[gpus.VISIBLE] = ",".join(dict.fromkeys(own))
+        is_this_host = allocation.site.is_this_host(host.name)
+        given = shares.gpus_of(host, hello, drivers, is_this_host=is_this_host)
+        check_gpus(cluster, host.slots, count := len(given.names), host.name)
+        own = (given.names[device % count] for _, device in slots[first : first + each] if count)
+        env |= given.showing(dict.fromkeys(own))
         envs.append(env)
     return envs

@@ -14,7 +14,7 @@ class ThisMachine(Site):
     name = "no scheduler"
 
     def hosts(self, cluster: Cluster) -> tuple[Host, ...]:
-        count = len(gpus.visible())
+        count = len(gpus.visible(os.environ).names)
         ranks = cluster.ranks or count or len(os.sched_getaffinity(0))
         check_gpus(cluster, ranks, count, "this machine")
         return (Host(socket.gethostname(), ranks),)

@@ -6,6 +6,7 @@ import dataclasses
 import signal
 
 from optuna_mn._cluster.command.metrics import Metric, Reading
+from optuna_mn._cluster.host.gpus import Gpus
 
 # The driver waits longer, so a cut-off worker has ended itself before its trial is run again.
 SUPERVISOR_PATIENCE = 10
@@ -24,7 +25,7 @@ class Hello:
     hostname: str
     env: dict[str, str]
     """The supervisor's environment, as the launcher has made it."""
-    gpus: list[str]
+    gpus: Gpus
     cores: int
     free_port: int
 
