@@ -48,7 +48,7 @@ def connect_ranks(selector):
         supervisors = []
         for rank in range(SIZE):
             own, link = (tcp.connect(["127.0.0.1"], int(port), bytes.fromhex(key)) for _ in "ab")
-            own.send(messages.Hello(int(group_id), rank, "localhost", {}, Gpus(), 1, 1))
+            own.send(messages.Hello(int(group_id), rank, "localhost", {}, Gpus(), [(0,)], 1))
             link.send(messages.LinkHello(int(group_id), rank))
             supervisors.append(own)
             for connection in (own, link):

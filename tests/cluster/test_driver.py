@@ -18,6 +18,7 @@ from harness.reference_searches import SEARCHES, mixed, two_objectives
 from harness.searching import extended
 
 import optuna_mn
+from optuna_mn._cluster.host import cores
 from optuna_mn._cluster.objective import shipping
 from optuna_mn._cluster.wire import tcp
 
@@ -213,7 +214,7 @@ def test_a_worker_sees_a_job_of_its_trials_size_and_only_its_gpus(cluster):
 
     job = cluster(script, 2)
 
-    share = str(max(1, len(os.sched_getaffinity(0)) // 4))
+    share = str(max(1, len(cores.usable()) // 4))
     for rank in ("0", "1"):
         seen = [rank, "2", rank, "2", "127.0.0.1", "a b", share, None, str(cluster.folder)]
         assert job.notes[int(rank)] == [seen] * 2

@@ -1,5 +1,6 @@
 """What a rank finds in its environment, whichever launcher has started it."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -100,3 +101,40 @@ def test_trials_divide_the_gpus_of_any_vendor_that_the_user_has_listed(tmp_path,
     seen = [gpu_variables(rank) for rank in ranks]
     assert sorted(seen, key=str) == [{variable: "3,5"}] * 2 + [{variable: "7,2"}] * 2
     assert seen[0] == seen[1]
+
+
+@pytest.fixture
+def two_cpus():
+    """The words that keep a driver on two of this machine's real CPUs, and those CPUs."""
+    cpus = sorted(os.sched_getaffinity(0))[-2:]
+    if len(cpus) < 2:
+        pytest.skip("Dividing the cores takes two.")
+    return ["taskset", "--cpu-list", ",".join(map(str, cpus))], cpus
+
+
+@pytest.mark.parametrize("framework", ["torch", "mpi"])
+def test_each_trial_is_pinned_to_a_core_of_its_own(tmp_path, two_cpus, framework):
+    under, cpus = two_cpus
+
+    ranks, output = probe(tmp_path, f"--framework={framework}", trials=2, under=under)
+
+    given = sorted((rank.cpus, rank.env["OMP_NUM_THREADS"]) for rank in ranks)
+    assert given == [([cpu], "1") for cpu in cpus]
+    assert "share them" not in output
+
+
+def test_too_few_cores_are_shared_with_one_warning(tmp_path, two_cpus):
+    under, cpus = two_cpus
+
+    ranks, output = probe(tmp_path, "--ranks=3", trials=3, under=under)
+
+    assert [(rank.cpus, rank.env["OMP_NUM_THREADS"]) for rank in ranks] == [(cpus, "1")] * 3
+    assert output.count("have fewer cores than that, so their ranks share them") == 1
+
+
+def test_the_users_own_binding_is_left_alone(tmp_path, two_cpus):
+    under, cpus = two_cpus
+
+    ranks, _ = probe(tmp_path, *launcher_options(["-bind-to", "none"]), trials=2, under=under)
+
+    assert [rank.cpus for rank in ranks] == [cpus] * 2

@@ -148,7 +148,9 @@ class Group:
         self._is_connected = True
         for rank, slot in enumerate(self.slots):
             self._links[rank].say(messages.LinkHello(self._id, rank))
-            self._supervisors[rank].say(messages.Hello(self._id, rank, slot.host, {}, Gpus(), 1, 1))
+            self._supervisors[rank].say(
+                messages.Hello(self._id, rank, slot.host, {}, Gpus(), [(0,)], 1)
+            )
 
     def _supervise(self, rank, message):
         match message:

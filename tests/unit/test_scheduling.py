@@ -223,7 +223,7 @@ def being_killed(**peer):
     launcher, peer = mock.Mock(error=None), mock.Mock(silent_for=lambda: 0, **peer)
     slots, limits = (Slot("a", 0),), {"patience": 300, "grace": 30}
     group = WorkerGroup(0, slots, Starting(0), launcher, on_event=mock.Mock(), **limits)
-    group.attach(peer, Hello(0, 0, "a", {}, Gpus(), 1, 0))
+    group.attach(peer, Hello(0, 0, "a", {}, Gpus(), [(0,)], 0))
     group.kill()
     group.advance(0)
     return group, peer, launcher
@@ -279,7 +279,8 @@ def test_fewer_ranks_than_slots_are_shared_equally_by_few_hosts(ranks, slots):
 def test_ranks_get_the_slots_of_the_hosts_that_they_were_really_started_on():
     slots = (Slot("a", 0), Slot("10.0.0.2", 1), Slot("c.example", 2))
     hellos = [
-        Hello(0, rank, name, {}, Gpus(), 1, 0) for rank, name in enumerate(["c", "a.example", "b"])
+        Hello(0, rank, name, {}, Gpus(), [(0,)], 0)
+        for rank, name in enumerate(["c", "a.example", "b"])
     ]
 
     assert environment.in_launched_order(ThisMachine(), slots, hellos) == (

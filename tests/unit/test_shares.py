@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from optuna_mn._cluster.host import gpus
+from optuna_mn._cluster.host import cores, gpus
 from optuna_mn._cluster.sites import shares
 from optuna_mn._cluster.sites.allocation import Host
 from optuna_mn._cluster.wire.messages import Hello
@@ -70,7 +70,9 @@ def test_the_drivers_restriction_holds_where_the_launcher_has_set_none(
     drivers, launchers, installed, on_this_host, on_another
 ):
     env = {CUDA: launchers} if launchers else {}
-    hello = Hello(0, 0, "a", env, gpus.listed_in(env) or gpus.Gpus(tuple(installed), CUDA), 1, 0)
+    hello = Hello(
+        0, 0, "a", env, gpus.listed_in(env) or gpus.Gpus(tuple(installed), CUDA), [(0,)], 0
+    )
     restriction = gpus.listed_in({CUDA: drivers})
 
     chosen = [
@@ -79,3 +81,36 @@ def test_the_drivers_restriction_holds_where_the_launcher_has_set_none(
     ]
 
     assert chosen == [on_this_host, on_another]
+
+
+SIXTEEN = [(cpu,) for cpu in range(16)]
+HYPERTHREADED = [(0, 4), (1, 5), (2, 6), (3, 7)]
+
+
+@pytest.mark.parametrize(
+    ("host", "usable", "cpus", "threads"),
+    [
+        (Host("a", 4), SIXTEEN, [[*range(n, n + 4)] for n in (0, 4, 8, 12)], 4),
+        (Host("a", 3), SIXTEEN, [[*range(5)], [*range(5, 10)], [*range(10, 16)]], 5),
+        (Host("a", 2, cores=4), SIXTEEN, [[*range(8)], [*range(8, 16)]], 2),
+        (Host("a", 2, cores=8), HYPERTHREADED, [[0, 4, 1, 5], [2, 6, 3, 7]], 2),
+        (Host("a", 8), HYPERTHREADED, [[cpu] for cpu in range(8)], 1),
+        (Host("a", 9), HYPERTHREADED, [[]] * 9, 1),
+        (Host("a", 4, cores=2), SIXTEEN, [[]] * 4, 1),
+    ],
+)
+def test_slots_divide_the_cores(host, usable, cpus, threads):
+    given = [shares.cores_of(host, usable, device) for device in range(host.slots)]
+
+    assert given == [(each, threads) for each in cpus]
+
+
+def test_hardware_threads_are_grouped_by_core_and_cores_by_socket(tmp_path, monkeypatch):
+    for cpu in range(8):
+        (folder := tmp_path / f"cpu{cpu}/topology").mkdir(parents=True)
+        (folder / "physical_package_id").write_text(f"{cpu % 2}\n")
+        (folder / "thread_siblings_list").write_text(f"{cpu % 4},{cpu % 4 + 4}\n")
+    monkeypatch.setattr(cores, "_CPUS", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(7)))
+
+    assert cores.usable() == [(0, 4), (2, 6), (1, 5), (3,)]

@@ -14,6 +14,7 @@ from optuna_mn._cluster.driver.workload import Workload
 from optuna_mn._cluster.sites import environment
 from optuna_mn._cluster.wire import messages
 from optuna_mn._cluster.wire.listener import Closed, Peer
+from optuna_mn._log import logger
 
 _TIME_FOR_LAUNCHER = 2.0
 # Handlers that take all of `failure_timeout` still have to exit.
@@ -37,6 +38,7 @@ class Fleet:
         self._grace = failure_timeout + _TIME_TO_EXIT
         self._owners: dict[Peer, tuple[WorkerGroup, int]] = {}
         self._exiting: dict[LauncherProcess, float] = {}
+        self._has_warned_of_cores = False
 
     @property
     def is_empty(self) -> bool:
@@ -117,7 +119,7 @@ class Fleet:
         assert first is not None
         group.slots = environment.in_launched_order(config.allocation.site, group.slots, hellos)
         try:
-            envs = environment.for_ranks(
+            settings = environment.for_ranks(
                 config.cluster,
                 config.allocation,
                 config.launcher,
@@ -128,4 +130,19 @@ class Fleet:
             )
         except ValueError as error:
             return group.cannot_start(str(error))
-        self._workload.prepare(group, envs)
+        self._pin(group, settings)
+        self._workload.prepare(group, [setting.env for setting in settings])
+
+    def _pin(self, group: WorkerGroup, settings: list[environment.RankSetting]) -> None:
+        if self._config.launcher.is_told_how_to_bind:
+            return
+        for rank, (host, _), (_, cpus) in zip(group.ranks, group.slots, settings, strict=True):
+            if cpus and rank.supervisor:
+                rank.supervisor.send(messages.Pin(cpus))
+            elif not self._has_warned_of_cores:
+                self._has_warned_of_cores = True
+                logger.warning(
+                    f"The {self._config.allocation.slots[host]} slots on {host} have fewer cores "
+                    "than that, so their ranks share them. Ask for at least one core for each "
+                    "slot, or use fewer ranks."
+                )

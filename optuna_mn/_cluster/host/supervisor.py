@@ -23,7 +23,7 @@ import psutil
 
 from optuna_mn._cluster.command import terminal
 from optuna_mn._cluster.command.rank import CommandRank
-from optuna_mn._cluster.host import gpus
+from optuna_mn._cluster.host import cores, gpus
 from optuna_mn._cluster.wire import messages, tcp
 from optuna_mn._cluster.wire.outbox import Outbox
 
@@ -53,13 +53,11 @@ def main() -> None:
     with socket.socket() as reserved:
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reserved.bind(("", 0))
-        hostname, env = socket.gethostname(), dict(os.environ)
-        cores, free_port = len(os.sched_getaffinity(0)), reserved.getsockname()[1]
+        env, port_kept = dict(os.environ), reserved.getsockname()[1]
+        host = (socket.gethostname(), env, gpus.visible(env), cores.usable(), port_kept)
         supervisor = Supervisor(driver, link.socket)
         link.send(messages.LinkHello(int(group_id), rank))
-        driver.send(
-            messages.Hello(int(group_id), rank, hostname, env, gpus.visible(env), cores, free_port)
-        )
+        driver.send(messages.Hello(int(group_id), rank, *host))
         supervisor.run()
 
 
@@ -131,6 +129,8 @@ class Supervisor:
                 self._outbox.on_receipt()
             case messages.CheckLogs(folder):
                 self._check_logs(folder)
+            case messages.Pin(cpus):
+                os.sched_setaffinity(0, cpus)
             case messages.Start():
                 self._start(message)
             # The rank shares our process group, so it has had any signal that we have had.

@@ -8,6 +8,7 @@ import os
 import re
 import socket
 import sys
+from typing import NamedTuple
 
 import psutil
 
@@ -33,6 +34,12 @@ _OF_THIS_PROCESS = (
     torchrun.NAMES,
     *gpus.VARIABLES,
 )
+
+
+class RankSetting(NamedTuple):
+    env: dict[str, str]
+    cpus: list[int]
+    """The rank's own hardware threads. It is empty if its host has too few to divide."""
 
 
 def import_path() -> dict[str, str]:
@@ -86,7 +93,7 @@ def for_ranks(
     first_address: str,
     *,
     as_torchrun: bool,
-) -> list[dict[str, str]]:
+) -> list[RankSetting]:
     """For each rank, what it would see in a job of its trial's size.
 
     The launcher has carried the driver's environment to each host, and what it has changed there
@@ -99,16 +106,17 @@ def for_ranks(
     describe = world.as_under_torchrun if as_torchrun else world.in_a_worker
     # A rank's last words must reach its log even if it crashes.
     defaults = {"PYTHONUNBUFFERED": "1"} | (torchrun.DEFAULTS if as_torchrun else {})
-    drivers, envs = gpus.listed_in(os.environ), []
+    drivers, settings = gpus.listed_in(os.environ), []
     for rank, (slot, hello) in enumerate(zip(slots, hellos, strict=True)):
         host, first = hosts[slot.host], rank - rank % each
+        share = shares.cores_of(host, hello.cores, slot.device)
         env = {name: value for name, value in hello.env.items() if name not in gpus.VARIABLES}
-        env = defaults | env | launcher.corrections(hello.env) | describe(rank)
-        env.setdefault("OMP_NUM_THREADS", str(max(1, (host.cores or hello.cores) // host.slots)))
+        env = defaults | env | launcher.corrections(hello.env, share.threads) | describe(rank)
+        env.setdefault("OMP_NUM_THREADS", str(share.threads))
         is_this_host = allocation.site.is_this_host(host.name)
         given = shares.gpus_of(host, hello, drivers, is_this_host=is_this_host)
         check_gpus(cluster, host.slots, count := len(given.names), host.name)
         own = (given.names[device % count] for _, device in slots[first : first + each] if count)
         env |= given.showing(dict.fromkeys(own))
-        envs.append(env)
-    return envs
+        settings.append(RankSetting(env, share.cpus))
+    return settings

@@ -6,6 +6,7 @@ import dataclasses
 import signal
 
 from optuna_mn._cluster.command.metrics import Metric, Reading
+from optuna_mn._cluster.host.cores import Core
 from optuna_mn._cluster.host.gpus import Gpus
 
 # The driver waits longer, so a cut-off worker has ended itself before its trial is run again.
@@ -26,7 +27,7 @@ class Hello:
     env: dict[str, str]
     """The supervisor's environment, as the launcher has made it."""
     gpus: Gpus
-    cores: int
+    cores: list[Core]
     free_port: int
 
 
@@ -41,6 +42,13 @@ class LinkHello:
 @dataclasses.dataclass(frozen=True)
 class Receipt:
     """The driver sends this back as soon as it has read it. See `outbox.py`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Pin:
+    """From the driver: keep the rank, and all that it starts, on these hardware threads."""
+
+    cpus: list[int]
 
 
 @dataclasses.dataclass(frozen=True)

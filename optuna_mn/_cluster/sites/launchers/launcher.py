@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import functools
+import re
 import subprocess
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from typing import NamedTuple
 from optuna_mn._cluster.driver.slots import Slots
 
 Env = dict[str, str]
+_BINDING = re.compile(r"--?(cpu[-_]bind|bind-to|map-by|cpus-per-task)\b")
 
 
 class CommandLine(NamedTuple):
@@ -24,11 +26,16 @@ class Launcher(abc.ABC):
     patience = 300.0
     """The seconds that launched processes get to connect to the driver."""
 
+    def __init__(self, extra: Sequence[str] = ()) -> None:
+        self._extra = list(extra)
+        self.is_told_how_to_bind = any(map(_BINDING.match, extra))
+        """Whether the user's arguments choose the ranks' cores, which are then left as they are."""
+
     @abc.abstractmethod
     def command_lines(self, slots: Slots, argv: Sequence[str], env: Env) -> list[CommandLine]:
         """What the driver runs so that `argv` starts on each slot, with `env` carried there."""
 
-    def corrections(self, launched: Env) -> Env:
+    def corrections(self, launched: Env, threads: int) -> Env:
         """What a rank's environment needs on top of the one that its supervisor has."""
         return {}
 

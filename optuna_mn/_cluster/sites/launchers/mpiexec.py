@@ -22,6 +22,7 @@ class Mpiexec(Launcher):
     rank_variables = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID", "PMI_ID")
 
     def __init__(self, extra: Sequence[str], *, is_local: bool) -> None:
+        super().__init__(extra)
         # An MPI from a wheel puts it beside Python, which need not be on the PATH.
         path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
         program = shutil.which("mpiexec", path=path)
@@ -32,7 +33,6 @@ class Mpiexec(Launcher):
             )
         self._program = program
         self._is_open_mpi = "open" in output_of(program, "--version").partition("\n")[0].lower()
-        self._extra = list(extra)
         self._is_local = is_local
         if not is_local:
             # Ssh takes minutes to give up on a host that does not answer.
@@ -50,7 +50,7 @@ class Mpiexec(Launcher):
         line = [self._program, *options, "-n", str(len(slots)), *self._extra, *argv]
         return [CommandLine(line, env)]
 
-    def corrections(self, launched: Env) -> Env:
+    def corrections(self, launched: Env, threads: int) -> Env:
         """Open MPI puts its folder first, and /usr/bin would then hide the user's `python`."""
         if not (self._is_open_mpi and (own := os.environ.get("PATH")) and "PATH" in launched):
             return {}

@@ -20,13 +20,13 @@ class Srun(Launcher):
     rank_variables = ("SLURM_PROCID",)
 
     def __init__(self, extra: Sequence[str], cores: dict[str, int], *, needs_mpi: bool) -> None:
+        super().__init__(extra)
         if not shutil.which("srun"):
             raise FileNotFoundError(
                 "This is a Slurm allocation, but `srun` is not on the PATH. To start workers with "
                 "mpiexec instead, pass `hosts`."
             )
         self._cores = cores
-        self._extra = list(extra)
         is_chosen = "SLURM_MPI_TYPE" in os.environ or any(a.startswith("--mpi") for a in extra)
         if not is_chosen:
             # The user's arguments may end in a program, such as a container's.
