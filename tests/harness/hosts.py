@@ -18,8 +18,8 @@ def ip(*arguments):
 
 
 class Hosts:
-    def __init__(self, folder):
-        self._prefix = f"optuna-mn-{os.getpid()}-"
+    def __init__(self, folder, name="test"):
+        self._prefix = f"optuna-mn-{name}-{os.getpid()}-"
         names = "".join(f"{address} {name}\n" for name, address in ADDRESSES.items())
         (folder / "hosts").write_text(f"127.0.0.1 localhost\n{names}")
         self._enter = folder / "enter"

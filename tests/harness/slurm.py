@@ -1,4 +1,4 @@
-"""A Slurm cluster of our own on the test hosts, each with two GPUs that are only files."""
+"""A Slurm cluster of our own on the test hosts, whose cores and GPUs are made up."""
 
 import contextlib
 import os
@@ -21,11 +21,12 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
 SelectType=select/cons_tres
+SelectTypeParameters=CR_Core
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 SlurmdParameters=config_overrides
 ReturnToService=2
 GresTypes=gpu
-NodeName=node[1-3] CPUs=4 Gres=gpu:2
+NodeName=node[1-3] {cores} Gres=gpu:{gpus}
 PartitionName=all Nodes=node[1-3] Default=YES
 """
 
@@ -33,17 +34,17 @@ PartitionName=all Nodes=node[1-3] Default=YES
 class Slurm(contextlib.ExitStack):
     def __init__(self, hosts, home):
         super().__init__()
-        self._hosts, self._home = hosts, home
+        self.hosts, self._home = hosts, home
         self.env = {"SLURM_CONF": str(home / "slurm.conf")}
 
-    def start(self):
+    def start(self, cores="CPUs=4", gpus=2, gpu_flags=""):
         home = self._home
-        (home / "slurm.conf").write_text(CONFIG.format(home=home))
+        (home / "slurm.conf").write_text(CONFIG.format(home=home, cores=cores, gpus=gpus))
         # Nothing here uses cgroups, and this version's plugin starts without them.
         (home / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
-        (home / "gres.conf").write_text(f"Name=gpu File={home}/gpu[0-1]\n")
-        for gpu in ("gpu0", "gpu1"):
-            os.mknod(home / gpu, stat.S_IFCHR | 0o666, os.stat(os.devnull).st_rdev)
+        (home / "gres.conf").write_text(f"Name=gpu File={home}/gpu[0-{gpus - 1}] {gpu_flags}\n")
+        for gpu in range(gpus):
+            os.mknod(home / f"gpu{gpu}", stat.S_IFCHR | 0o666, os.stat(os.devnull).st_rdev)
         (home / "munge.key").write_bytes(os.urandom(128))
         (home / "munge.key").chmod(0o600)
         files = [f"--{kind}-file={home}/munge.{kind}" for kind in ("key", "pid", "seed")]
@@ -64,11 +65,11 @@ class Slurm(contextlib.ExitStack):
         self._controller.process.wait(60)
 
     def _serve(self, *argv, host="node1"):
-        return self.enter_context(Launched(self._hosts.on(host, *argv), self._home, self.env))
+        return self.enter_context(Launched(self.hosts.on(host, *argv), self._home, self.env))
 
     def __call__(self, *argv, cwd=None):
         env = os.environ | ENV | self.env
-        line = self._hosts.on("node1", *argv)
+        line = self.hosts.on("node1", *argv)
         done = subprocess.run(line, env=env, cwd=cwd, capture_output=True, text=True, timeout=60)
         return done.stdout.strip()
 

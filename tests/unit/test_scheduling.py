@@ -36,6 +36,27 @@ def test_a_trial_takes_few_hosts_in_equal_shares_and_leaves_whole_ones():
     assert (pool.free_count, pool.could_fit(6), pool.could_fit(4)) == (3, False, True)
 
 
+def test_a_trial_that_spans_unequal_hosts_can_be_kept_to_the_devices_that_all_have():
+    for seed in range(200):
+        rng = random.Random(seed)
+        hosts = {name: rng.randint(1, 5) for name in "abcd"}
+        pool, running = SlotPool(hosts, spans_alike=True), []
+        assert [n for n in range(1, 21) if pool.could_fit(n)] == pool.sizes_that_fit()
+        for _ in range(20):
+            held = (
+                running.pop(rng.randrange(len(running))) if rng.random() < len(running) / 4 else ()
+            )
+            would_fit = pool.would_fit(size := rng.randint(1, 8), held)
+            pool.give_back(held)
+            slots = pool.take(size)
+            assert would_fit == bool(slots), seed
+            if slots:
+                running.append(slots)
+                assert max(slot.device for slot in slots) < min(hosts[slot.host] for slot in slots)
+            in_use = [slot for each in running for slot in each]
+            assert len(set(in_use)) == len(in_use) == sum(hosts.values()) - pool.free_count
+
+
 def test_workers_are_started_for_the_trials_that_are_wanted_and_then_used_again():
     scheduler = Scheduling(SlotPool({"a": 2, "b": 2, "c": 2}), 2)
 

@@ -60,7 +60,8 @@ class Driver:
         failure_timeout: float,
         stop_signals: StopSignals,
     ) -> None:
-        pool, size = SlotPool(config.allocation.slots), config.ranks_per_trial
+        pool = SlotPool(config.allocation.slots, spans_alike=config.launcher.spans_alike)
+        size = config.ranks_per_trial
         self._config = config
         self._backend = backend
         self._now = backend.now

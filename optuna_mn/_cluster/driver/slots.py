@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import bisect
-import collections
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
 from typing import NamedTuple
 
 
@@ -31,9 +30,16 @@ def shape(size: int, counts: Iterable[int]) -> tuple[int, int] | None:
 
 
 class SlotPool:
-    """A host is healthy, unless `restrict` has named it."""
+    """A host is healthy, unless `restrict` has named it.
 
-    def __init__(self, slots: Mapping[str, int]) -> None:
+    With `spans_alike`, a trial on several hosts takes only devices that each of them has. So on a
+    host of four slots and one of two, it can have devices 0 and 1 of each.
+    """
+
+    def __init__(self, slots: Mapping[str, int], *, spans_alike: bool = False) -> None:
+        self._sizes = dict(slots)
+        self._levels = sorted(set(slots.values())) if spans_alike else []
+        """The sizes that the smallest of a trial's hosts may have, if that matters."""
         self._free_count = sum(slots.values())
         self._free = {host: list(range(count)) for host, count in slots.items()}
         self._usable = {host: set(range(count)) for host, count in slots.items()}
@@ -80,14 +86,12 @@ class SlotPool:
         if size > self._free_count + len(held):
             return False
         left_out = self._blamed if healthy else self._closed
-        more = collections.Counter(host for host, _ in held)
-        room = (len(free) + more[host] for host, free in self._free.items() if host not in left_out)
-        return shape(size, room) is not None
+        return self._find(size, self._free, left_out, held) is not None
 
     def could_fit(self, size: int, *, healthy: bool = False) -> bool:
         """Whether a trial of this size would fit if nothing else were running."""
         left_out = self._blamed if healthy else self._written_off
-        return shape(size, _counts(self._usable, left_out)) is not None
+        return self._find(size, self._usable, left_out) is not None
 
     def sizes_that_fit(self) -> list[int]:
         counts = sorted(_counts(self._usable, self._written_off), reverse=True)
@@ -96,17 +100,19 @@ class SlotPool:
     def take(self, size: int) -> Slots | None:
         if size > self.free_count:
             return None
-        found = shape(size, _counts(self._free, self._blamed))
-        if not (found := found or shape(size, _counts(self._free, self._closed))):
+        found = self._find(size, self._free, self._blamed)
+        if not (found := found or self._find(size, self._free, self._closed)):
             return None
-        hosts, each = found
-        roomy = [h for h, free in self._free.items() if len(free) >= each and h not in self._closed]
+        hosts, each, room = found
+        roomy = [host for host, count in room.items() if count >= each]
         # The fullest hosts that have room come first, which keeps whole hosts for large trials.
         roomy.sort(key=lambda host: (host in self._blamed, len(self._free[host])))
+        # A trial on one host leaves the first devices to those that can use no others.
+        part = slice(-each, None) if self._levels and hosts == 1 else slice(each)
         slots: list[Slot] = []
         for host in sorted(roomy[:hosts], key=self._order.__getitem__):
-            slots += (Slot(host, device) for device in self._free[host][:each])
-            del self._free[host][:each]
+            slots += (Slot(host, device) for device in self._free[host][part])
+            del self._free[host][part]
         self._free_count -= size
         self.occupy(slots)
         return tuple(slots)
@@ -132,6 +138,28 @@ class SlotPool:
             if device in self._free[host]:
                 self._free[host].remove(device)
                 self._free_count -= 1
+
+    def _find(
+        self,
+        size: int,
+        devices: Mapping[str, Collection[int]],
+        left_out: set[str],
+        held: Sequence[Slot] = (),
+    ) -> tuple[int, int, dict[str, int]] | None:
+        """A trial's `shape` on `devices` and `held` together, and the room on each host."""
+        fits = []
+        for level in self._levels or [0]:
+            if not level:
+                room = {host: len(each) for host, each in devices.items() if host not in left_out}
+            else:
+                large = (h for h in devices if self._sizes[h] >= level and h not in left_out)
+                room = {host: sum(device < level for device in devices[host]) for host in large}
+            for host, device in held:
+                if host in room and (not level or device < level):
+                    room[host] += 1
+            if found := shape(size, room.values()):
+                fits.append((*found, room))
+        return min(fits, key=lambda fit: fit[0], default=None)
 
 
 def _counts(devices: Mapping[str, Sized], left_out: set[str]) -> list[int]:

@@ -115,7 +115,8 @@ def for_ranks(
         env.setdefault("OMP_NUM_THREADS", str(share.threads))
         is_this_host = allocation.site.is_this_host(host.name)
         given = shares.gpus_of(host, hello, drivers, is_this_host=is_this_host)
-        check_gpus(cluster, host.slots, count := len(given.names), host.name)
+        if slot.device >= (count := len(given.names)):
+            check_gpus(cluster, host.slots, count, host.name)
         own = (given.names[device % count] for _, device in slots[first : first + each] if count)
         env |= given.showing(dict.fromkeys(own))
         settings.append(RankSetting(env, share.cpus))

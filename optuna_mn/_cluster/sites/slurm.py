@@ -48,8 +48,8 @@ class Slurm(Site):
         )
 
     def launcher(self, cluster: Cluster) -> Launcher | None:
-        cores = {host.name: (host.cores or 1) // host.slots for host in self.hosts(cluster)}
-        return Srun(cluster.launcher_args, cores, needs_mpi=cluster.framework != "torch")
+        gpus = {node.name: node.slots for node in parse_nodes(self._description)}
+        return Srun(cluster.launcher_args, gpus, needs_mpi=cluster.framework != "torch")
 
     @functools.cached_property
     def _description(self) -> str:

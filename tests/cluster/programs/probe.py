@@ -21,7 +21,7 @@ if "--mpi" in sys.argv:
     seen["mpi"] = [MPI.COMM_WORLD.rank, MPI.COMM_WORLD.allreduce(1)]
 with open(f"seen-{trial}-{seen['rank']}.json", "w") as file:
     json.dump(seen, file)
-deadline = time.monotonic() + 120
+deadline = time.monotonic() + 90
 while len(glob.glob("seen-*.json")) < ranks:
     assert time.monotonic() < deadline, "The other ranks did not run at the same time."
     time.sleep(0.1)

@@ -29,3 +29,22 @@ class BatchPolicyForTorch:
 
 if is_a_test:
     sys.meta_path.insert(0, BatchPolicyForTorch())
+
+
+def made_up_affinity(pid):
+    """What this process's parent has been pinned to, or else all that Slurm has given the step."""
+    if os.path.exists(pinned := f"pinned-{os.getppid()}"):
+        with open(pinned) as file:
+            return set(map(int, file.read().split()))
+    first = int(os.environ["FIRST_MADE_UP_CPU"])
+    return set(range(first, first + int(os.environ["SLURM_CPUS_ON_NODE"])))
+
+
+def pin_to_made_up_cpus(pid, cpus):
+    with open(f"pinned-{os.getpid()}", "w") as file:
+        print(*cpus, file=file)
+
+
+# A test Slurm's nodes have more cores than this machine, so Linux cannot confine steps to them.
+if "FIRST_MADE_UP_CPU" in os.environ and "SLURM_STEP_ID" in os.environ:
+    os.sched_getaffinity, os.sched_setaffinity = made_up_affinity, pin_to_made_up_cpus

@@ -25,6 +25,8 @@ class Launcher(abc.ABC):
     """Where a launched process finds its rank."""
     patience = 300.0
     """The seconds that launched processes get to connect to the driver."""
+    spans_alike = False
+    """Whether a launch on several hosts reaches only the devices that each of them has."""
 
     def __init__(self, extra: Sequence[str] = ()) -> None:
         self._extra = list(extra)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import sys
 from collections.abc import Sequence
@@ -15,39 +16,52 @@ from optuna_mn._cluster.sites.launchers.launcher import (
     output_of,
 )
 
+_ABOUT_GPUS = re.compile(r"--(gpus|gres|tres-per)\b(?!-flags)|-G")
+
 
 class Srun(Launcher):
+    """Each step gets all that the job has on its hosts, and the driver divides that.
+
+    Steps that overlap are all given a host's first cores and GPUs, so Slurm cannot divide them.
+
+    Args:
+        gpus: How many GPUs the job has on each of its nodes.
+    """
+
     rank_variables = ("SLURM_PROCID",)
 
-    def __init__(self, extra: Sequence[str], cores: dict[str, int], *, needs_mpi: bool) -> None:
+    def __init__(self, extra: Sequence[str], gpus: dict[str, int], *, needs_mpi: bool) -> None:
         super().__init__(extra)
         if not shutil.which("srun"):
             raise FileNotFoundError(
-                "This is a Slurm allocation, but `srun` is not on the PATH. To start workers with "
-                "mpiexec instead, pass `hosts`."
+                "This is a Slurm allocation, but `srun` is not on the PATH. Load your cluster's "
+                "Slurm, or pass `hosts` to use mpiexec."
             )
-        self._cores = cores
-        is_chosen = "SLURM_MPI_TYPE" in os.environ or any(a.startswith("--mpi") for a in extra)
-        if not is_chosen:
-            # The user's arguments may end in a program, such as a container's.
-            self._extra.insert(0, f"--mpi={_mpi_plugin() if needs_mpi else 'none'}")
+        self._gpus = dict.fromkeys(gpus, 0) if any(map(_ABOUT_GPUS.match, extra)) else gpus
+        # A step has the same number of GPUs on each of its hosts, and they are the first ones.
+        self.spans_alike = len(set(filter(None, gpus.values()))) > 1
+        self._options = [
+            *("--overlap", "--whole", "--overcommit", "--cpu-bind=none", "--distribution=block"),
+            *("--export=ALL", "--input=none", "--job-name=optuna-mn"),
+        ]
+        if not ("SLURM_MPI_TYPE" in os.environ or any(a.startswith("--mpi") for a in extra)):
+            self._options.append(f"--mpi={_mpi_plugin() if needs_mpi else 'none'}")
 
     def command_lines(self, slots: Slots, argv: Sequence[str], env: Env) -> list[CommandLine]:
         hosts = hosts_of(slots)
-        cores = min(self._cores[name] for name in hosts)
-        options = [
-            f"--nodelist={','.join(hosts)}",
-            f"--nodes={len(hosts)}",
-            f"--ntasks={len(slots)}",
-            f"--ntasks-per-node={len(slots) // len(hosts)}",
-            f"--cpus-per-task={max(1, cores)}",
-            # A job that asks only for GPUs may get fewer cores than that.
-            *["--overcommit"] * (cores == 0),
-            # Steps share their hosts whole, and each supervisor picks its own trial's GPUs.
-            *("--overlap", "--whole", "--cpu-bind=none", "--distribution=block"),
-            *("--export=ALL", "--input=none", "--job-name=optuna-mn"),
-        ]
-        return [CommandLine(["srun", *options, *self._extra, *argv], env)]
+        options = [f"--nodelist={','.join(hosts)}", f"--nodes={len(hosts)}"]
+        options += [f"--ntasks={len(slots)}", f"--ntasks-per-node={len(slots) // len(hosts)}"]
+        if gpus := min(self._gpus[host] for host in hosts):
+            options.append(f"--gpus-per-node={gpus}")
+        # Slurm refuses the step if any node of the job has fewer, even one that is not listed.
+        if poorer := [host for host, count in self._gpus.items() if count < gpus]:
+            options.append(f"--exclude={','.join(poorer)}")
+        # The user's arguments may end in a program, such as a container's.
+        return [CommandLine(["srun", *options, *self._options, *self._extra, *argv], env)]
+
+    def corrections(self, launched: Env, threads: int) -> Env:
+        """Programs size their pools by this, which a step of the whole host does not set."""
+        return {} if self.is_told_how_to_bind else {"SLURM_CPUS_PER_TASK": str(threads)}
 
 
 def _mpi_plugin() -> str:

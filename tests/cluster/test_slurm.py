@@ -1,0 +1,106 @@
+"""The ways in which a job can ask Slurm for GPUs and cores. Run by `make test-cluster`.
+
+Each node has 4 made-up GPUs, and 8 made-up cores of two hardware threads.
+"""
+
+import collections
+import shlex
+
+import pytest
+from harness.hosts import OVER_TCP, Hosts
+from harness.probing import gpu_variables, probe
+from harness.processes import need, need_network_namespaces
+from harness.slurm import Slurm
+
+pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("large-slurm")]
+CORES = "Sockets=1 CoresPerSocket=8 ThreadsPerCore=2"
+# No real CPU has such a number, so this machine's own layout does not matter.
+FIRST_CPU = 10_000
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    need_network_namespaces()
+    need("slurmctld", "slurmd", "munged", "sbatch")
+    with (
+        Hosts(tmp_path_factory.mktemp("hosts"), "large") as hosts,
+        Slurm(hosts, tmp_path_factory.mktemp("slurm")) as slurm,
+    ):
+        slurm.start(CORES, gpus=4)
+        slurm.env |= OVER_TCP
+        yield slurm
+
+
+def in_a_job(slurm, folder, request, *options, has_made_up_cores=True, **settings):
+    env = slurm.env | ({"FIRST_MADE_UP_CPU": str(FIRST_CPU)} if has_made_up_cores else {})
+    under = slurm.hosts.on("node1", "salloc", *shlex.split(request))
+    return probe(folder, *options, under=under, env=env, **settings)
+
+
+def by_host(ranks):
+    """On each host, every rank's GPU and its CPUs, in the order of the GPUs."""
+    found = collections.defaultdict(list)
+    for rank in ranks:
+        [listed] = gpu_variables(rank).values()
+        gpu = int(listed.split(",")[int(rank.env["LOCAL_RANK"])])
+        found[rank.host].append((gpu, [cpu - FIRST_CPU for cpu in rank.cpus]))
+        assert len(listed.split(",")) == int(rank.env["LOCAL_WORLD_SIZE"])
+        assert rank.env["OMP_NUM_THREADS"] == rank.env["SLURM_CPUS_PER_TASK"] == str(len(rank.cpus))
+    return {host: sorted(places) for host, places in found.items()}
+
+
+def divided(gpus, each):
+    return [(gpu, list(range(gpu * each, (gpu + 1) * each))) for gpu in range(gpus)]
+
+
+@pytest.mark.parametrize(
+    ("request_", "size", "expected"),
+    [
+        ("-N1 --gpus-per-node=4 --cpus-per-task=16", 1, {"node1": divided(4, 4)}),
+        ("-N1 --ntasks-per-node=4 --gpus-per-task=1 -c2", 2, {"node1": divided(4, 2)}),
+        ("-N2 --gpus=8 --cpus-per-gpu=2", 4, {"node1": divided(4, 2), "node2": divided(4, 2)}),
+        ("-N2 --gpus=8 --exclusive", 8, {"node1": divided(4, 4), "node2": divided(4, 4)}),
+        ("-n6 --gpus-per-task=1 -c2", 1, {"node1": divided(4, 2), "node2": divided(2, 2)}),
+        ("-N1 --gres=gpu:2 -c8 --threads-per-core=1", 1, {"node1": divided(2, 8)}),
+        ("-N1 --gpus=2 -c4 --hint=nomultithread", 1, {"node1": divided(2, 4)}),
+    ],
+)
+def test_concurrent_trials_divide_what_the_job_was_given(site, tmp_path, request_, size, expected):
+    slots = sum(map(len, expected.values()))
+
+    ranks, output = in_a_job(site, tmp_path, request_, trials=slots // size, size=size)
+
+    assert by_host(ranks) == expected
+    assert "[W " not in output
+
+
+def test_a_trial_spans_hosts_that_have_unequal_numbers_of_gpus(site, tmp_path):
+    """The last trial needs the GPUs that are left on two hosts, and the only one of the third."""
+    request = "-N3 --gpus=9 --mincpus=4"
+
+    ranks, _ = in_a_job(
+        site, tmp_path, request, "--framework=mpi", trials=3, size=3, program=["--mpi"]
+    )
+
+    assert sorted(by_host(ranks).values(), key=len) == [divided(1, 4), divided(4, 1), divided(4, 1)]
+    assert [rank.mpi for rank in ranks] == [[rank, 3] for rank in range(3)] * 3
+    assert len({(rank.trial, rank.host) for rank in ranks}) == 5
+
+
+def test_steps_are_pinned_to_real_cores(site, tmp_path):
+    request = "-N1 --ntasks=2 --gpus-per-task=1"
+
+    ranks, _ = in_a_job(site, tmp_path, request, trials=2, has_made_up_cores=False)
+
+    one, other = (set(rank.cpus) for rank in ranks)
+    assert one and other and one.isdisjoint(other)
+
+
+def test_a_site_that_sets_only_amds_variable(hosts, tmp_path, tmp_path_factory):
+    with Slurm(hosts, tmp_path_factory.mktemp("slurm")) as slurm:
+        slurm.start(gpu_flags="Flags=amd_gpu_env")
+
+        ranks, _ = in_a_job(slurm, tmp_path, "-N1 --gpus=2 -c4", trials=2)
+
+    assert by_host(ranks) == {"node1": divided(2, 2)}
+    assert {name for rank in ranks for name in gpu_variables(rank)} == {"ROCR_VISIBLE_DEVICES"}
