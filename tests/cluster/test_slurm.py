@@ -5,11 +5,13 @@ Each node has 4 made-up GPUs, and 8 made-up cores of two hardware threads.
 
 import collections
 import shlex
+import shutil
 
 import pytest
+from harness.commands import write
 from harness.hosts import OVER_TCP, Hosts
-from harness.probing import gpu_variables, probe
-from harness.processes import need, need_network_namespaces
+from harness.probing import gpu_variables, probe, probe_line, probed
+from harness.processes import BIN, need, need_network_namespaces, run
 from harness.slurm import Slurm
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("large-slurm")]
@@ -45,7 +47,7 @@ def by_host(ranks):
         gpu = int(listed.split(",")[int(rank.env["LOCAL_RANK"])])
         found[rank.host].append((gpu, [cpu - FIRST_CPU for cpu in rank.cpus]))
         assert len(listed.split(",")) == int(rank.env["LOCAL_WORLD_SIZE"])
-        assert rank.env["OMP_NUM_THREADS"] == rank.env["SLURM_CPUS_PER_TASK"] == str(len(rank.cpus))
+        assert rank.env["OMP_NUM_THREADS"] == str(len(rank.cpus))
     return {host: sorted(places) for host, places in found.items()}
 
 
@@ -71,6 +73,7 @@ def test_concurrent_trials_divide_what_the_job_was_given(site, tmp_path, request
     ranks, output = in_a_job(site, tmp_path, request_, trials=slots // size, size=size)
 
     assert by_host(ranks) == expected
+    assert all(rank.env["SLURM_CPUS_PER_TASK"] == str(len(rank.cpus)) for rank in ranks)
     assert "[W " not in output
 
 
@@ -104,3 +107,74 @@ def test_a_site_that_sets_only_amds_variable(hosts, tmp_path, tmp_path_factory):
 
     assert by_host(ranks) == {"node1": divided(2, 2)}
     assert {name for rank in ranks for name in gpu_variables(rank)} == {"ROCR_VISIBLE_DEVICES"}
+
+
+def submit(slurm, folder, *request, **settings):
+    """Run a batch job to its end. Each of an array's tasks runs in a folder named for it."""
+    line = shlex.join(["env", "-u", "OMP_NUM_THREADS", *probe_line(**settings)])
+    own = '"task-$SLURM_ARRAY_TASK_ID"'
+    # No task of an array starts its search before the other is running.
+    wait = 'until [ -z "$SLURM_ARRAY_TASK_ID" ] || [ -d task-0 -a -d task-1 ]; do sleep 0.1; done'
+    write(folder, "job.sh", f"#!/bin/sh\nmkdir {own}\n{wait}\ncd {own}\n{line} > output 2>&1\n")
+    argv = slurm.hosts.on("node1", "sbatch", "--wait", "--time=5", *request, "job.sh")
+    code, output = run(argv, folder, env=slurm.env | {"FIRST_MADE_UP_CPU": str(FIRST_CPU)})
+    outputs = {path.parent: path.read_text() for path in sorted(folder.glob("task-*/output"))}
+    assert code == 0, (output, outputs)
+    return [(probed(task, output), output) for task, output in outputs.items()]
+
+
+def test_each_task_of_an_array_keeps_to_its_own_node(site, tmp_path):
+    tasks = submit(site, tmp_path, "--array=0-1", "--gpus=3", "--cpus-per-task=6", trials=3)
+
+    assert [by_host(ranks) for ranks, _ in tasks] == [{f"node{n}": divided(3, 2)} for n in (1, 2)]
+
+
+def test_a_heterogeneous_job_says_which_component_it_uses(site, tmp_path):
+    request = ["--gpus=2", "--cpus-per-task=4", ":", "--nodes=2", "--gpus-per-node=1"]
+
+    [(ranks, output)] = submit(site, tmp_path, *request, trials=2)
+
+    [(host, places)] = by_host(ranks).items()
+    assert places == divided(2, 2)
+    assert f"uses only the component that runs the script, on {host}." in output
+
+
+@pytest.fixture
+def without_slurms_commands(tmp_path):
+    """The words that start a program on a PATH like a container's."""
+    (folder := tmp_path / "bin").mkdir()
+    (folder / "env").symlink_to(shutil.which("env"))
+    return ["env", f"PATH={BIN}:{folder}"]
+
+
+@pytest.mark.parametrize("framework", ["torch", "mpi"])
+def test_a_job_of_one_node_needs_no_slurm_commands(
+    site, tmp_path, without_slurms_commands, framework
+):
+    step = site.hosts.on("node1", "srun", "--nodelist=node2", "--gpus=2", *without_slurms_commands)
+
+    ranks, _ = probe(tmp_path, f"--framework={framework}", trials=2, under=step, env=site.env)
+
+    given = sorted((rank.host, *gpu_variables(rank).items()) for rank in ranks)
+    assert given == [("node2", ("CUDA_VISIBLE_DEVICES", gpu)) for gpu in "01"]
+    assert set(ranks[0].cpus).isdisjoint(ranks[1].cpus)
+
+
+@pytest.mark.parametrize("request_", ["--nodes=2", "--nodelist=node2"])
+def test_other_nodes_than_the_drivers_need_them(site, tmp_path, without_slurms_commands, request_):
+    line = ["salloc", request_, *without_slurms_commands, *probe_line(trials=1)]
+
+    code, output = run(site.hosts.on("node1", *line), tmp_path, env=site.env)
+
+    assert (code, "`scontrol` is not on the PATH" in output) == (2, True), output
+
+
+@pytest.mark.parametrize(
+    "request_", ["--gpus-per-node=2 -c4", "--ntasks-per-node=2 --gpus-per-task=1 -c2"]
+)
+def test_listed_hosts_inside_a_job_run_several_trials_each(site, tmp_path, request_):
+    options = ["--hosts=node[1-2]:2", "--framework=mpi"]
+
+    ranks, _ = in_a_job(site, tmp_path, f"-N2 {request_}", *options, trials=4)
+
+    assert by_host(ranks) == {"node1": divided(2, 2), "node2": divided(2, 2)}

@@ -29,7 +29,7 @@ def probe(folder, *options, under=(), env=None, **settings):
     """Run such a search after the words in `under`. Return what each rank saw, and the output."""
     # The harness sets this for all other tests.
     line = [*under, "env", "-u", "OMP_NUM_THREADS", *probe_line(*options, **settings)]
-    code, output = processes.run(line, folder, env=env)
+    code, output = processes.run(line, folder, 180, env=env)
     assert code == 0, output
     return probed(folder, output), output
 

@@ -8,7 +8,7 @@ import os
 import socket
 
 from optuna_mn._cluster.cluster import Cluster, uses_nccl
-from optuna_mn._cluster.sites.launchers.launcher import Launcher
+from optuna_mn._cluster.sites.launchers.launcher import Env, Launcher
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +41,10 @@ class Site(abc.ABC):
     def launcher(self, cluster: Cluster) -> Launcher | None:
         """The scheduler's own launcher, if it has one."""
         return None
+
+    def for_mpiexec(self) -> Env:
+        """Variables that let several mpiexec run here at once. The user's own values win."""
+        return {}
 
     def is_this_host(self, name: str) -> bool:
         own = ("localhost", socket.gethostname(), os.environ.get(self.host_variable, ""))

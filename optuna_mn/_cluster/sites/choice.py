@@ -28,5 +28,7 @@ def launcher_for(cluster: Cluster, allocation: Allocation) -> Launcher:
     if cluster.hosts is None and (own := allocation.site.launcher(cluster)):
         return own
     if cluster.framework != "torch" or cluster.launcher_args or not allocation.is_local:
-        return Mpiexec(cluster.launcher_args, is_local=allocation.is_local)
+        return Mpiexec(
+            cluster.launcher_args, allocation.site.for_mpiexec(), is_local=allocation.is_local
+        )
     return Direct()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -12,8 +13,10 @@ import subprocess
 from optuna_mn import _host_names
 from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.sites.allocation import Host, Site, check_gpus, first_slots
-from optuna_mn._cluster.sites.launchers.launcher import Launcher
+from optuna_mn._cluster.sites.launchers.launcher import Env, Launcher
 from optuna_mn._cluster.sites.launchers.srun import Srun
+from optuna_mn._cluster.sites.local import ThisMachine
+from optuna_mn._log import logger
 
 
 class Slurm(Site):
@@ -30,16 +33,18 @@ class Slurm(Site):
         return f"Slurm job {os.environ[self.job_variable]}"
 
     def hosts(self, cluster: Cluster) -> tuple[Host, ...]:
-        description = self._description
-        nodes = parse_nodes(description)
-        tasks = parse_counts(os.environ.get("SLURM_TASKS_PER_NODE", ""))
-        if len(tasks) != len(nodes) or "SLURM_STEP_ID" in os.environ:
-            # Inside a step, the variable describes that step. The job's own figure is a total.
-            total = int(re.findall(r"NumTasks=(\d+)", description + " NumTasks=1")[0])
-            tasks = [max(1, total // len(nodes))] * len(nodes)
-        gpu_count = sum(node.slots for node in nodes)
-        check_gpus(cluster, cluster.ranks or gpu_count or sum(tasks), gpu_count, "the allocation")
-        if gpu_count < (cluster.ranks or 1) and gpu_count < sum(tasks):
+        if self._is_cut_off:
+            return ThisMachine().hosts(cluster)
+        nodes = parse_nodes(self._description)
+        if "HetJobOffset=" in self._description:
+            logger.warning(
+                f"{self.name} is heterogeneous. The search uses only the component that runs the "
+                f"script, on {', '.join(node.name for node in nodes)}. Ask for all its nodes there."
+            )
+        tasks = self._tasks(len(nodes))
+        gpus = sum(node.slots for node in nodes)
+        check_gpus(cluster, cluster.ranks or gpus or sum(tasks), gpus, "the allocation")
+        if gpus < (cluster.ranks or 1) and gpus < sum(tasks):
             nodes = [
                 dataclasses.replace(node, slots=n) for node, n in zip(nodes, tasks, strict=True)
             ]
@@ -48,12 +53,46 @@ class Slurm(Site):
         )
 
     def launcher(self, cluster: Cluster) -> Launcher | None:
-        gpus = {node.name: node.slots for node in parse_nodes(self._description)}
-        return Srun(cluster.launcher_args, gpus, needs_mpi=cluster.framework != "torch")
+        if self._is_cut_off:
+            return None
+        return Srun(cluster.launcher_args, self._gpus, needs_mpi=cluster.framework != "torch")
+
+    def for_mpiexec(self) -> Env:
+        """Inside a job, mpiexec starts a step of its own, which must be like ours."""
+        if not shutil.which("srun"):
+            return {"HYDRA_LAUNCHER": "ssh"}
+        options = {"SLURM_OVERLAP": "1", "SLURM_WHOLE": "1", "SLURM_CPU_BIND": "none"}
+        # With `hosts`, a search has no other need of scontrol.
+        with contextlib.suppress(OSError, RuntimeError):
+            if gpus := min(self._gpus.values()):
+                options["SLURM_GPUS_PER_NODE"] = str(gpus)
+        return options
+
+    @property
+    def _gpus(self) -> dict[str, int]:
+        return {node.name: node.slots for node in parse_nodes(self._description)}
+
+    @property
+    def _is_cut_off(self) -> bool:
+        """Whether this is a job's only node, and lacks Slurm's commands, as a container does."""
+        is_alone = os.environ.get("SLURM_JOB_NUM_NODES") == "1"
+        is_there = self.is_this_host(os.environ.get("SLURM_JOB_NODELIST", "localhost"))
+        return is_alone and is_there and not all(map(shutil.which, ("scontrol", "srun")))
 
     @functools.cached_property
     def _description(self) -> str:
-        return _scontrol("--details", "show", "job", os.environ[self.job_variable])
+        """This job alone. Slurm also shows the other tasks of an array, and other components."""
+        job = os.environ[self.job_variable]
+        shown = re.split(r"^(?=JobId=)", _scontrol("--details", "show", "job", job), flags=re.M)
+        return next((each for each in shown if each.startswith(f"JobId={job} ")), "")
+
+    def _tasks(self, nodes: int) -> list[int]:
+        tasks = parse_counts(os.environ.get("SLURM_TASKS_PER_NODE", ""))
+        if len(tasks) == nodes and "SLURM_STEP_ID" not in os.environ:
+            return tasks
+        # Inside a step, the variable describes that step. The job's own figure is a total.
+        total = int(re.findall(r"NumTasks=(\d+)", self._description + " NumTasks=1")[0])
+        return [max(1, total // nodes)] * nodes
 
 
 def parse_nodes(description: str) -> list[Host]:
@@ -81,7 +120,7 @@ def parse_counts(text: str) -> list[int]:
 
 
 def _scontrol(*arguments: str) -> str:
-    advice = "To start workers with mpiexec instead, pass `hosts`."
+    advice = "To do without it, list the job's nodes in `hosts`."
     if not shutil.which("scontrol"):
         raise FileNotFoundError(f"SLURM_JOB_ID is set, but `scontrol` is not on the PATH. {advice}")
     line = ["scontrol", *arguments]

@@ -21,7 +21,7 @@ from optuna_mn._cluster.sites.launchers.launcher import (
 class Mpiexec(Launcher):
     rank_variables = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID", "PMI_ID")
 
-    def __init__(self, extra: Sequence[str], *, is_local: bool) -> None:
+    def __init__(self, extra: Sequence[str], defaults: Env, *, is_local: bool) -> None:
         super().__init__(extra)
         # An MPI from a wheel puts it beside Python, which need not be on the PATH.
         path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
@@ -34,6 +34,7 @@ class Mpiexec(Launcher):
         self._program = program
         self._is_open_mpi = "open" in output_of(program, "--version").partition("\n")[0].lower()
         self._is_local = is_local
+        self._defaults = defaults
         if not is_local:
             # Ssh takes minutes to give up on a host that does not answer.
             self.patience = 30.0
@@ -48,7 +49,7 @@ class Mpiexec(Launcher):
         else:
             options = ["-hosts", places]
         line = [self._program, *options, "-n", str(len(slots)), *self._extra, *argv]
-        return [CommandLine(line, env)]
+        return [CommandLine(line, self._defaults | env)]
 
     def corrections(self, launched: Env, threads: int) -> Env:
         """Open MPI puts its folder first, and /usr/bin would then hide the user's `python`."""
