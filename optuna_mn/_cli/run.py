@@ -75,6 +75,7 @@ def execute(options: argparse.Namespace) -> int:
             ranks=options.ranks,
             hosts=options.hosts,
             backend=options.backend,
+            launcher=options.launcher,
             launcher_args=options.launcher_args,
             log_dir=options.log_dir,
         )
@@ -190,7 +191,7 @@ def _print_best(study: MultiNodeStudy, template: Template, options: argparse.Nam
     size = template.fixed_size or placements.size_of(study.best_trial if is_single else trials[0])
     launcher = f"torchrun --standalone --nproc-per-node {size} --no-python"
     if options.framework == "mpi":
-        launcher = f"mpiexec -n {size}"
+        launcher = f"{shlex.quote(options.launcher or 'mpiexec')} -n {size}"
     print(f"To start its ranks on one machine, put this before it: {launcher}")
     return True
 

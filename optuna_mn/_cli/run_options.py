@@ -80,13 +80,14 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="start the ranks as torchrun or as mpiexec would (default: torch)",
     )
     add("--backend", metavar="NAME", help="torch's backend; with gloo, ranks may share a GPU")
+    add("--launcher", metavar="NAME", help="srun, ssh, mpiexec, or the path of an mpiexec")
     add(
         "--launcher-arg",
         dest="launcher_args",
         action="append",
         default=[],
         metavar="ARG",
-        help="one more argument for srun or mpiexec; may be repeated",
+        help="one more argument for the launcher; may be repeated",
     )
 
     add = parser.add_argument_group("where things go").add_argument

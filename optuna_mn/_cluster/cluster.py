@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 
 from optuna_mn._cluster import host_slots
@@ -30,7 +31,8 @@ class Cluster:
         hosts: The slots on each host, as in ``{"node1": 8, "node2": 8}`` or ``"node[01-04]:8"``, or
             the path of a host file. By default, the hosts of the scheduler's job, or this machine.
         backend: ChainerMN's communicator or torch's backend. By default the one for GPUs, if any.
-        launcher_args: More arguments for ``srun`` or ``mpiexec``.
+        launcher: What starts the workers: "srun", "ssh", "mpiexec", or the path of an mpiexec.
+        launcher_args: More arguments for the launcher.
         log_dir: The folder for each trial's and rank's output.
         reuse_workers: Keep the workers between healthy trials.
         setup: A function that each rank calls once, before it loads the objective. Workers do not
@@ -45,6 +47,7 @@ class Cluster:
     log_dir: str
     reuse_workers: bool
     setup: Setup | None = None
+    launcher: str | None = None
 
     def __init__(
         self,
@@ -53,6 +56,7 @@ class Cluster:
         ranks: int | None = None,
         hosts: Mapping[str, int] | str | os.PathLike[str] | None = None,
         backend: str | None = None,
+        launcher: str | os.PathLike[str] | None = None,
         launcher_args: Sequence[str] = (),
         log_dir: str | os.PathLike[str] = "optuna-mn-logs",
         reuse_workers: bool = True,
@@ -87,6 +91,7 @@ class Cluster:
         self.ranks = None if ranks is None else int(ranks)
         self.hosts = None if hosts is None else host_slots.read(hosts)
         self.backend = backend and backend.lower()
+        self.launcher = None if launcher is None else _checked_launcher(launcher, self.framework)
         self.launcher_args = tuple(map(str, launcher_args))
         self.log_dir = os.fspath(log_dir)
         self.reuse_workers = reuse_workers
@@ -112,3 +117,20 @@ def uses_nccl(cluster: Cluster, *, has_gpus: bool) -> bool:
     if cluster.backend is None:
         return has_gpus and cluster.framework != "mpi"
     return "nccl" in cluster.backend
+
+
+def _checked_launcher(launcher: object, framework: str) -> str:
+    text = os.fspath(launcher) if isinstance(launcher, str | os.PathLike) else ""
+    if text.lower() == "ssh" and framework != "torch":
+        raise ValueError(
+            f"`launcher='ssh'` cannot start MPI, which the framework {framework!r} needs. Use "
+            "mpiexec, which reaches other hosts over ssh by itself."
+        )
+    if re.fullmatch(r"srun|ssh|(mpiexec|mpirun)[\w.-]*", text.lower()):
+        return text.lower()
+    if os.sep in text and os.path.basename(text) not in ("srun", "ssh"):
+        return os.path.abspath(os.path.expanduser(text))
+    raise ValueError(
+        f"`launcher` must be 'srun', 'ssh', 'mpiexec' or the path of an mpiexec, not {launcher!r}. "
+        "Its arguments go in `launcher_args`."
+    )

@@ -9,7 +9,7 @@ import pytest
 from harness.commands import write
 from harness.hosts import OVER_TCP
 from harness.probing import gpu_variables, launcher_options, probe
-from harness.processes import BIN, ENV, OPENMPI, need
+from harness.processes import BIN, OPENMPI, need
 
 from optuna_mn._cluster.sites import environment
 from optuna_mn._cluster.sites.local import ThisMachine
@@ -75,22 +75,24 @@ def needy_python(tmp_path):
 
 
 @pytest.mark.cluster
-@pytest.mark.parametrize("mpiexec", [OPENMPI / "mpiexec"])
+@pytest.mark.parametrize(
+    "launcher", [OPENMPI / "mpiexec", "mpiexec.openmpi", "ssh"], ids=["ompi5", "ompi4", "ssh"]
+)
 def test_a_python_that_needs_its_library_path_starts_over_ssh(
-    hosts, sshd, needy_python, tmp_path, mpiexec
+    hosts, sshd, needy_python, tmp_path, launcher
 ):
-    need(mpiexec)
-    (needy_python.parent / "mpiexec").symlink_to(mpiexec)
+    need(launcher)
     env = OVER_TCP | sshd.env | {"LD_LIBRARY_PATH": str(tmp_path / "lib"), "MINE": "a 'b'\n$c"}
     # The driver's line starts with `env -u OMP_NUM_THREADS python`.
     under = hosts.on("node1", "sh", "-c", 'shift 4; exec "$0" "$@"', needy_python)
+    options = ["--hosts=node[2-3]:1", f"--launcher={launcher}"]
 
-    ranks, _ = probe(tmp_path, "--hosts=node[2-3]:1", trials=1, size=2, under=under, env=env)
+    ranks, _ = probe(tmp_path, *options, trials=1, size=2, under=under, env=env)
 
     assert [(rank.host, rank.env["MINE"]) for rank in ranks] == [
         (host, env["MINE"]) for host in ("node2", "node3")
     ]
-    assert all(rank.env["PATH"].endswith(ENV["PATH"]) for rank in ranks)
+    assert [rank.env["PATH"] for rank in ranks] == [env["PATH"]] * 2
     assert "Accepted publickey" in sshd.servers["node3"].output
 
 

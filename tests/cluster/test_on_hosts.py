@@ -1,4 +1,4 @@
-"""A `Cluster` on three hosts, through Slurm and through mpiexec. Run by `make test-cluster`."""
+"""A `Cluster` on three hosts, through Slurm, mpiexec and ssh. Run by `make test-cluster`."""
 
 import itertools
 import os
@@ -27,6 +27,9 @@ def across(hosts, launcher, request):
         if how == "srun":
             env |= request.getfixturevalue("slurm").env
             prefix = ["salloc", "--no-kill", "--nodes=3", "--gpus-per-node=2"]
+        elif how == "ssh":
+            env |= request.getfixturevalue("sshd").env
+            arguments |= {"hosts": "node[1-3]:2", "launcher": "ssh"}
         else:
             arguments |= {
                 "hosts": dict.fromkeys(ADDRESSES, 2),
@@ -43,7 +46,7 @@ def across(hosts, launcher, request):
 
 
 @pytest.mark.parametrize(
-    ("how", "framework"), [("srun", "mpi"), ("srun", "torch"), ("hosts", "mpi")]
+    ("how", "framework"), [("srun", "mpi"), ("srun", "torch"), ("hosts", "mpi"), ("ssh", "torch")]
 )
 def test_trials_share_hosts_but_no_gpu_and_a_segfault_costs_one(across, how, framework):
     def script(me, cluster):

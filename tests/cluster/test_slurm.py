@@ -11,13 +11,14 @@ import pytest
 from harness.commands import write
 from harness.hosts import OVER_TCP, Hosts
 from harness.probing import gpu_variables, probe, probe_line, probed
-from harness.processes import BIN, need, need_network_namespaces, run
+from harness.processes import BIN, OPENMPI, need, need_network_namespaces, run
 from harness.slurm import Slurm
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("large-slurm")]
 CORES = "Sockets=1 CoresPerSocket=8 ThreadsPerCore=2"
 # No real CPU has such a number, so this machine's own layout does not matter.
 FIRST_CPU = 10_000
+MADE_UP = {"FIRST_MADE_UP_CPU": str(FIRST_CPU)}
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +35,7 @@ def site(tmp_path_factory):
 
 
 def in_a_job(slurm, folder, request, *options, has_made_up_cores=True, **settings):
-    env = slurm.env | ({"FIRST_MADE_UP_CPU": str(FIRST_CPU)} if has_made_up_cores else {})
+    env = slurm.env | (MADE_UP if has_made_up_cores else {})
     under = slurm.hosts.on("node1", "salloc", *shlex.split(request))
     return probe(folder, *options, under=under, env=env, **settings)
 
@@ -117,7 +118,7 @@ def submit(slurm, folder, *request, **settings):
     wait = 'until [ -z "$SLURM_ARRAY_TASK_ID" ] || [ -d task-0 -a -d task-1 ]; do sleep 0.1; done'
     write(folder, "job.sh", f"#!/bin/sh\nmkdir {own}\n{wait}\ncd {own}\n{line} > output 2>&1\n")
     argv = slurm.hosts.on("node1", "sbatch", "--wait", "--time=5", *request, "job.sh")
-    code, output = run(argv, folder, env=slurm.env | {"FIRST_MADE_UP_CPU": str(FIRST_CPU)})
+    code, output = run(argv, folder, env=slurm.env | MADE_UP)
     outputs = {path.parent: path.read_text() for path in sorted(folder.glob("task-*/output"))}
     assert code == 0, (output, outputs)
     return [(probed(task, output), output) for task, output in outputs.items()]
@@ -170,11 +171,22 @@ def test_other_nodes_than_the_drivers_need_them(site, tmp_path, without_slurms_c
 
 
 @pytest.mark.parametrize(
-    "request_", ["--gpus-per-node=2 -c4", "--ntasks-per-node=2 --gpus-per-task=1 -c2"]
+    ("request_", "options"),
+    [
+        ("--gpus-per-node=2 -c4", "--hosts=node[1-2]:2"),
+        ("--ntasks-per-node=2 --gpus-per-task=1 -c2", "--hosts=node[1-2]:2"),
+        ("--gpus-per-node=2 -c4", f"--launcher={OPENMPI}/mpiexec"),
+        ("--gpus-per-node=2 -c4", "--hosts=node[1-2]:2 --launcher=srun"),
+    ],
+    ids=["hosts", "hosts-gpus-per-task", "open-mpi", "hosts-srun"],
 )
-def test_listed_hosts_inside_a_job_run_several_trials_each(site, tmp_path, request_):
-    options = ["--hosts=node[1-2]:2", "--framework=mpi"]
+def test_other_launchers_and_listed_hosts_run_several_trials_on_each(
+    site, tmp_path, request_, options
+):
+    # The driver is on neither node, as under `salloc` on a login node.
+    under = site.hosts.on("node3", "salloc", "--nodelist=node[1-2]", *request_.split())
+    env = site.env | MADE_UP
 
-    ranks, _ = in_a_job(site, tmp_path, f"-N2 {request_}", *options, trials=4)
+    ranks, _ = probe(tmp_path, "--framework=mpi", *options.split(), trials=4, under=under, env=env)
 
     assert by_host(ranks) == {"node1": divided(2, 2), "node2": divided(2, 2)}

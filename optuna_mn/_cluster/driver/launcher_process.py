@@ -27,16 +27,7 @@ class LauncherProcess:
         try:
             self._output = tempfile.TemporaryFile()  # noqa: SIM115
             for line in command_lines:
-                process = subprocess.Popen(
-                    line.argv,
-                    env=line.env,
-                    stdin=subprocess.DEVNULL,
-                    stdout=self._output,
-                    stderr=self._output,
-                    # So that Ctrl-C reaches the driver alone, which passes it on.
-                    start_new_session=True,
-                )
-                self._processes.append(process)
+                self._processes.append(_start(line, self._output))
         except OSError as error:
             self.error = error
 
@@ -77,6 +68,22 @@ class LauncherProcess:
                 process.wait(1.0)
         if self._output:
             self._output.close()
+
+
+def _start(line: CommandLine, output: IO[bytes]) -> subprocess.Popen[bytes]:
+    # Writing to a pipe could block the driver. This file has no name, and is private.
+    with tempfile.TemporaryFile() as given:
+        given.write(line.input)
+        given.seek(0)
+        return subprocess.Popen(
+            line.argv,
+            env=line.env,
+            stdin=given,
+            stdout=output,
+            stderr=output,
+            # So that Ctrl-C reaches the driver alone, which passes it on.
+            start_new_session=True,
+        )
 
 
 def _descendants(pid: int) -> list[psutil.Process]:

@@ -6,9 +6,10 @@ import os
 
 from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.sites.allocation import Allocation, Host, Site, first_slots
+from optuna_mn._cluster.sites.launchers import mpiexec
 from optuna_mn._cluster.sites.launchers.direct import Direct
 from optuna_mn._cluster.sites.launchers.launcher import Launcher
-from optuna_mn._cluster.sites.launchers.mpiexec import Mpiexec
+from optuna_mn._cluster.sites.launchers.ssh import Ssh
 from optuna_mn._cluster.sites.local import ThisMachine
 from optuna_mn._cluster.sites.slurm import Slurm
 
@@ -25,10 +26,22 @@ def discover(cluster: Cluster) -> Allocation:
 
 
 def launcher_for(cluster: Cluster, allocation: Allocation) -> Launcher:
-    if cluster.hosts is None and (own := allocation.site.launcher(cluster)):
-        return own
-    if cluster.framework != "torch" or cluster.launcher_args or not allocation.is_local:
-        return Mpiexec(
-            cluster.launcher_args, allocation.site.for_mpiexec(), is_local=allocation.is_local
-        )
-    return Direct()
+    site, name, extra = allocation.site, cluster.launcher, cluster.launcher_args
+    if name == "srun" or (name is None and cluster.hosts is None):
+        if own := site.launcher(cluster):
+            return own
+        if name:
+            raise ValueError(
+                "`launcher='srun'` needs a Slurm job and Slurm's commands. Run the script under "
+                "`sbatch` or `salloc`, or choose another launcher."
+            )
+    if name is None and cluster.framework == "torch":
+        if allocation.is_local and not extra:
+            return Direct()
+        if not (allocation.is_local or mpiexec.find()):
+            name = "ssh"
+    if name == "ssh":
+        return Ssh(extra, site.is_this_host)
+    return mpiexec.Mpiexec(
+        name or "mpiexec", extra, site.for_mpiexec(), is_local=allocation.is_local
+    )

@@ -55,6 +55,11 @@ class Slurm(Site):
     def launcher(self, cluster: Cluster) -> Launcher | None:
         if self._is_cut_off:
             return None
+        if strangers := [name for name in cluster.hosts or () if name not in self._gpus]:
+            raise ValueError(
+                f"srun cannot reach {', '.join(strangers)}, since {self.name} has only "
+                f"{', '.join(self._gpus)}. Use those names, or leave `hosts` out."
+            )
         return Srun(cluster.launcher_args, self._gpus, needs_mpi=cluster.framework != "torch")
 
     def for_mpiexec(self) -> Env:
@@ -68,7 +73,7 @@ class Slurm(Site):
                 options["SLURM_GPUS_PER_NODE"] = str(gpus)
         return options
 
-    @property
+    @functools.cached_property
     def _gpus(self) -> dict[str, int]:
         return {node.name: node.slots for node in parse_nodes(self._description)}
 

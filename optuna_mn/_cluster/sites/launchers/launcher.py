@@ -12,12 +12,15 @@ from typing import NamedTuple
 from optuna_mn._cluster.driver.slots import Slots
 
 Env = dict[str, str]
+# Ssh takes minutes to give up on a host that does not answer.
+SSH_PATIENCE = 30.0
 _BINDING = re.compile(r"--?(cpu[-_]bind|bind-to|map-by|cpus-per-task)\b")
 
 
 class CommandLine(NamedTuple):
     argv: list[str]
     env: Env
+    input: bytes = b""
 
 
 class Launcher(abc.ABC):

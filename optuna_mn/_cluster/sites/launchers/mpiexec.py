@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from optuna_mn._cluster.driver.slots import Slots, hosts_of
 from optuna_mn._cluster.sites.launchers.launcher import (
+    SSH_PATIENCE,
     CommandLine,
     Env,
     Launcher,
@@ -18,34 +19,48 @@ from optuna_mn._cluster.sites.launchers.launcher import (
 )
 
 
+def find(program: str = "mpiexec") -> str | None:
+    # An MPI from a wheel puts it beside Python, which need not be on the PATH.
+    path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+    return shutil.which(program, path=path)
+
+
 class Mpiexec(Launcher):
     rank_variables = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID", "PMI_ID")
 
-    def __init__(self, extra: Sequence[str], defaults: Env, *, is_local: bool) -> None:
+    def __init__(
+        self, program: str, extra: Sequence[str], defaults: Env, *, is_local: bool
+    ) -> None:
         super().__init__(extra)
-        # An MPI from a wheel puts it beside Python, which need not be on the PATH.
-        path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
-        program = shutil.which("mpiexec", path=path)
-        if program is None:
-            raise FileNotFoundError(
-                "Workers are started with `mpiexec`, which is not on the PATH. Load your cluster's "
-                "MPI (such as `module load openmpi`), or install one with `pip install mpich`."
+        if (found := find(program)) is None:
+            where = (
+                "is not a program that you may run" if os.sep in program else "is not on the PATH"
             )
-        self._program = program
-        self._is_open_mpi = "open" in output_of(program, "--version").partition("\n")[0].lower()
+            raise FileNotFoundError(
+                f"Workers are started with `{program}`, which {where}. Load your cluster's MPI "
+                "(such as `module load openmpi`), or install one with `pip install mpich`."
+            )
+        self._program = found
+        version = output_of(found, "--version").partition("\n")[0].lower()
+        self._is_open_mpi = "open" in version or "spectrum" in version
+        self._is_pals = version.startswith("mpiexec version")
         self._is_local = is_local
-        self._defaults = defaults
+        # Intel's mpiexec would bind each trial's ranks as if they had their hosts to themselves.
+        self._defaults = defaults | {"I_MPI_PIN": "off"}
         if not is_local:
-            # Ssh takes minutes to give up on a host that does not answer.
-            self.patience = 30.0
+            self.patience = SSH_PATIENCE
 
     def command_lines(self, slots: Slots, argv: Sequence[str], env: Env) -> list[CommandLine]:
-        hosts = ["localhost"] if self._is_local else hosts_of(slots)
-        places = ",".join(f"{host}:{len(slots) // len(hosts)}" for host in hosts)
+        hosts = ["localhost"] if self._is_local and not self._is_pals else hosts_of(slots)
+        each = len(slots) // len(hosts)
+        places = ",".join(f"{host}:{each}" for host in hosts)
+        # Left to themselves, these two would bind every trial to the same first cores.
         if self._is_open_mpi:
-            # Each mpiexec would bind its ranks to the same first cores.
-            options = ["--host", places, "--oversubscribe", "--bind-to", "none"]
+            options = ["--host", places, "--oversubscribe"]
+            options += [] if self.is_told_how_to_bind else ["--bind-to", "none"]
             options += [word for name in for_other_hosts(env) for word in ("-x", name)]
+        elif self._is_pals:
+            options = ["--hosts", ",".join(hosts), "--ppn", str(each), "--cpu-bind", "none"]
         else:
             options = ["-hosts", places]
         line = [self._program, *options, "-n", str(len(slots)), *self._extra, *argv]

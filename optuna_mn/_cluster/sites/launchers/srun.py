@@ -35,7 +35,7 @@ class Srun(Launcher):
         if not shutil.which("srun"):
             raise FileNotFoundError(
                 "This is a Slurm allocation, but `srun` is not on the PATH. Load your cluster's "
-                "Slurm, or pass `hosts` to use mpiexec."
+                "Slurm, or pass `launcher='mpiexec'`."
             )
         self._gpus = dict.fromkeys(gpus, 0) if any(map(_ABOUT_GPUS.match, extra)) else gpus
         # A step has the same number of GPUs on each of its hosts, and they are the first ones.
@@ -74,6 +74,6 @@ def _mpi_plugin() -> str:
     if plugin is None:
         raise RuntimeError(
             "`srun --mpi=list` offers neither pmi2 nor pmix. Name your site's plugin, as in "
-            "`launcher_args=['--mpi=NAME']`, or pass `hosts` to use mpiexec."
+            "`launcher_args=['--mpi=NAME']`, or pass `launcher='mpiexec'`."
         )
     return plugin
