@@ -111,7 +111,11 @@ class Group:
         ]
         self._links = [Peer(hosts, self._work) for _ in self._ranks]
         self._objective = self._trial = None
-        hosts.after(CONNECT_SECONDS, self._connect)
+        self.is_started = False
+
+    def start(self):
+        self.is_started = True
+        self._world.after(CONNECT_SECONDS, self._connect)
 
     def output(self):
         return ""

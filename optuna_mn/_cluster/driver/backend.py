@@ -28,7 +28,7 @@ class Backend:
         return time.monotonic()
 
     def launch(self, group_id: int, slots: Slots) -> LauncherProcess:
-        """Start a supervisor on each slot. They then connect, and show up in `poll`."""
+        """Its `start` starts a supervisor on each slot. They connect, and show up in `poll`."""
         launcher, listener = self._launcher, self._listener
         argv = [sys.executable, entry.__file__, "supervisor", str(group_id)]
         argv += [",".join(launcher.rank_variables), str(listener.port), *self._addresses]

@@ -10,6 +10,7 @@ from optuna_mn._cluster.driver.config import ClusterConfig
 from optuna_mn._cluster.driver.group import WorkerGroup
 from optuna_mn._cluster.driver.launcher_process import LauncherProcess
 from optuna_mn._cluster.driver.scheduler import Launch
+from optuna_mn._cluster.driver.slots import hosts_of
 from optuna_mn._cluster.driver.workload import Workload
 from optuna_mn._cluster.sites import environment
 from optuna_mn._cluster.wire import messages
@@ -38,6 +39,7 @@ class Fleet:
         self._grace = failure_timeout + _TIME_TO_EXIT
         self._owners: dict[Peer, tuple[WorkerGroup, int]] = {}
         self._exiting: dict[LauncherProcess, float] = {}
+        self._unstarted: list[WorkerGroup] = []
         self._has_warned_of_cores = False
 
     @property
@@ -60,6 +62,26 @@ class Fleet:
             grace=self._grace,
             on_event=lambda group, event: self.events.append((group, event)),
         )
+        self._unstarted.append(self.groups[launch.group_id])
+
+    def start_launchers(self) -> None:
+        """Start those that wait, as far as their hosts are not crowded with others."""
+        waiting, self._unstarted = self._unstarted, []
+        if not waiting:
+            return
+        on_the_way = collections.Counter(
+            host
+            for group in self.groups.values()
+            if isinstance(group.state, states.Connecting) and group.launcher_process.is_started
+            for host in hosts_of(group.slots)
+        )
+        for group in (group for group in waiting if not group.is_leaving):
+            hosts = hosts_of(group.slots)
+            if all(on_the_way[host] < self._config.launcher.most_at_once for host in hosts):
+                on_the_way.update(hosts)
+                group.launcher_process.start()
+            else:
+                self._unstarted.append(group)
 
     def on_arrival(self, peer: Peer, message: object) -> None:
         """From any thread. It changes no group."""

@@ -275,6 +275,8 @@ class WorkerGroup:
 
     def advance(self, seconds: float) -> None:
         """Move the group's clock, and act on the deadlines that have passed."""
+        if isinstance(self.state, Connecting) and not self.launcher_process.is_started:
+            return
         self._now += seconds
         match self.state:
             case Connecting() if error := self.launcher_process.error:

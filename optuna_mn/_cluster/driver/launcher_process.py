@@ -24,6 +24,14 @@ class LauncherProcess:
         """What has kept it from starting."""
         self._output: IO[bytes] | None = None
         self._processes: list[subprocess.Popen[bytes]] = []
+        self._unstarted = command_lines
+
+    @property
+    def is_started(self) -> bool:
+        return not self._unstarted
+
+    def start(self) -> None:
+        command_lines, self._unstarted = self._unstarted, []
         try:
             self._output = tempfile.TemporaryFile()  # noqa: SIM115
             for line in command_lines:

@@ -105,6 +105,7 @@ class Driver:
                     ticked_at = polled_at
                 if self._now() >= self._plan_at:
                     self._plan()
+                self._fleet.start_launchers()
 
     def _remember_hosts(self) -> None:
         self._memory.hosts = self._policy.state.hosts

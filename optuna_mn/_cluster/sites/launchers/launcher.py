@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import functools
+import math
 import re
 import subprocess
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ from optuna_mn._cluster.driver.slots import Slots
 Env = dict[str, str]
 # Ssh takes minutes to give up on a host that does not answer.
 SSH_PATIENCE = 30.0
+# By default sshd drops connections while more than ten are logging in.
+MOST_LOGINS = 8
 _BINDING = re.compile(r"--?(cpu[-_]bind|bind-to|map-by|cpus-per-task)\b")
 
 
@@ -28,6 +31,8 @@ class Launcher(abc.ABC):
     """Where a launched process finds its rank."""
     patience = 300.0
     """The seconds that launched processes get to connect to the driver."""
+    most_at_once = math.inf
+    """How many launches may be on their way to one host."""
     spans_alike = False
     """Whether a launch on several hosts reaches only the devices that each of them has."""
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from optuna_mn._cluster.driver.slots import Slots, hosts_of
 from optuna_mn._cluster.sites.launchers.launcher import (
+    MOST_LOGINS,
     SSH_PATIENCE,
     CommandLine,
     Env,
@@ -48,7 +49,7 @@ class Mpiexec(Launcher):
         # Intel's mpiexec would bind each trial's ranks as if they had their hosts to themselves.
         self._defaults = defaults | {"I_MPI_PIN": "off"}
         if not is_local:
-            self.patience = SSH_PATIENCE
+            self.patience, self.most_at_once = SSH_PATIENCE, MOST_LOGINS
 
     def command_lines(self, slots: Slots, argv: Sequence[str], env: Env) -> list[CommandLine]:
         hosts = ["localhost"] if self._is_local and not self._is_pals else hosts_of(slots)

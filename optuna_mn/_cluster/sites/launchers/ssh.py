@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from optuna_mn._cluster.driver.slots import Slots, hosts_of
 from optuna_mn._cluster.host import remote
 from optuna_mn._cluster.sites.launchers.launcher import (
+    MOST_LOGINS,
     SSH_PATIENCE,
     CommandLine,
     Env,
@@ -27,6 +28,7 @@ class Ssh(Launcher):
 
     rank_variables = (remote.RANK_VARIABLE,)
     patience = SSH_PATIENCE
+    most_at_once = MOST_LOGINS
 
     def __init__(self, extra: Sequence[str], is_this_host: Callable[[str], bool]) -> None:
         super().__init__(extra)
