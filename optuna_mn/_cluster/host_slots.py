@@ -36,9 +36,13 @@ def read(hosts: object) -> dict[str, int]:
 
 
 def of_file(path: str) -> dict[str, int]:
+    return of_lines(lines_of(path), f"the host file {path}")
+
+
+def of_lines(lines: Iterable[tuple[int, str]], source: str) -> dict[str, int]:
     """A name alone is one slot, and the slots of a name that is repeated add up."""
     slots: collections.Counter[str] = collections.Counter()
-    for number, line in lines_of(path):
+    for number, line in lines:
         match = _LINE.fullmatch(line)
         try:
             if match is None:
@@ -48,7 +52,7 @@ def of_file(path: str) -> dict[str, int]:
             _host_names.check_count(len(slots), match["names"])
         except ValueError as error:
             raise ValueError(
-                f"Line {number} of the host file {path}: {error} Write one host on each line, as "
+                f"Line {number} of {source}: {error} Write one host on each line, as "
                 "in `node1:8` or `node1 slots=8`."
             ) from None
     return dict(slots)

@@ -59,10 +59,8 @@ def test_the_key_is_in_no_command_line_and_a_frozen_supervisor_is_killed(hosts, 
 @pytest.mark.parametrize("launcher", ["ssh", "mpiexec"])
 def test_more_trials_start_on_a_host_than_sshd_lets_log_in_at_once(hosts, sshd, tmp_path, launcher):
     options = ["--hosts=node2:24", f"--launcher={launcher}"]
-    # MPICH would not look for ssh on the PATH.
-    env = sshd.env | {"HYDRA_LAUNCHER_EXEC": str(sshd.known_hosts.with_name("ssh"))}
 
-    ranks, _ = probe(tmp_path, *options, trials=24, under=hosts.on("node1"), env=env)
+    ranks, _ = probe(tmp_path, *options, trials=24, under=hosts.on("node1"), env=sshd.env)
 
     assert [rank.host for rank in ranks] == ["node2"] * 24
     assert "MaxStartups" not in sshd.servers["node2"].output

@@ -17,6 +17,8 @@ class Sshd(contextlib.ExitStack):
         self._hosts, self._home = hosts, home
         self.known_hosts = home / "known_hosts"
         self.env = {"PATH": f"{home}:{ENV['PATH']}"}
+        # MPICH does not look for ssh on the PATH.
+        self.env["HYDRA_LAUNCHER_EXEC"] = str(home / "ssh")
         self.servers = {}
 
     def start(self):

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import math
 import os
 import socket
+from collections.abc import Mapping
 
 from optuna_mn._cluster.cluster import Cluster, uses_nccl
+from optuna_mn._cluster.host import gpus
 from optuna_mn._cluster.sites.launchers.launcher import Env, Launcher
 
 
@@ -77,6 +80,28 @@ def check_gpus(cluster: Cluster, ranks: int, count: int, where: str) -> None:
             f"NCCL needs a GPU for each rank, but {where} has {count} GPU(s) for {ranks} rank(s). "
             f"Use fewer ranks, or pass `backend={other!r}`."
         )
+
+
+def slots_of_job(cluster: Cluster, hosts: list[Host], tasks: list[int]) -> tuple[Host, ...]:
+    """A job's slots are its GPUs, which `hosts` count. If those are too few, they are its tasks."""
+    count = sum(host.slots for host in hosts)
+    check_gpus(cluster, cluster.ranks or count or sum(tasks), count, "the allocation")
+    if count < (cluster.ranks or 1) and count < sum(tasks):
+        hosts = [dataclasses.replace(host, slots=n) for host, n in zip(hosts, tasks, strict=True)]
+    return first_slots([host for host in hosts if host.slots], cluster.ranks, "the allocation has")
+
+
+def slots_of_like_hosts(
+    cluster: Cluster, counts: Mapping[str, int], *, are_cores: bool
+) -> tuple[Host, ...]:
+    """For a scheduler that gives only a count for each host. Each has as many GPUs as this one."""
+    count = len(gpus.visible(os.environ).names)
+    hosts = [Host(name, count, n if are_cores else None) for name, n in counts.items()]
+    tasks = list(counts.values())
+    if (cluster.ranks or 0) > sum(tasks):
+        # A count may stand for a whole host. As on one machine, `ranks` may exceed it.
+        tasks = [math.ceil((cluster.ranks or 0) / len(tasks))] * len(tasks)
+    return slots_of_job(cluster, hosts, tasks)
 
 
 def first_slots(hosts: list[Host], ranks: int | None, owner_has: str) -> tuple[Host, ...]:

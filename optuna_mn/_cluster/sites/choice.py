@@ -6,14 +6,17 @@ import os
 
 from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.sites.allocation import Allocation, Host, Site, first_slots
+from optuna_mn._cluster.sites.grid_engine import GridEngine
 from optuna_mn._cluster.sites.launchers import mpiexec
 from optuna_mn._cluster.sites.launchers.direct import Direct
 from optuna_mn._cluster.sites.launchers.launcher import Launcher
 from optuna_mn._cluster.sites.launchers.ssh import Ssh
 from optuna_mn._cluster.sites.local import ThisMachine
+from optuna_mn._cluster.sites.lsf import Lsf
+from optuna_mn._cluster.sites.pbs import Pbs
 from optuna_mn._cluster.sites.slurm import Slurm
 
-_SCHEDULERS: tuple[type[Site], ...] = (Slurm,)
+_SCHEDULERS: tuple[type[Site], ...] = (Slurm, Pbs, GridEngine, Lsf)
 
 
 def discover(cluster: Cluster) -> Allocation:

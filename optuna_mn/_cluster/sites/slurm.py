@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import os
 import re
@@ -12,7 +11,7 @@ import subprocess
 
 from optuna_mn import _host_names
 from optuna_mn._cluster.cluster import Cluster
-from optuna_mn._cluster.sites.allocation import Host, Site, check_gpus, first_slots
+from optuna_mn._cluster.sites.allocation import Host, Site, slots_of_job
 from optuna_mn._cluster.sites.launchers.launcher import Env, Launcher
 from optuna_mn._cluster.sites.launchers.srun import Srun
 from optuna_mn._cluster.sites.local import ThisMachine
@@ -41,16 +40,7 @@ class Slurm(Site):
                 f"{self.name} is heterogeneous. The search uses only the component that runs the "
                 f"script, on {', '.join(node.name for node in nodes)}. Ask for all its nodes there."
             )
-        tasks = self._tasks(len(nodes))
-        gpus = sum(node.slots for node in nodes)
-        check_gpus(cluster, cluster.ranks or gpus or sum(tasks), gpus, "the allocation")
-        if gpus < (cluster.ranks or 1) and gpus < sum(tasks):
-            nodes = [
-                dataclasses.replace(node, slots=n) for node, n in zip(nodes, tasks, strict=True)
-            ]
-        return first_slots(
-            [node for node in nodes if node.slots], cluster.ranks, "the allocation has"
-        )
+        return slots_of_job(cluster, nodes, self._tasks(len(nodes)))
 
     def launcher(self, cluster: Cluster) -> Launcher | None:
         if self._is_cut_off:

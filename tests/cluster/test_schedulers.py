@@ -1,0 +1,133 @@
+"""Grid Engine, which is real here, and PBS and LSF, of which only the lists of hosts are."""
+
+import shlex
+
+import pytest
+from harness import processes
+from harness.commands import write
+from harness.grid_engine import GridEngine
+from harness.hosts import OVER_TCP
+from harness.probing import gpu_variables, probe, probe_line, probed
+from harness.processes import need
+
+from optuna_mn import Cluster
+from optuna_mn._cluster.sites import choice
+
+LISTS = {
+    "PBS_NODEFILE": "node1\nnode1\nnode2\nnode2\nnode2\n",
+    "PE_HOSTFILE": "node1 2 a.q@node1 UNDEFINED\nnode2 1 a.q@node2 0,0\nnode2 2 b.q@node2 <NULL>\n",
+    "LSB_MCPU_HOSTS": "node1 2 node2 3 ",
+}
+
+
+def of_a_job(variable, folder, text=None):
+    text = LISTS[variable] if text is None else text
+    if variable == "LSB_MCPU_HOSTS":
+        return {variable: text}
+    (folder / variable).write_text(text)
+    return {variable: str(folder / variable)}
+
+
+@pytest.fixture
+def slots_under(monkeypatch):
+    def discover(env, framework="mpi", **arguments):
+        for name, value in ({"CUDA_VISIBLE_DEVICES": ""} | env).items():
+            monkeypatch.setenv(name, value)
+        return choice.discover(Cluster(framework, **arguments)).slots
+
+    return discover
+
+
+@pytest.mark.parametrize("variable", LISTS)
+@pytest.mark.parametrize(
+    ("gpus", "arguments", "slots"),
+    [
+        ("", {}, {"node1": 2, "node2": 3}),
+        ("0,1,2,3", {}, {"node1": 4, "node2": 4}),
+        ("0", {"ranks": 4}, {"node1": 2, "node2": 2}),
+        ("", {"ranks": 8}, {"node1": 4, "node2": 4}),
+        ("", {"hosts": "other:7"}, {"other": 7}),
+    ],
+)
+def test_slots_are_the_drivers_gpus_or_the_schedulers_count(
+    slots_under, tmp_path, variable, gpus, arguments, slots
+):
+    env = of_a_job(variable, tmp_path) | {"CUDA_VISIBLE_DEVICES": gpus}
+
+    assert slots_under(env, **arguments) == slots
+
+
+def test_the_first_scheduler_that_is_present_counts(slots_under, tmp_path):
+    env = {}
+    for variable, text in [
+        ("LSB_MCPU_HOSTS", "c 1"),
+        ("PE_HOSTFILE", "b 1"),
+        ("PBS_NODEFILE", "a"),
+    ]:
+        env |= of_a_job(variable, tmp_path, text)
+
+        assert slots_under(env) == {text[0]: 1}
+
+
+@pytest.mark.parametrize(
+    ("variable", "text", "message"),
+    [
+        ("PBS_NODEFILE", "\n", "PBS_NODEFILE names no host"),
+        ("PE_HOSTFILE", "a 1 q\nb two q\n", "Line 2 of the host file"),
+        ("LSB_MCPU_HOSTS", "a 1 b", "must hold names and counts"),
+    ],
+)
+def test_a_list_that_cannot_be_read_is_refused(slots_under, tmp_path, variable, text, message):
+    with pytest.raises(ValueError, match=message):
+        slots_under(of_a_job(variable, tmp_path, text))
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize(
+    ("variable", "launcher"), [("PBS_NODEFILE", "mpiexec"), ("LSB_MCPU_HOSTS", "ssh")]
+)
+def test_trials_run_on_all_the_listed_hosts(hosts, sshd, tmp_path, variable, launcher):
+    env = sshd.env | of_a_job(variable, tmp_path) | {"CUDA_VISIBLE_DEVICES": "2,3"}
+
+    ranks, _ = probe(tmp_path, f"--launcher={launcher}", trials=4, under=hosts.on("node1"), env=env)
+
+    given = sorted((rank.host, *gpu_variables(rank).values()) for rank in ranks)
+    assert given == [(host, gpu) for host in ("node1", "node2") for gpu in "23"]
+
+
+def test_the_mpiexec_of_pals_gets_its_own_options(tmp_path):
+    version = '[ $1 = --version ] && exec echo "mpiexec version 1.8.0 revision 0"'
+    write(tmp_path, "mpiexec", f"#!/bin/sh\n{version}\nexit 1\n")
+    (tmp_path / "mpiexec").chmod(0o755)
+    env = of_a_job("PBS_NODEFILE", tmp_path, "127.0.0.2\n127.0.0.3\n" * 2)
+
+    line = probe_line("--launcher=./mpiexec", trials=1, size=4)
+    _, output = processes.run(line, tmp_path, env=env)
+
+    assert "mpiexec --hosts 127.0.0.2,127.0.0.3 --ppn 2 --cpu-bind none -n 4 " in output
+
+
+@pytest.fixture
+def grid_engine(hosts, tmp_path_factory):
+    need("sge_qmaster", "sge_execd", "qsub")
+    with GridEngine(hosts, tmp_path_factory.mktemp("grid-engine")) as grid_engine:
+        grid_engine.start()
+        yield grid_engine
+
+
+@pytest.mark.cluster
+def test_a_job_of_grid_engine_uses_all_its_hosts(grid_engine, tmp_path):
+    line = probe_line("--framework=mpi", trials=3, size=2, program=["--mpi"])
+    write(tmp_path, "job.sh", f"PATH={processes.ENV['PATH']} exec {shlex.join(line)}\n")
+    submit = ["qsub", "-sync", "y", "-cwd", "-V", "-j", "y", "-o", "output", "-l", "h_rt=180"]
+    argv = grid_engine.hosts.on("node1", *submit, "-pe", "mpi", 6, "job.sh")
+
+    code, said = processes.run(argv, tmp_path, env=grid_engine.env | OVER_TCP)
+
+    output = (tmp_path / "output").read_text()
+    assert code == 0, said + output
+    ranks = probed(tmp_path, output)
+    assert sorted(rank.host for rank in ranks) == [f"node{n}" for n in (1, 1, 2, 2, 3, 3)]
+    assert [rank.mpi for rank in ranks] == [[0, 2], [1, 2]] * 3
+    places = [(rank.host, cpu) for rank in ranks for cpu in rank.cpus]
+    assert len(set(places)) == len(places)
