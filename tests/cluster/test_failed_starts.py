@@ -1,4 +1,4 @@
-"""A host that is out of processes or files makes a failed start, which uses up no trial."""
+"""A failed start names its cause and uses up no trial, as when a host is out of processes."""
 
 import os
 import subprocess
@@ -6,6 +6,8 @@ import subprocess
 import pytest
 from harness.commands import drive
 from harness.jobs import states
+
+from optuna_mn._cluster.driver import known_causes
 
 # The driver undoes the fault as soon as the search says that it waits.
 UNTIL_IT_WAITS = """
@@ -112,3 +114,27 @@ def test_before_the_first_trial_it_raises_at_once(tmp_path, small_disk):
 
     assert trials == []
     assert "No space left on device" in output.partition("raised:")[2]
+
+
+@pytest.mark.parametrize(
+    ("output", "words"),
+    [
+        ("srun: error: task 0 launch failed: Error configuring interconnect", "--network=no_vni"),
+        ("libfabric:cxi: fi_domain() failed: Function not implemented", "single_node_vni"),
+        ("Unable to create step for job 7: Step limit reached for this job", "MaxStepCount"),
+        ("error: Invalid generic resource (gres) specification", "more than the job has"),
+        ('failed: execution daemon on host "node2" didn\'t accept task', "a slot for each GPU"),
+        ("me@node2: Permission denied (publickey).", "with no password"),
+        ("python: error while loading shared libraries: libpython3.12.so", "LD_LIBRARY_PATH"),
+        ("env: '/env/bin/python3.12': No such file or directory", "at the same paths"),
+        ("bash: line 1: /opt/mpi/bin/orted: No such file or directory", "needs this MPI"),
+    ],
+)
+def test_the_one_cause_that_fits_an_output_is_named(output, words):
+    [cause] = known_causes.fitting(output)
+
+    assert words in cause
+
+
+def test_a_file_that_may_not_be_read_is_not_taken_for_a_refused_login():
+    assert known_causes.fitting("PermissionError: [Errno 13] Permission denied: 'data'") == []

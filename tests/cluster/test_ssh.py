@@ -8,7 +8,7 @@ import pytest
 from harness import processes
 from harness.commands import CLI, failure_of, trials_in, write
 from harness.jobs import states
-from harness.probing import gpu_variables, probe
+from harness.probing import gpu_variables, probe, probe_line
 from harness.processes import wait_until
 
 from optuna_mn._cluster.wire import tcp
@@ -64,3 +64,13 @@ def test_more_trials_start_on_a_host_than_sshd_lets_log_in_at_once(hosts, sshd, 
 
     assert [rank.host for rank in ranks] == ["node2"] * 24
     assert "MaxStartups" not in sshd.servers["node2"].output
+
+
+def test_a_host_whose_key_is_unknown_is_refused_with_the_cause(hosts, sshd, tmp_path):
+    sshd.known_hosts.write_text("")
+    line = probe_line("--hosts=node2:1", "--launcher=ssh", trials=1)
+
+    code, output = processes.run(hosts.on("node1", *line), tmp_path, env=sshd.env)
+
+    assert (code, trials_in(tmp_path)) == (1, [])
+    assert "could not start on node2. The launcher exited.\nSsh does not know this host" in output

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from optuna_mn._cluster.driver import known_causes
 from optuna_mn._cluster.driver.attempt import describe_exit
 from optuna_mn._cluster.driver.group import WorkerGroup
 from optuna_mn._cluster.driver.slots import hosts_of
@@ -24,13 +25,15 @@ def failed_start(group: WorkerGroup) -> WorkerLostError:
         rank, status = next(iter(exits.statuses.items()), (0, None))
         cause = f"Rank {rank} {describe_exit(status)}."
         outputs += [words.tail] if (words := group.ranks[rank].last_words) else []
+    output = "\n".join(filter(None, outputs)) or "(nothing)"
     if exits.fix:
         fix = exits.fix
+    elif known := known_causes.fitting(f"{cause}\n{output}"):
+        fix = "\n".join(known)
     elif all(rank.hello for rank in group.ranks):
         fix = "Every host needs the driver's Python and modules, at the same paths."
     else:
         fix = "Check that the launcher takes these arguments, and can reach each of these hosts."
-    output = "\n".join(filter(None, outputs)) or "(nothing)"
     return WorkerLostError(
         f"Workers could not start on {', '.join(hosts_of(group.slots))}. {cause.rstrip()}\n"
         f"{fix}\nThe command was: {group.launcher_process.command_line}\nIts output ends:\n{output}"
