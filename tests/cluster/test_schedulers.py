@@ -128,6 +128,16 @@ def test_a_job_of_grid_engine_uses_all_its_hosts(grid_engine, tmp_path):
     assert code == 0, said + output
     ranks = probed(tmp_path, output)
     assert sorted(rank.host for rank in ranks) == [f"node{n}" for n in (1, 1, 2, 2, 3, 3)]
+    first_line = output.splitlines()[1]
+    assert "Under Grid Engine, there are 6 slot(s) on " in first_line and "node3:2" in first_line
+    assert first_line.endswith(f"Logs go to {next(tmp_path.glob('optuna-mn-logs/*'))}")
     assert [rank.mpi for rank in ranks] == [[0, 2], [1, 2]] * 3
     places = [(rank.host, cpu) for rank in ranks for cpu in rank.cpus]
     assert len(set(places)) == len(places)
+
+
+def test_the_log_names_the_first_of_many_hosts():
+    line = choice.discover(Cluster("mpi", hosts="n[1-100]:8")).describe()
+
+    assert line.startswith("Under no scheduler, there are 800 slot(s) on n1:8, n2:8, ")
+    assert line.endswith(", n16:8 and 84 more hosts.")

@@ -21,6 +21,7 @@ from optuna_mn._cluster.objective import shipping
 from optuna_mn._cluster.objective.script import Script
 from optuna_mn._cluster.objective.workload import ObjectiveWorkload
 from optuna_mn._cluster.wire import protocol
+from optuna_mn._log import logger
 from optuna_mn._options import Limits, Work
 from optuna_mn._ranks.context import StudyContext
 from optuna_mn._ranks.snapshot import Identity
@@ -51,6 +52,7 @@ class ClusterRun:
         self._budget = Budget(limits, time.monotonic())
         cluster, identity = config.cluster, Identity.of(store.study)
         logs = Logs(config.log_dir / study_folder(identity.name))
+        self._log_folder = logs.folder
         self._workload: Workload
         if isinstance(work.objective, Command):
             if config.grow_to is not None:
@@ -76,6 +78,7 @@ class ClusterRun:
 
     def run(self) -> None:
         store, snapshot, limits = self._store, self._snapshot, self._limits
+        logger.info(f"{self._config.allocation.describe()} Logs go to {self._log_folder}")
         publisher, progress = snapshot.publisher(store.study), Progress(store, limits)
         with StopSignals(store) as signals, store.optimizing():
             with snapshot.reading_live(), contextlib.closing(progress):

@@ -13,6 +13,8 @@ from optuna_mn._cluster.cluster import Cluster, uses_nccl
 from optuna_mn._cluster.host import gpus
 from optuna_mn._cluster.sites.launchers.launcher import Env, Launcher
 
+_MOST_SHOWN = 16
+
 
 @dataclasses.dataclass(frozen=True)
 class Host:
@@ -66,6 +68,12 @@ class Allocation:
     @property
     def is_local(self) -> bool:
         return all(self.site.is_this_host(host.name) for host in self.hosts)
+
+    def describe(self) -> str:
+        shown = ", ".join(f"{host.name}:{host.slots}" for host in self.hosts[:_MOST_SHOWN])
+        if len(self.hosts) > _MOST_SHOWN:
+            shown += f" and {len(self.hosts) - _MOST_SHOWN} more hosts"
+        return f"Under {self.site.name}, there are {sum(self.slots.values())} slot(s) on {shown}."
 
 
 def same_host(name: str, other: str) -> bool:
