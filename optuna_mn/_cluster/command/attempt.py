@@ -25,6 +25,10 @@ class MetricNotFoundError(ValueError):
     """A command exited without having printed its metric."""
 
 
+class OtherMpiError(ValueError):
+    """A command uses another MPI than the one whose ranks its launcher starts."""
+
+
 @dataclasses.dataclass
 class _Preview:
     """What has arrived, whether or not the driver has got round to it."""
@@ -33,10 +37,16 @@ class _Preview:
     output: messages.Output | None = None
     finished: set[int] = dataclasses.field(default_factory=set)
     """The ranks that have exited with code 0, with no signal."""
+    has_other_mpi: bool = False
 
 
 class CommandAttempt(BaseAttempt):
-    """`is_first(topic)` tells whether no other trial of the search has logged that topic."""
+    """One run of a command.
+
+    Args:
+        mpi_family: The MPI whose ranks the launcher starts, if that is known.
+        is_first: Tells whether no other trial of the search has logged a topic.
+    """
 
     ranks_exit_alone = True
     _SILENCE = "printed nothing"
@@ -47,11 +57,13 @@ class CommandAttempt(BaseAttempt):
         limits: Limits,
         catch: Catch,
         watch: messages.Watch,
+        mpi_family: str | None,
         is_first: Callable[[str], bool],
     ) -> None:
         super().__init__(assignment, limits)
         self._catch = catch
         self._watch = watch
+        self._mpi_family = mpi_family
         self._is_first = is_first
         self._reports = 0
         self._output: messages.Output | None = None
@@ -64,7 +76,9 @@ class CommandAttempt(BaseAttempt):
                 preview.reports.update(reports)
             case messages.Output():
                 preview.output = message
-            case messages.Exited(0, is_unprompted=True):
+            case messages.LoadedMpi(libraries):
+                preview.has_other_mpi = self._mpi_family not in libraries
+            case messages.Exited(0, is_unprompted=True) if not preview.has_other_mpi:
                 preview.finished.add(rank)
                 is_whole = len(preview.finished) == len(self._group.ranks)
                 if is_whole and preview.output and None not in preview.output.last:
@@ -80,6 +94,8 @@ class CommandAttempt(BaseAttempt):
                 self._report(reports)
             case messages.Output():
                 self._output = message
+            case messages.LoadedMpi(libraries) if self._mpi_family not in libraries:
+                self._refuse_mpi(*next(iter(libraries.items())))
             case messages.Exited(status) if status != 0 and not self._group.is_leaving:
                 self._group.kill()
 
@@ -101,6 +117,17 @@ class CommandAttempt(BaseAttempt):
         return self._result(self._output)
 
     def _time_out(self, limit: str, now: float) -> None:
+        self._group.signal(signal.SIGTERM)
+
+    def _refuse_mpi(self, family: str, path: str) -> None:
+        error = OtherMpiError(
+            f"The command has loaded {family} ({path}), but its launcher starts the ranks of "
+            f"{self._mpi_family}, so each rank would run the whole program alone. Pass {family}'s "
+            "own mpiexec as --launcher (`launcher` in Python); `which -a mpiexec` lists those "
+            "that you have. For srun, you can instead name a plugin, as in "
+            "--launcher-arg=--mpi=pmix."
+        )
+        self._first_cause = Failed(Failure.of(error, None))
         self._group.signal(signal.SIGTERM)
 
     def _report(self, reports: list[tuple[int, float]]) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import psutil
 
+from optuna_mn._cluster.command import mpi_libraries
 from optuna_mn._cluster.command.terminal import Terminal
 from optuna_mn._cluster.wire import messages
 
@@ -18,6 +19,7 @@ from optuna_mn._cluster.wire import messages
 # exit is held back until the supervisor would have heard too. A `tee` catches up meanwhile.
 _HOLD_SECONDS = 0.25
 _POLL_SECONDS = 0.05
+_FIRST_PAUSE_FOR_MPI = 0.01
 
 
 class CommandRank:
@@ -29,6 +31,8 @@ class CommandRank:
         """An exit that the driver has not been told of."""
         self._report_at = math.inf
         self._look_at = math.inf if start.look_every is None else 0.0
+        self._began = time.monotonic()
+        self._look_for_mpi_at = 0.0 if start.looks_for_mpi else math.inf
         self._log_size = 0
         self._has_sent_sigterm = False
 
@@ -37,7 +41,7 @@ class CommandRank:
         return self.terminal if self.terminal and self.terminal.is_open else None
 
     def milliseconds_to_wait(self) -> float | None:
-        seconds = min(self._report_at, self._look_at) - time.monotonic()
+        seconds = min(self._report_at, self._look_at, self._look_for_mpi_at) - time.monotonic()
         return None if seconds == math.inf else 1000 * max(0, seconds)
 
     def advance(self, signum: int | None) -> None:
@@ -48,6 +52,8 @@ class CommandRank:
         if now >= self._look_at:
             self._look_at = now + (self._start.look_every or math.inf)
             self._look_for_output()
+        if now >= self._look_for_mpi_at:
+            self._look_for_mpi(now)
         if now >= self._report_at:
             # A wrapper such as a shell dies of a signal at once, while the program under it saves.
             if signum is None or not psutil.Process().children():
@@ -78,7 +84,7 @@ class CommandRank:
 
     def finish(self) -> None:
         """No process of the rank is left."""
-        self._look_at = math.inf
+        self._look_at = self._look_for_mpi_at = math.inf
         if self.terminal:
             self.terminal.finish()
 
@@ -87,3 +93,10 @@ class CommandRank:
             before, self._log_size = self._log_size, os.path.getsize(self._start.log)
             if self._log_size != before:
                 self._send(messages.Printed())
+
+    def _look_for_mpi(self, now: float) -> None:
+        """A program loads MPI early or never, so the pauses grow with the time that it has run."""
+        self._look_for_mpi_at = now + max(_FIRST_PAUSE_FOR_MPI, (now - self._began) / 20)
+        if libraries := mpi_libraries.loaded():
+            self._look_for_mpi_at = math.inf
+            self._send(messages.LoadedMpi(libraries))

@@ -11,6 +11,7 @@ from optuna_mn._cluster.command import Command
 from optuna_mn._cluster.command.arguments import to_argv
 from optuna_mn._cluster.command.attempt import MOST_REPORTS, CommandAttempt
 from optuna_mn._cluster.driver.attempt import Assignment
+from optuna_mn._cluster.driver.config import ClusterConfig
 from optuna_mn._cluster.driver.group import WorkerGroup
 from optuna_mn._cluster.driver.results import Finished
 from optuna_mn._cluster.host.logs import Logs
@@ -35,7 +36,7 @@ class CommandWorkload:
         self,
         command: Command,
         study: optuna.Study,
-        framework: str,
+        config: ClusterConfig,
         logs: Logs,
         limits: Limits,
         catch: Catch,
@@ -45,7 +46,8 @@ class CommandWorkload:
                 f"The command has {len(command.metrics)} metric(s), but the study has "
                 f"{len(study.directions)} direction(s). Give one metric for each direction."
             )
-        self.imitates_torchrun = framework == "torch"
+        self.imitates_torchrun = config.cluster.framework == "torch"
+        self._mpi_family = None if self.imitates_torchrun else config.launcher.mpi_family
         self._command = command
         self._study = study
         self._logs = logs
@@ -75,9 +77,14 @@ class CommandWorkload:
         for rank, env in enumerate(self._envs[group]):
             log = group.ranks[rank].log = self._logs.of_trial(running.spec.number, rank)
             own = watch if rank == 0 else None
-            starts.append(messages.StartCommand(argv, env, os.getcwd(), log, False, own, every))
+            looks = rank == 0 and len(group.ranks) > 1 and self._mpi_family is not None
+            starts.append(
+                messages.StartCommand(argv, env, os.getcwd(), log, False, own, every, looks)
+            )
         group.start_ranks(starts)
-        return CommandAttempt(assignment, self._limits, self._catch, watch, self._is_first)
+        return CommandAttempt(
+            assignment, self._limits, self._catch, watch, self._mpi_family, self._is_first
+        )
 
     def dismiss(self, group: WorkerGroup) -> None:
         group.kill()

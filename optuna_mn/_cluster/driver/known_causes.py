@@ -10,7 +10,7 @@ _CAUSES = {
         "node, give srun `--network=no_vni`. Otherwise put fewer trials on each node."
     ),
     r"(?i:cxi).*Function not implemented": (
-        "Slingshot gives a step on one node no network, unless srun has `--network=single_node_vni`."
+        "On one node, Slingshot gives a step no network without `--network=single_node_vni`."
     ),
     r"Step limit reached": (
         "The job has used up its steps, which Slurm limits by MaxStepCount. Go on in a new job."

@@ -66,7 +66,7 @@ class ClusterRun:
                     "Leave `setup` out, and do that work in the program."
                 )
             self._workload = CommandWorkload(
-                work.objective, study, cluster.framework, logs, limits, work.catch
+                work.objective, study, config, logs, limits, work.catch
             )
             return
         packed = shipping.pack(work, [study, store.study, *context.copy_of], cluster.setup)

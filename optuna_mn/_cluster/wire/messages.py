@@ -97,6 +97,15 @@ class StartCommand(Start):
     watch: Watch | None
     look_every: float | None
     """How often to look for new output and send `Printed`, in seconds."""
+    looks_for_mpi: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class LoadedMpi:
+    """A command's first rank has loaded an MPI library. It is sent once."""
+
+    libraries: dict[str, str]
+    """Each family of MPI that it has, with the library's path."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -31,6 +31,8 @@ class Launcher(abc.ABC):
     """Where a launched process finds its rank."""
     patience = 300.0
     """The seconds that launched processes get to connect to the driver."""
+    mpi_family: str | None = None
+    """The family of MPI whose ranks it joins into one job, if that is known."""
     most_at_once = math.inf
     """How many launches may be on their way to one host."""
     spans_alike = False

@@ -8,6 +8,7 @@ import shutil
 import sys
 from collections.abc import Sequence
 
+from optuna_mn._cluster.command.mpi_libraries import MPICH, OPEN_MPI
 from optuna_mn._cluster.driver.slots import Slots, hosts_of
 from optuna_mn._cluster.sites.launchers.launcher import (
     MOST_LOGINS,
@@ -43,7 +44,10 @@ class Mpiexec(Launcher):
             )
         self._program = found
         version = output_of(found, "--version").partition("\n")[0].lower()
-        self._is_open_mpi = "open" in version or "spectrum" in version
+        if "open" in version or "spectrum" in version:
+            self.mpi_family = OPEN_MPI
+        elif "hydra" in version or "intel" in version:
+            self.mpi_family = MPICH
         self._is_pals = version.startswith("mpiexec version")
         self._is_local = is_local
         # Intel's mpiexec would bind each trial's ranks as if they had their hosts to themselves.
@@ -56,7 +60,7 @@ class Mpiexec(Launcher):
         each = len(slots) // len(hosts)
         places = ",".join(f"{host}:{each}" for host in hosts)
         # Left to themselves, these two would bind every trial to the same first cores.
-        if self._is_open_mpi:
+        if self.mpi_family == OPEN_MPI:
             options = ["--host", places, "--oversubscribe"]
             options += [] if self.is_told_how_to_bind else ["--bind-to", "none"]
             options += [word for name in for_other_hosts(env) for word in ("-x", name)]
@@ -69,7 +73,8 @@ class Mpiexec(Launcher):
 
     def corrections(self, launched: Env, threads: int) -> Env:
         """Open MPI puts its folder first, and /usr/bin would then hide the user's `python`."""
-        if not (self._is_open_mpi and (own := os.environ.get("PATH")) and "PATH" in launched):
+        own = os.environ.get("PATH")
+        if not (self.mpi_family == OPEN_MPI and own and "PATH" in launched):
             return {}
         folder = re.escape(os.path.dirname(self._program))
         added = f"(?<![^:])(?:{folder}:)+(?={re.escape(own)}(?:$|:))"

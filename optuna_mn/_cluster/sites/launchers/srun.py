@@ -8,6 +8,7 @@ import shutil
 import sys
 from collections.abc import Sequence
 
+from optuna_mn._cluster.command.mpi_libraries import MPICH, OPEN_MPI
 from optuna_mn._cluster.driver.slots import Slots, hosts_of
 from optuna_mn._cluster.sites.launchers.launcher import (
     CommandLine,
@@ -44,8 +45,15 @@ class Srun(Launcher):
             *("--overlap", "--whole", "--overcommit", "--cpu-bind=none", "--distribution=block"),
             *("--export=ALL", "--input=none", "--job-name=optuna-mn"),
         ]
-        if not ("SLURM_MPI_TYPE" in os.environ or any(a.startswith("--mpi") for a in extra)):
-            self._options.append(f"--mpi={_mpi_plugin() if needs_mpi else 'none'}")
+        if "SLURM_MPI_TYPE" in os.environ or any(each.startswith("--mpi") for each in extra):
+            return
+        plugin = "none"
+        if needs_mpi:
+            # The library is not initialised by this.
+            library = output_of(sys.executable, "-m", "mpi4py", "--mpi-lib-version")
+            plugin = _mpi_plugin(library)
+            self.mpi_family = next((name for name in (OPEN_MPI, MPICH) if name in library), None)
+        self._options.append(f"--mpi={plugin}")
 
     def command_lines(self, slots: Slots, argv: Sequence[str], env: Env) -> list[CommandLine]:
         hosts = hosts_of(slots)
@@ -64,10 +72,9 @@ class Srun(Launcher):
         return {} if self.is_told_how_to_bind else {"SLURM_CPUS_PER_TASK": str(threads)}
 
 
-def _mpi_plugin() -> str:
-    """One of the site's plugins that suits the MPI library, which is not initialised here."""
-    library = output_of(sys.executable, "-m", "mpi4py", "--mpi-lib-version")
-    wanted = ["pmix", "pmi2"] if "Open MPI" in library else ["cray_shasta"] * ("CRAY" in library)
+def _mpi_plugin(library: str) -> str:
+    """One of the site's plugins that suits the MPI library that describes itself like this."""
+    wanted = ["pmix", "pmi2"] if OPEN_MPI in library else ["cray_shasta"] * ("CRAY" in library)
     wanted += ["pmi2", "pmix"]
     offered = output_of("srun", "--mpi=list").split()
     plugin = next((name for name in wanted if name in offered), None)
