@@ -1,7 +1,9 @@
 """What is particular to torch: the default group, DDP, and the output helpers."""
 
+import datetime
 import gc
 import time
+import types
 import weakref
 
 import optuna
@@ -11,6 +13,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import optuna_mn
+from optuna_mn._comm.torch.transport import _StoreMailbox
 from optuna_mn.torch import EpochOutputs, distributed_all_gather, world
 
 
@@ -300,3 +303,16 @@ def test_gathered_items_go_to_the_receivers_device():
 
     assert senders == {"cpu": torch.device("cpu")}
     assert pickling.loads(data, {"cpu": torch.device("meta")})[0].is_meta
+
+
+def test_a_sender_that_freezes_in_mid_post_holds_up_no_other_message():
+    store = dist.HashStore()
+    store.set_timeout(datetime.timedelta(seconds=5))
+    mailbox = _StoreMailbox(store, types.SimpleNamespace(rank=0))
+    slot = store.add("mail/0/count", 1)
+    mailbox.post(0, b"second")
+
+    assert mailbox.collect() == [b"second"]
+    store.set(f"mail/0/{slot}", b"first")
+    mailbox.post(0, b"third")
+    assert (mailbox.collect(), mailbox.collect()) == ([b"first", b"third"], [])

@@ -35,19 +35,26 @@ class _StoreMailbox(Mailbox):
         # A connection of its own: the main thread's waits on the store hold the shared one.
         self._store = dist.PrefixStore("mail", store.clone())  # type: ignore[attr-defined]
         self._transport = transport
-        self._read = 0
+        self._counted = 0
+        self._awaited: list[int] = []
+        """The slots that senders have taken, and that have not been read."""
 
     def post(self, rank: int, message: bytes) -> None:
         slot = self._store.add(f"{rank}/count", 1)
         self._store.set(f"{rank}/{slot}", message)  # type: ignore[arg-type]
 
     def collect(self) -> list[bytes]:
-        messages = []
+        """It never waits for a slot to be filled, since its sender may have frozen in `post`."""
         rank = self._transport.rank
-        for slot in range(self._read + 1, self._store.add(f"{rank}/count", 0) + 1):
+        before, self._counted = self._counted, self._store.add(f"{rank}/count", 0)
+        self._awaited += range(before + 1, self._counted + 1)
+        # Asking for the last first keeps one sender's messages in their order.
+        filled = [slot for slot in reversed(self._awaited) if self._store.check([f"{rank}/{slot}"])]
+        messages = []
+        for slot in reversed(filled):
             messages.append(self._store.get(f"{rank}/{slot}"))
             self._store.delete_key(f"{rank}/{slot}")
-            self._read = slot
+            self._awaited.remove(slot)
         return messages
 
     def empty(self) -> None:
