@@ -48,3 +48,7 @@ def pin_to_made_up_cpus(pid, cpus):
 # A test Slurm's nodes have more cores than this machine, so Linux cannot confine steps to them.
 if "FIRST_MADE_UP_CPU" in os.environ and "SLURM_STEP_ID" in os.environ:
     os.sched_getaffinity, os.sched_setaffinity = made_up_affinity, pin_to_made_up_cpus
+
+# NCCL takes two ranks on one card if it believes that they are on different hosts.
+if "RANKS_POSE_AS_HOSTS" in os.environ and "RANK" in os.environ:
+    os.environ["NCCL_HOSTID"] = "host-" + os.environ["RANK"]
