@@ -10,13 +10,17 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
-import mpi4py.run
-
 from optuna_mn._comm import launcher, slow_join, uncaught
 from optuna_mn._comm.transport import Bytes, Mailbox, Transport, cut
 
 try:
+    import mpi4py.run
     from mpi4py import MPI
+except ModuleNotFoundError:
+    raise ImportError(
+        "This needs mpi4py, which has been removed. Run `pip install mpi4py`. With PyTorch you "
+        "need no MPI: pass `comm=optuna_mn.torch.world()`."
+    ) from None
 except (ImportError, RuntimeError) as error:
     raise ImportError(
         "mpi4py found no MPI library. Load your cluster's MPI (such as `module load openmpi`), or "

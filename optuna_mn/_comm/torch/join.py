@@ -91,8 +91,8 @@ def _through_mpi(
     except ImportError as error:
         raise ImportError(
             f"{launch.launcher} started this process, and only MPI can say where the other ranks "
-            "are, but mpi4py found no MPI library. Load that launcher's MPI, or use torchrun, or "
-            "set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT for each process."
+            "are, but mpi4py is missing or found no MPI library. Load that launcher's MPI, or use "
+            "torchrun, or set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT for each process."
         ) from error
 
     job = mpi.transport_for(None)
