@@ -3,6 +3,7 @@ import signal
 
 import pytest
 from harness import jobs, planning, postgres, servers
+from harness.grid_engine import GridEngine
 from harness.hosts import Hosts
 from harness.processes import OPENMPI, need, need_network_namespaces
 from harness.slurm import Slurm
@@ -186,3 +187,11 @@ def sshd(hosts, tmp_path_factory):
     with Sshd(hosts, tmp_path_factory.mktemp("sshd")) as sshd:
         sshd.start()
         yield sshd
+
+
+@pytest.fixture
+def grid_engine(hosts, tmp_path_factory):
+    need("sge_qmaster", "sge_execd", "qsub")
+    with GridEngine(hosts, tmp_path_factory.mktemp("grid-engine")) as grid_engine:
+        grid_engine.start()
+        yield grid_engine

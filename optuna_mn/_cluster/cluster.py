@@ -22,12 +22,13 @@ class Cluster:
     """Runs a study in this process, the driver, and each trial in workers that it starts.
 
     Pass it as ``comm``, and start the script with plain ``python``. A rank that crashes, freezes or
-    is blocked then costs one trial. Inside a Slurm allocation, workers are started with ``srun``.
+    is blocked then costs one trial. In a job of Slurm, PBS, Grid Engine or LSF, it uses the
+    job's hosts.
 
     Args:
         framework: Chooses the objective's ``comm``: "mpi", "chainermn" or "torch".
         ranks: How many slots to use. A slot is the place of one rank, with one GPU if there are
-            any. By default, all GPUs, or without any all of Slurm's tasks or the machine's cores.
+            any. By default, all GPUs, or without any the job's tasks or the machine's cores.
         hosts: The slots on each host, as in ``{"node1": 8, "node2": 8}`` or ``"node[01-04]:8"``, or
             the path of a host file. By default, the hosts of the scheduler's job, or this machine.
         backend: ChainerMN's communicator or torch's backend. By default the one for GPUs, if any.

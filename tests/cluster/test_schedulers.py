@@ -5,10 +5,8 @@ import shlex
 import pytest
 from harness import processes
 from harness.commands import write
-from harness.grid_engine import GridEngine
 from harness.hosts import OVER_TCP
 from harness.probing import gpu_variables, probe, probe_line, probed
-from harness.processes import need
 
 from optuna_mn import Cluster
 from optuna_mn._cluster.sites import choice
@@ -105,14 +103,6 @@ def test_the_mpiexec_of_pals_gets_its_own_options(tmp_path):
     _, output = processes.run(line, tmp_path, env=env)
 
     assert "mpiexec --hosts 127.0.0.2,127.0.0.3 --ppn 2 --cpu-bind none -n 4 " in output
-
-
-@pytest.fixture
-def grid_engine(hosts, tmp_path_factory):
-    need("sge_qmaster", "sge_execd", "qsub")
-    with GridEngine(hosts, tmp_path_factory.mktemp("grid-engine")) as grid_engine:
-        grid_engine.start()
-        yield grid_engine
 
 
 @pytest.mark.cluster

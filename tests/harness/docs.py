@@ -7,8 +7,8 @@ from harness.processes import ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def _blocks(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+def _blocks(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 def scripts(page):
@@ -20,6 +20,6 @@ def script(page, name):
     return scripts(ROOT / "docs" / page)[name]
 
 
-def snippet(page, words):
+def snippet(page, words, language="python"):
     """The page's first sample that holds `words`, complete or not."""
-    return next(text for text in _blocks(ROOT / "docs" / page) if words in text)
+    return next(text for text in _blocks(ROOT / "docs" / page, language) if words in text)
