@@ -7,6 +7,7 @@ import pytest
 from optuna_mn._cluster.host import cores, gpus
 from optuna_mn._cluster.sites import shares
 from optuna_mn._cluster.sites.allocation import Host
+from optuna_mn._cluster.sites.launchers.direct import Direct
 from optuna_mn._cluster.wire.messages import Hello
 
 CUDA, HIP, ROCR, INTEL, OPENCL = gpus.VARIABLES
@@ -114,3 +115,14 @@ def test_hardware_threads_are_grouped_by_core_and_cores_by_socket(tmp_path, monk
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(7)))
 
     assert cores.usable() == [(0, 4), (2, 6), (1, 5), (3,)]
+
+
+@pytest.mark.parametrize(
+    ("argument", "binds"),
+    [
+        *((each, True) for each in ("--cpu-bind=cores", "--bind-to", "-bind-to", "-c", "-c4")),
+        *((each, False) for each in ("--map-by", "--container-image=a", "-configfile")),
+    ],
+)
+def test_only_an_argument_that_binds_the_ranks_turns_pinning_off(argument, binds):
+    assert Direct([argument]).is_told_how_to_bind == binds

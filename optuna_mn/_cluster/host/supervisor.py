@@ -53,11 +53,18 @@ def main() -> None:
     with socket.socket() as reserved:
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reserved.bind(("", 0))
-        env, port_kept = dict(os.environ), reserved.getsockname()[1]
-        host = (socket.gethostname(), env, gpus.visible(env), cores.usable(), port_kept)
+        hello = messages.Hello(
+            int(group_id),
+            rank,
+            socket.gethostname(),
+            dict(os.environ),
+            gpus.visible(os.environ),
+            cores.usable(),
+            free_port=reserved.getsockname()[1],
+        )
         supervisor = Supervisor(driver, link.socket)
         link.send(messages.LinkHello(int(group_id), rank))
-        driver.send(messages.Hello(int(group_id), rank, *host))
+        driver.send(hello)
         supervisor.run()
 
 

@@ -17,7 +17,7 @@ Env = dict[str, str]
 SSH_PATIENCE = 30.0
 # By default sshd drops connections while more than ten are logging in.
 MOST_LOGINS = 8
-_BINDING = re.compile(r"--?(cpu[-_]bind|bind-to|map-by|cpus-per-task)\b")
+_BINDING = re.compile(r"--?(cpu[-_]bind|bind-to|cpus-per-task)\b|-c\d*$")
 
 
 class CommandLine(NamedTuple):

@@ -10,12 +10,7 @@ from collections.abc import Sequence
 
 from optuna_mn._cluster.command.mpi_libraries import MPICH, OPEN_MPI
 from optuna_mn._cluster.driver.slots import Slots, hosts_of
-from optuna_mn._cluster.sites.launchers.launcher import (
-    CommandLine,
-    Env,
-    Launcher,
-    output_of,
-)
+from optuna_mn._cluster.sites.launchers.launcher import CommandLine, Env, Launcher, output_of
 
 _ABOUT_GPUS = re.compile(r"--(gpus|gres|tres-per)\b(?!-flags)|-G")
 
