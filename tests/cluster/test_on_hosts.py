@@ -75,7 +75,7 @@ def test_trials_share_hosts_but_no_gpu_and_a_segfault_costs_one(across, how, fra
         assert one[0] != other[0] or one[2] <= other[1] or other[2] <= one[1]
 
 
-@pytest.mark.parametrize("how", ["srun", "hosts"])
+@pytest.mark.parametrize("how", ["srun", "hosts", "ssh"])
 @pytest.mark.deadline
 def test_a_trial_on_a_lost_host_resumes_on_the_others(across, hosts, tmp_path, how):
     def script(me, cluster):
@@ -92,7 +92,7 @@ def test_a_trial_on_a_lost_host_resumes_on_the_others(across, hosts, tmp_path, h
         study = me.study(comm=cluster, ranks_per_trial=4, checkpoint_dir="checkpoints")
         study.optimize(objective, total_trials=3)
 
-    running = across(how, "mpi", script)
+    running = across(how, "torch" if how == "ssh" else "mpi", script)
     wait_until(lambda: not running.alive or all(read_notes(tmp_path, r) for r in range(4)))
     hosts.cut()
     cut_at = time.time()

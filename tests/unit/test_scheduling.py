@@ -274,6 +274,19 @@ def test_a_supervisor_that_does_not_answer_is_left_to_its_launcher(is_open, step
     assert calls == [[], ["terminate"], ["terminate"], ["terminate", "kill"]]
 
 
+def test_the_wait_for_its_turn_to_launch_is_not_held_against_a_group():
+    launcher = mock.Mock(error=None, is_started=False, any_has_exited=False)
+    limits = {"patience": 30, "grace": 30, "on_event": mock.Mock()}
+    group = WorkerGroup(0, (Slot("a", 0),), Starting(0), launcher, **limits)
+
+    group.advance(100)
+    launcher.is_started = True
+    group.advance(29)
+    assert group.exits.problem is None
+    group.advance(2)
+    assert group.exits.problem == "Not all had connected after 30 s."
+
+
 JOB = """JobId=7 JobName=tune
    NumNodes=4 NumCPUs=41 NumTasks=4 CPUs/Task=1
    JOB_GRES=gpu:9
