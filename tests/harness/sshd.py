@@ -9,6 +9,7 @@ from harness.processes import ENV, Launched, wait_until
 
 # Run by root, sshd wants this folder. The mount is private to the host.
 _PREPARE = 'mount -t tmpfs -o mode=755 none /run && mkdir /run/sshd && exec "$@"'
+WITH_ITS_FOLDER = ["sh", "-c", _PREPARE, "sh"]
 
 
 class Sshd(contextlib.ExitStack):
@@ -38,6 +39,6 @@ class Sshd(contextlib.ExitStack):
         line = [shutil.which("sshd"), "-D", "-e", "-f", "/dev/null", "-h", home / "host"]
         line += [f"-o{each}" for each in settings]
         for host in ADDRESSES:
-            server = Launched(self._hosts.on(host, "sh", "-c", _PREPARE, "sh", *line), home)
+            server = Launched(self._hosts.on(host, *WITH_ITS_FOLDER, *line), home)
             self.servers[host] = self.enter_context(server)
         wait_until(lambda: all("listening" in each.output for each in self.servers.values()), 60)

@@ -15,6 +15,7 @@ from harness.hosts import ADDRESSES, OVER_TCP
 from harness.jobs import read_notes, states, stored_trials
 from harness.postgres import Postgres
 from harness.processes import BIN, ROOT, need, wait_until
+from harness.sshd import WITH_ITS_FOLDER
 
 pytestmark = pytest.mark.cluster
 either_transport = pytest.mark.parametrize("kind", ["mpich", "torch-mpiexec"])
@@ -138,8 +139,6 @@ def test_the_containers_entry_script_on_the_two_hosts(hosts, tmp_path):
     env = OVER_TCP | {"SECRETS": str(tmp_path)}
     assert processes.run([entry, "secrets"], tmp_path, env=env) == (0, "")
     password = (tmp_path / "password").read_text().strip()
-    # Run by root, as here, sshd wants this folder. The mount is private to the host.
-    prepare = 'mount -t tmpfs -o mode=755 none /run && mkdir /run/sshd && exec "$0" node'
 
     with contextlib.ExitStack() as stack:
         server = stack.enter_context(
@@ -149,7 +148,7 @@ def test_the_containers_entry_script_on_the_two_hosts(hosts, tmp_path):
         server.query("CREATE DATABASE optuna OWNER optuna")
         env["STORAGE"] = f"postgresql+psycopg2://optuna@node1:{server.port}/optuna"
         node = stack.enter_context(
-            processes.Launched(hosts.on("node2", "sh", "-c", prepare, entry), tmp_path, env)
+            processes.Launched(hosts.on("node2", *WITH_ITS_FOLDER, entry, "node"), tmp_path, env)
         )
 
         code, output = processes.run(

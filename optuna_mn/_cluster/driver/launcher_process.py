@@ -12,6 +12,7 @@ from typing import IO
 
 import psutil
 
+from optuna_mn._cluster.host.remote import has_exited
 from optuna_mn._cluster.sites.launchers.launcher import CommandLine
 
 _TAIL_BYTES = 3000
@@ -41,11 +42,11 @@ class LauncherProcess:
 
     @property
     def any_has_exited(self) -> bool:
-        return any(map(_has_exited, self._processes))
+        return any(map(has_exited, self._processes))
 
     @property
     def all_have_exited(self) -> bool:
-        return all(map(_has_exited, self._processes))
+        return all(map(has_exited, self._processes))
 
     def output(self) -> str:
         if self._output is None:
@@ -62,7 +63,7 @@ class LauncherProcess:
     def kill(self) -> None:
         """Kill the launcher, and what it has started on this host."""
         for process in self._processes:
-            descendants = [] if _has_exited(process) else _descendants(process.pid)
+            descendants = [] if has_exited(process) else _descendants(process.pid)
             for descendant in descendants:
                 with contextlib.suppress(psutil.Error):
                     descendant.kill()
@@ -79,14 +80,17 @@ class LauncherProcess:
 
 
 def _start(line: CommandLine, output: IO[bytes]) -> subprocess.Popen[bytes]:
-    # Writing to a pipe could block the driver. This file has no name, and is private.
-    with tempfile.TemporaryFile() as given:
-        given.write(line.input)
-        given.seek(0)
+    with contextlib.ExitStack() as stack:
+        given = None
+        if line.input:
+            # Writing to a pipe could block the driver. This file has no name, and is private.
+            given = stack.enter_context(tempfile.TemporaryFile())
+            given.write(line.input)
+            given.seek(0)
         return subprocess.Popen(
             line.argv,
             env=line.env,
-            stdin=given,
+            stdin=given or subprocess.DEVNULL,
             stdout=output,
             stderr=output,
             # So that Ctrl-C reaches the driver alone, which passes it on.
@@ -99,8 +103,3 @@ def _descendants(pid: int) -> list[psutil.Process]:
         return psutil.Process(pid).children(recursive=True)
     except psutil.Error:
         return []
-
-
-def _has_exited(process: subprocess.Popen[bytes]) -> bool:
-    """It is not reaped before `close`, so its id cannot go to another process meanwhile."""
-    return os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None

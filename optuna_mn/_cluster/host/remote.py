@@ -35,7 +35,7 @@ def main() -> None:
     hang_up = select.poll()
     hang_up.register(sys.stdout, 0)
     try:
-        while not all(map(_has_exited, children)):
+        while not all(map(has_exited, children)):
             if hang_up.poll(_POLL_MILLISECONDS):
                 return time.sleep(_TIME_TO_CLEAN_UP)
     finally:
@@ -44,8 +44,8 @@ def main() -> None:
                 os.killpg(child.pid, signal.SIGKILL)
 
 
-def _has_exited(child: "subprocess.Popen[bytes]") -> bool:
-    """It is not reaped, so its id cannot go to another process."""
+def has_exited(child: "subprocess.Popen[bytes]") -> bool:
+    """This does not reap it, so its id cannot go to another process meanwhile."""
     return os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
 
 

@@ -34,7 +34,7 @@ class Slurm(Site):
     def hosts(self, cluster: Cluster) -> tuple[Host, ...]:
         if self._is_cut_off:
             return ThisMachine().hosts(cluster)
-        nodes = parse_nodes(self._description)
+        nodes = self._nodes
         if "HetJobOffset=" in self._description:
             logger.warning(
                 f"{self.name} is heterogeneous. The search uses only the component that runs the "
@@ -65,7 +65,11 @@ class Slurm(Site):
 
     @functools.cached_property
     def _gpus(self) -> dict[str, int]:
-        return {node.name: node.slots for node in parse_nodes(self._description)}
+        return {node.name: node.slots for node in self._nodes}
+
+    @functools.cached_property
+    def _nodes(self) -> list[Host]:
+        return parse_nodes(self._description)
 
     @property
     def _is_cut_off(self) -> bool:
