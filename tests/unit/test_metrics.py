@@ -11,15 +11,15 @@ from pathlib import Path
 
 import pytest
 
-from optuna_mn._cluster.command import metrics
-from optuna_mn._cluster.command.metrics import MetricReader
+from optuna_mn._cluster.command.reading import text
+from optuna_mn._cluster.command.reading.text import TextReader
 
 OUTPUT = Path(__file__).parent / "output"
 
 
 def read(output, metric="loss", step=None, cuts=()):
     data = output.encode() if isinstance(output, str) else output
-    reader = MetricReader(metric if isinstance(metric, list) else [metric], step)
+    reader = TextReader(metric if isinstance(metric, list) else [metric], step)
     edges = [0, *sorted(cuts), len(data)]
     pieces = [data[a:b] for a, b in itertools.pairwise(edges)]
     return [reading for piece in pieces for reading in reader.feed(piece)] + reader.finish()
@@ -82,12 +82,12 @@ def test_every_form_is_read_wherever_the_stream_is_cut(seed):
     output, expected = b"", []
     for _ in range(150):
         number = rng.choice([rng.gauss(0, 1) * 10 ** rng.randint(-9, 9)] * 8 + [math.nan, math.inf])
-        text = rng.choice(SPELLINGS).format(number)
+        spelt = rng.choice(SPELLINGS).format(number)
         shown = rng.choice([name, rng.choice(NEIGHBOURS).format(name)])
-        line = rng.choice(FORMS).format(name=shown, number=text) + rng.choice(["\n", "\r\n"])
+        line = rng.choice(FORMS).format(name=shown, number=spelt) + rng.choice(["\n", "\r\n"])
         output += rng.choice([b"", b"\xff\xfe ", b"[rank0] "]) + line.encode()
         if shown == name:
-            expected.append(float(text.replace(",", "")))
+            expected.append(float(spelt.replace(",", "")))
     cuts = rng.sample(range(len(output)), rng.choice([0, 10, 1000]))
 
     assert len(expected) > 40
@@ -159,7 +159,7 @@ def test_a_long_line_loses_and_repeats_no_value():
 
 @pytest.mark.parametrize("filler", [b"x", b"\r", b" ", b"\xff", b"\x1b[", b"no metric here\n"])
 def test_memory_does_not_grow_with_the_output(filler):
-    reader, piece = MetricReader(["loss"]), filler * (65536 // len(filler))
+    reader, piece = TextReader(["loss"]), filler * (65536 // len(filler))
     tracemalloc.start()
     try:
         assert not any(reader.feed(piece) for _ in range(100))
@@ -172,7 +172,7 @@ def test_memory_does_not_grow_with_the_output(filler):
 
 
 def test_it_knows_the_names_that_the_output_had():
-    reader = MetricReader(["val_loss"])
+    reader = TextReader(["val_loss"])
     reader.feed((OUTPUT / "transformers.txt").read_bytes())
 
     assert {"loss", "eval_loss", "epoch"} <= set(reader.names())
@@ -180,9 +180,10 @@ def test_it_knows_the_names_that_the_output_had():
     assert not {"\r", "\x1b"} & set(reader.tail())
 
 
-def test_it_imports_only_the_standard_library():
-    nodes = list(ast.walk(ast.parse(Path(metrics.__file__).read_text())))
+def test_a_supervisor_imports_no_large_library_to_read_metrics():
+    paths = Path(text.__file__).parent.glob("*.py")
+    nodes = [node for path in paths for node in ast.parse(path.read_text()).body]
     names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
 
-    assert {name.split(".")[0] for name in names} <= sys.stdlib_module_names
+    assert {name.split(".")[0] for name in names} - sys.stdlib_module_names == {"optuna_mn"}

@@ -1,6 +1,6 @@
 """The public description of a program to tune.
 
-In this folder, `rank.py`, `terminal.py` and `metrics.py` run in a supervisor, and the rest in the
+In this folder, `rank.py`, `terminal.py` and `reading/` run in a supervisor, and the rest in the
 driver.
 """
 
@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from optuna_mn._cluster.command.metrics import Metric
+from optuna_mn._cluster.command.reading import Metric
 
 NEEDS_CLUSTER = (
     "A `Command` starts its ranks itself, so it needs a study on a `Cluster`. Pass "

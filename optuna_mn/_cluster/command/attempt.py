@@ -6,7 +6,7 @@ import dataclasses
 import signal
 from collections.abc import Callable
 
-from optuna_mn._cluster.command.metrics import Metric
+from optuna_mn._cluster.command.reading import Metric, Watch
 from optuna_mn._cluster.driver import states
 from optuna_mn._cluster.driver.attempt import Assignment, BaseAttempt, describe_exit
 from optuna_mn._cluster.driver.results import AttemptResult, CommandFailed, Finished
@@ -56,7 +56,7 @@ class CommandAttempt(BaseAttempt):
         assignment: Assignment,
         limits: Limits,
         catch: Catch,
-        watch: messages.Watch,
+        watch: Watch,
         mpi_family: str | None,
         is_first: Callable[[str], bool],
     ) -> None:

@@ -16,7 +16,8 @@ import termios
 import tty
 from collections.abc import Callable
 
-from optuna_mn._cluster.command.metrics import MetricReader, Reading
+from optuna_mn._cluster.command.reading import Reading, Watch
+from optuna_mn._cluster.command.reading.text import TextReader
 from optuna_mn._cluster.wire import messages
 
 # Wide enough that a progress bar does not cut its metrics off.
@@ -26,7 +27,7 @@ _MOST_NAMES = 40
 
 
 class Terminal:
-    def __init__(self, watch: messages.Watch, log: str, send: Callable[[object], None]) -> None:
+    def __init__(self, watch: Watch, log: str, send: Callable[[object], None]) -> None:
         self._ours, self.theirs = os.openpty()
         tty.setraw(self.theirs)
         fcntl.ioctl(self.theirs, termios.TIOCSWINSZ, struct.pack("4H", _ROWS, _COLUMNS, 0, 0))
@@ -36,7 +37,7 @@ class Terminal:
         self._watch = watch
         self._log = open(log, "ab", buffering=0)  # noqa: SIM115
         self._send = send
-        self._reader = MetricReader(watch.metrics, watch.step)
+        self._reader = TextReader(watch.metrics, watch.step)
         self._last: list[Reading | None] = [None] * len(watch.metrics)
         self._reported: set[int] = set()
 

@@ -10,6 +10,7 @@ import optuna
 from optuna_mn._cluster.command import Command
 from optuna_mn._cluster.command.arguments import to_argv
 from optuna_mn._cluster.command.attempt import MOST_REPORTS, CommandAttempt
+from optuna_mn._cluster.command.reading import Watch
 from optuna_mn._cluster.driver.attempt import Assignment
 from optuna_mn._cluster.driver.config import ClusterConfig
 from optuna_mn._cluster.driver.group import WorkerGroup
@@ -70,7 +71,7 @@ class CommandWorkload:
         # A retry may resume, and its count of reports would then start in the middle of training.
         is_retry = HISTORY_ATTR in running.spec.facts["system_attrs"]
         reports = len(metrics) == 1 and not (is_retry and step is None)
-        watch = messages.Watch(metrics, step, MOST_REPORTS * reports)
+        watch = Watch(metrics, step, MOST_REPORTS * reports)
         stall = self._limits.stall_timeout
         every = None if stall is None else min(1.0, stall / 10)
         starts: list[messages.Start] = []

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import signal
 
-from optuna_mn._cluster.command.metrics import Metric, Reading
+from optuna_mn._cluster.command.reading import Reading, Watch
 from optuna_mn._cluster.host.cores import Core
 from optuna_mn._cluster.host.gpus import Gpus
 
@@ -79,15 +79,6 @@ class CannotStart:
     """The host, and not the program, keeps the rank's process from starting."""
 
     problem: str
-
-
-@dataclasses.dataclass(frozen=True)
-class Watch:
-    """What to look for in the output of a command's first rank."""
-
-    metrics: tuple[Metric, ...]
-    step: Metric | None
-    most_reports: int
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,7 +1,4 @@
-"""Finding metrics in a command's output, as it arrives.
-
-This runs beside the command's first rank, so it imports only the standard library.
-"""
+"""Finding metrics in text, as it arrives."""
 
 from __future__ import annotations
 
@@ -13,7 +10,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-Metric = str | re.Pattern[str]
+from optuna_mn._cluster.command.reading import Metric, Reading
+from optuna_mn._cluster.command.reading.numbers import NUMBER, to_number
 
 # A line that outgrows this is read in parts, which overlap by the longest match that is expected.
 _LONG_LINE = 1 << 16
@@ -28,34 +26,16 @@ _PROGRESS_BAR = re.compile(r"%\||━|\dit/s|\ds/it|\[=*>\.*\]")
 
 _ADJOINING = r"[\w/.-]"
 _QUOTE = r"""(?:\\?["'])?"""
-_NUMBER = r"""
-    [-+]?
-    (?: (?: [1-9]\d{0,2} (?:,\d{3})+ (?:\.\d+)?     # 12,345.6
-          | (?: \d+\.\d* | \.\d+ | \d+(?!,\d) )     # A decimal comma must not read as a whole part.
-            (?: [eEdD][-+]?\d+ )?                   # Fortran writes D.
-        ) (?!\.?\d)
-      | (?i: nan | inf(?:inity)? ) (?!\w)
-    )
-"""
 _VALUE = rf"""
     {_QUOTE} (?: \s*[=:|│]\s* | \s+ )
     (?: (?: (?:\w+\.)? (?:[tT]ensor|[aA]rray|float\d*|int\d*|variable) ) \( )?
     (?P<bracket>\[\s*)? {_QUOTE}
-    (?P<number>{_NUMBER})
+    (?P<number>{NUMBER})
     (?(bracket) (?=\s*[\]/]) )                      # [0.3] and [3/10], but not a longer list.
 """
 _ANY_NAME = re.compile(
     rf"(?<!{_ADJOINING}) (?P<name>[^\W\d]{_ADJOINING}{{0,80}}) {_VALUE}", re.VERBOSE
 )
-
-
-class Reading(NamedTuple):
-    metric: int
-    """Its place in the list of metrics."""
-    value: float
-    step: int | None
-    line: str
-    """The text around it."""
 
 
 class _Found(NamedTuple):
@@ -84,19 +64,12 @@ class _Finder:
         for match in self._pattern.finditer(line, start):
             if match.start() >= stop:
                 break
-            if (value := _to_number(match[self._group] or "")) is not None:
+            if (value := to_number(match[self._group] or "")) is not None:
                 found.append(_Found(*match.span(), value))
         return found
 
 
-def _to_number(text: str) -> float | None:
-    text = text.strip()
-    if not re.fullmatch(_NUMBER, text, re.VERBOSE):
-        return None
-    return float(text.replace(",", "").lower().replace("d", "e"))
-
-
-class MetricReader:
+class TextReader:
     """Give it the output in pieces of any size. Its memory is bounded, however long a line is."""
 
     def __init__(self, metrics: Sequence[Metric], step: Metric | None = None) -> None:
