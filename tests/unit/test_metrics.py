@@ -115,6 +115,65 @@ def test_spellings(line, expected):
     assert values(line) == expected
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("0:12:31", 751),
+        ("1:21.5", 81.5),
+        ("1-02:00:01", 93601),
+        ("1:02:00:01", 93601),
+        ("2 days, 0:00:01.5", 172801.5),
+        ("1m21.469s", 81.469),
+        ("0m1.5s", 1.5),
+        ("1h 2m 3s", 3723),
+        ("00h:01m:02s", 62),
+        ("1 min 21 sec", 81),
+        ("1s500ms", 1.5),
+        ("2h", 2),
+        ("5m 3 more", 5),
+        ("5s 3ms/step", 5),
+        ("0.1234-105", 1.234e-106),
+        ("-.25+200", -2.5e199),
+        ("0.5-0.7", 0.5),
+        ("0.5-1000", 0.5),
+        ("null", math.nan),
+        ("None", math.nan),
+        ("********", math.nan),
+    ],
+)
+def test_times_exponents_and_missing_numbers(text, expected):
+    for line in (f"loss {text}", f"loss: {text}, acc: 1", f'{{"loss": "{text}"}}'):
+        assert values(line) == [pytest.approx(expected, rel=1e-12, abs=0, nan_ok=True)]
+
+
+@pytest.mark.parametrize(
+    ("name", "line", "expected"),
+    [
+        ("mAP_0.5", "mAP_0.5:0.95 0.26", []),
+        ("mAP_0.5", '{"mAP_0.5:0.95": 0.26, "mAP_0.5": 0.38}', [0.38]),
+        ("mAP@.5", "mAP@.5:.05:.95=tensor(0.26)", []),
+        ("AP50", "AP50:95 0.26", []),
+        ("mAP", "mAP 50-95: 0.26", []),
+        ("loss", "loss 2=0.3", []),
+        ("mAP_0.5", "mAP_0.5:0.38 mAP_0.5:0.95:0.26", [0.38]),
+        ("f1", "f1:0.95 3/10", [0.95]),
+        ("score", "score 95: 100%|█| 3/3", [95]),
+        ("score", "score 95: 12it [00:01]", [95]),
+        ("loss", "loss Nonesuch", []),
+        ("loss", "***** loss *****", []),
+        ("loss", "loss * 2", []),
+    ],
+)
+def test_the_rest_of_a_longer_name_is_not_a_number(name, line, expected):
+    assert values(line, name) == expected
+
+
+def test_a_step_is_never_a_time_or_part_of_a_name():
+    output = "Epoch 3:10 loss=1\nEpoch 4: 0.5 loss********\nEpoch None loss=1\n"
+
+    assert [reading.step for reading in read(output, step="Epoch")] == [3, 4, 4]
+
+
 BAR = "\rEpoch 1: 50%|█  | 1/2 [00:00<00:00, 9.1it/s, loss={}]"
 
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from optuna_mn._cluster.command.reading import Metric, Reading
-from optuna_mn._cluster.command.reading.numbers import NUMBER, to_number
+from optuna_mn._cluster.command.reading.numbers import NUMBER, TIME, VALUE, to_number
 
 # A line that outgrows this is read in parts, which overlap by the longest match that is expected.
 _LONG_LINE = 1 << 16
@@ -26,15 +26,33 @@ _PROGRESS_BAR = re.compile(r"%\||━|\dit/s|\ds/it|\[=*>\.*\]")
 
 _ADJOINING = r"[\w/.-]"
 _QUOTE = r"""(?:\\?["'])?"""
-_VALUE = rf"""
-    {_QUOTE} (?: \s*[=:|│]\s* | \s+ )
-    (?: (?: (?:\w+\.)? (?:[tT]ensor|[aA]rray|float\d*|int\d*|variable) ) \( )?
-    (?P<bracket>\[\s*)? {_QUOTE}
-    (?P<number>{NUMBER})
-    (?(bracket) (?=\s*[\]/]) )                      # [0.3] and [3/10], but not a longer list.
-"""
+_SEPARATOR = rf"{_QUOTE} (?: \s*[=:|│]\s* | \s+ | (?=\*{{3}}) )"
+_WRAPPER = r"(?: (?: (?:\w+\.)? (?:[tT]ensor|[aA]rray|float\d*|int\d*|variable) ) \( )?"
+# A progress bar's own count may follow any text, so it is nobody's value.
+_LATER_VALUE = rf"{_QUOTE} {VALUE} (?! \s*%\s*\| | it\b )"
+# As in "AP 50: 0.38", where the name is not AP.
+_LAST_WORD_OF_NAME = rf"\s+ (?!{TIME}) \d+[\w-]* {_QUOTE} \s*[=:]\s* {_LATER_VALUE}"
+
+
+def _after_name(number: str) -> str:
+    return rf"""
+        {_SEPARATOR} {_WRAPPER} (?P<bracket>\[\s*)? {_QUOTE}
+        (?P<number>{number})
+        (?(bracket) (?=\s*[\]/]) )                  # [0.3] and [3/10], but not a longer list.
+    """
+
+
+def _rest_of_longer_name(name: str) -> str:
+    """What may follow `name` in another name, and looks like its number."""
+    if not name[-1].isdigit():
+        return _LAST_WORD_OF_NAME
+    # A name that ends in a number may go on as a range, as mAP_0.5:0.95 and AP50:95 do.
+    like_its_end = r"\d*\.\d+" if re.search(r"\.\d+$", name) else r"\d+"
+    return rf"{_LAST_WORD_OF_NAME} | (?::{like_its_end})+ {_SEPARATOR} {_WRAPPER} {_LATER_VALUE}"
+
+
 _ANY_NAME = re.compile(
-    rf"(?<!{_ADJOINING}) (?P<name>[^\W\d]{_ADJOINING}{{0,80}}) {_VALUE}", re.VERBOSE
+    rf"(?<!{_ADJOINING}) (?P<name>[^\W\d][\w/.@-]{{0,80}}) {_after_name(NUMBER)}", re.VERBOSE
 )
 
 
@@ -47,13 +65,16 @@ class _Found(NamedTuple):
 class _Finder:
     """Finds the values of one name or pattern."""
 
-    def __init__(self, metric: Metric) -> None:
+    def __init__(self, metric: Metric, *, is_step: bool = False) -> None:
         self._name = metric if isinstance(metric, str) else ""
         self._group: str | int = "number" if isinstance(metric, str) else 1
-        name = re.escape(self._name)
-        # The name comes first, so that the engine can skip to it.
-        by_name = rf"{name} (?<!{_ADJOINING}{name}) (?!{_ADJOINING}) {_VALUE}"
-        self._pattern = re.compile(by_name, re.VERBOSE) if isinstance(metric, str) else metric
+        if isinstance(metric, str):
+            name = re.escape(metric)
+            value = f"(?!{_rest_of_longer_name(metric)}) {_after_name(VALUE)}"
+            # The name comes first, so that the engine can skip to it.
+            alone = rf"{name} (?<!{_ADJOINING}{name}) (?!{_ADJOINING})"
+            metric = re.compile(alone + (_after_name(NUMBER) if is_step else value), re.VERBOSE)
+        self._pattern = metric
 
     def may_be_in(self, text: str) -> bool:
         return self._name in text
@@ -64,7 +85,9 @@ class _Finder:
         for match in self._pattern.finditer(line, start):
             if match.start() >= stop:
                 break
-            if (value := to_number(match[self._group] or "")) is not None:
+            text = match[self._group] or ""
+            is_banner = text.startswith("*") and line.lstrip().startswith("**")
+            if not is_banner and (value := to_number(text)) is not None:
                 found.append(_Found(*match.span(), value))
         return found
 
@@ -74,7 +97,7 @@ class TextReader:
 
     def __init__(self, metrics: Sequence[Metric], step: Metric | None = None) -> None:
         self._metrics = [_Finder(metric) for metric in metrics]
-        self._steps = [] if step is None else [_Finder(step)]
+        self._steps = [] if step is None else [_Finder(step, is_step=True)]
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._unfinished = ""
         self._read_up_to = 0
