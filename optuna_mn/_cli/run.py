@@ -67,8 +67,9 @@ def execute(options: argparse.Namespace) -> int:
         argv = to_argv(_fill(template, sample, 0, folder))
         command = Command(
             lambda trial: template.fill(trial, lambda name: _built_in(name, trial, template)),
-            metric=[goal.metric for goal in options.goals],
+            metric=options.patterns or [goal.metric for goal in options.goals],
             step=options.step,
+            only=options.only,
         )
         cluster = Cluster(
             options.framework,
@@ -109,6 +110,11 @@ def _check(options: argparse.Namespace, words: list[str], template: Template) ->
         raise UsageError(
             "Name the number to optimise as the program prints it, as in `--minimize val_loss` or "
             "`--maximize accuracy`." + " Options go before the command." * late
+        )
+    if options.patterns and len(options.patterns) != len(options.goals):
+        raise UsageError(
+            f"There are {len(options.goals)} metric(s) and {len(options.patterns)} pattern(s). "
+            "Give one --pattern for each metric, in the same order."
         )
     if not template.space:
         raise UsageError(

@@ -54,6 +54,17 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--maximize", type=lambda name: Goal("maximize", name), help="likewise", **goals)
     add("--step", metavar="NAME", help="a printed number to use as the step (default: a count)")
 
+    add = parser.add_argument_group("how to read the metric").add_argument
+    add("--only", metavar="TEXT", help="read only the lines that contain this text")
+    add(
+        "--pattern",
+        dest="patterns",
+        type=_pattern,
+        action="append",
+        metavar="REGEX",
+        help="where the number is, with one group around it; give one for each metric",
+    )
+
     add = parser.add_argument_group("how to search").add_argument
     add("--trials", type=_count, metavar="N", help="the study's total, so the same line resumes")
     time: dict[str, Any] = {"type": _duration, "metavar": "TIME"}
@@ -130,6 +141,19 @@ def default_study_name(command: Sequence[str]) -> str:
         if argument.lower().endswith(_SCRIPTS) and not is_option:
             return Path(argument).stem
     return Path(command[0]).stem
+
+
+def _pattern(text: str) -> re.Pattern[str]:
+    try:
+        pattern = re.compile(text)
+    except (re.error, OverflowError) as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is no regular expression: {error}") from None
+    if pattern.groups != 1:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} has {pattern.groups} groups, but needs one, around the number, as in "
+            "'loss is (\\S+)'. Write any other group as (?:...), and a bracket itself as \\("
+        )
+    return pattern
 
 
 def _count(text: str) -> int:

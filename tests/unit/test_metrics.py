@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from optuna_mn._cluster.command.reading import text
+from optuna_mn._cluster.command.reading import Reading, Watch, text
 from optuna_mn._cluster.command.reading.text import TextReader
 
 OUTPUT = Path(__file__).parent / "output"
@@ -19,10 +19,11 @@ OUTPUT = Path(__file__).parent / "output"
 
 def read(output, metric="loss", step=None, cuts=()):
     data = output.encode() if isinstance(output, str) else output
-    reader = TextReader(metric if isinstance(metric, list) else [metric], step)
+    reader = TextReader(Watch(metric if isinstance(metric, list) else [metric], step))
     edges = [0, *sorted(cuts), len(data)]
     pieces = [data[a:b] for a, b in itertools.pairwise(edges)]
-    return [reading for piece in pieces for reading in reader.feed(piece)] + reader.finish()
+    found = [each for piece in pieces for each in reader.feed(piece)] + reader.finish()
+    return [each for each in found if isinstance(each, Reading)]
 
 
 def values(*args, **kwargs):
@@ -218,7 +219,7 @@ def test_a_long_line_loses_and_repeats_no_value():
 
 @pytest.mark.parametrize("filler", [b"x", b"\r", b" ", b"\xff", b"\x1b[", b"no metric here\n"])
 def test_memory_does_not_grow_with_the_output(filler):
-    reader, piece = TextReader(["loss"]), filler * (65536 // len(filler))
+    reader, piece = TextReader(Watch(["loss"])), filler * (65536 // len(filler))
     tracemalloc.start()
     try:
         assert not any(reader.feed(piece) for _ in range(100))
@@ -231,7 +232,7 @@ def test_memory_does_not_grow_with_the_output(filler):
 
 
 def test_it_knows_the_names_that_the_output_had():
-    reader = TextReader(["val_loss"])
+    reader = TextReader(Watch(["val_loss"]))
     reader.feed((OUTPUT / "transformers.txt").read_bytes())
 
     assert {"loss", "eval_loss", "epoch"} <= set(reader.names())

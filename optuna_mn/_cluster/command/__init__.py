@@ -1,7 +1,7 @@
 """The public description of a program to tune.
 
-In this folder, `rank.py`, `terminal.py` and `reading/` run in a supervisor, and the rest in the
-driver.
+In this folder, `rank.py`, `terminal.py`, `watcher.py` and `reading/` run in a supervisor, and the
+rest in the driver.
 """
 
 from __future__ import annotations
@@ -32,6 +32,7 @@ class Command:
         metric: The name that the program prints beside the number, or a compiled pattern with one
             group, or a list of them for several objectives.
         step: Likewise, a number to use as each report's step. By default reports are counted.
+        only: The metric is read only from lines that contain this text.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class Command:
         *,
         metric: Metric | Sequence[Metric],
         step: Metric | None = None,
+        only: str | None = None,
     ) -> None:
         if not callable(arguments):
             raise TypeError(
@@ -50,6 +52,9 @@ class Command:
         self.arguments = arguments
         self.metrics = tuple(_checked("metric", each) for each in listed)
         self.step = None if step is None else _checked("step", step)
+        if only is not None and not (isinstance(only, str) and only.splitlines() == [only]):
+            raise ValueError(f"`only` must be some text from one line, not {only!r}.")
+        self.only = only
 
     def __call__(self, trial: Any, comm: Any = None) -> NoReturn:
         """A cluster's driver never calls this."""

@@ -6,7 +6,7 @@ import dataclasses
 import signal
 from collections.abc import Callable
 
-from optuna_mn._cluster.command.reading import Metric, Watch
+from optuna_mn._cluster.command.reading import Watch, quote, shown
 from optuna_mn._cluster.driver import states
 from optuna_mn._cluster.driver.attempt import Assignment, BaseAttempt, describe_exit
 from optuna_mn._cluster.driver.results import AttemptResult, CommandFailed, Finished
@@ -17,8 +17,6 @@ from optuna_mn._options import Limits
 from optuna_mn._outcome import Completed, Failed, Outcome, Pruned
 from optuna_mn._trial_spec import TrialCall
 from optuna_mn.exceptions import TrialTimeoutError
-
-MOST_REPORTS = 10_000
 
 
 class MetricNotFoundError(ValueError):
@@ -65,7 +63,6 @@ class CommandAttempt(BaseAttempt):
         self._watch = watch
         self._mpi_family = mpi_family
         self._is_first = is_first
-        self._reports = 0
         self._output: messages.Output | None = None
         self._preview = _Preview()
 
@@ -81,7 +78,7 @@ class CommandAttempt(BaseAttempt):
             case messages.Exited(0, is_unprompted=True) if not preview.has_other_mpi:
                 preview.finished.add(rank)
                 is_whole = len(preview.finished) == len(self._group.ranks)
-                if is_whole and preview.output and None not in preview.output.last:
+                if is_whole and preview.output and None not in preview.output.values:
                     self._keep(_completed(preview.output), dict(preview.reports))
 
     def on_message(self, rank: int, message: object) -> None:
@@ -92,6 +89,8 @@ class CommandAttempt(BaseAttempt):
                 self._quiet_since = self._clock()
                 self._group.notify(states.Reported())
                 self._report(reports)
+            case messages.Warn(topic, text) if self._is_first(topic):
+                logger.warning(f"In trial {self.number}, {text}")
             case messages.Output():
                 self._output = message
             case messages.LoadedMpi(libraries) if self._mpi_family not in libraries:
@@ -100,7 +99,6 @@ class CommandAttempt(BaseAttempt):
                 self._group.kill()
 
     def _result_of_cause(self, cause: Outcome) -> AttemptResult:
-        self._explain()
         return Finished(cause)
 
     def _timeout_failure(self, limit: str) -> Failure:
@@ -137,7 +135,6 @@ class CommandAttempt(BaseAttempt):
             return
         try:
             for step, value in reports:
-                self._reports += 1
                 self._running.answer(TrialCall("report", (value, step)))
                 if not exits.has_failure and self._running.answer(TrialCall("should_prune")).result:
                     self._first_cause = Pruned(f"Its metric was {value:g} at step {step}.")
@@ -155,37 +152,25 @@ class CommandAttempt(BaseAttempt):
         return CommandFailed(not_retried, self._group.slots[rank].host)
 
     def _result(self, output: messages.Output) -> AttemptResult:
-        pairs = zip(self._watch.metrics, output.last, strict=True)
-        if missing := [_quote(metric) for metric, reading in pairs if reading is None]:
+        pairs = zip(self._watch.metrics, output.values, strict=True)
+        if missing := [quote(metric) for metric, reading in pairs if reading is None]:
             error = MetricNotFoundError(
                 f"the first rank of trial {self.number} exited without printing "
                 f"{' or '.join(missing)} with a number. {_advice(output.names)}"
             )
             return CommandFailed(self._with_output(error), None)
-        self._explain()
+        self._explain(output)
         return Finished(_completed(output))
 
-    def _explain(self) -> None:
-        """Say, once in a search, what the user would otherwise not see."""
-        output, watch, number = self._output, self._watch, self.number
-        if output is None or None in output.last:
-            return
-        if not self._first_cause and self._is_first("line"):
-            for metric, reading in zip(watch.metrics, filter(None, output.last), strict=True):
+    def _explain(self, output: messages.Output) -> None:
+        if self._is_first("line"):
+            for metric, reading in zip(
+                self._watch.metrics, filter(None, output.values), strict=True
+            ):
                 logger.info(
-                    f"Trial {number} took {reading.value!r} for {_quote(metric)} from this line: "
-                    f"{reading.line}"
+                    f"Trial {self.number} took {reading.value!r} for {quote(metric)} from this "
+                    f"line: {shown(reading.line)}"
                 )
-        if watch.step and watch.most_reports and not self._reports and self._is_first("step"):
-            logger.warning(
-                f"Trial {number} made no report and could not be pruned, because it printed no "
-                f"step {_quote(watch.step)} beside or before its metric. {_advice(output.names)}"
-            )
-        if self._reports >= MOST_REPORTS and self._is_first("limit"):
-            logger.warning(
-                f"Trial {number} reached the limit of {MOST_REPORTS} reports, after which it could "
-                "not be pruned. Name a coarser step, such as the epoch."
-            )
 
     def _with_output(self, error: Exception) -> Failure:
         first = self._group.ranks[0]
@@ -196,12 +181,8 @@ class CommandAttempt(BaseAttempt):
 
 
 def _completed(output: messages.Output) -> Completed:
-    values = [reading.value for reading in output.last if reading]
+    values = [reading.value for reading in output.values if reading]
     return Completed(values if len(values) > 1 else values[0])
-
-
-def _quote(metric: Metric) -> str:
-    return repr(metric) if isinstance(metric, str) else f"the pattern {metric.pattern!r}"
 
 
 def _advice(names: list[str]) -> str:

@@ -13,6 +13,7 @@ import psutil
 
 from optuna_mn._cluster.command import mpi_libraries
 from optuna_mn._cluster.command.terminal import Terminal
+from optuna_mn._cluster.command.watcher import Watcher
 from optuna_mn._cluster.wire import messages
 
 # When a whole allocation is signalled, the command may hear it first and exit with code 0. So its
@@ -24,11 +25,13 @@ _FIRST_PAUSE_FOR_MPI = 0.01
 
 class CommandRank:
     def __init__(self, start: messages.StartCommand, send: Callable[[object], None]) -> None:
-        self.terminal = Terminal(start.watch, start.log, send) if start.watch else None
+        self.watcher = Watcher(start.watch, send) if start.watch else None
+        self.terminal = Terminal(start.log, self.watcher.on_output) if self.watcher else None
         self._start = start
         self._send = send
         self._status: int | None = None
         """An exit that the driver has not been told of."""
+        self._has_succeeded = False
         self._report_at = math.inf
         self._look_at = math.inf if start.look_every is None else 0.0
         self._began = time.monotonic()
@@ -75,9 +78,10 @@ class CommandRank:
         self._status, self._report_at = status, time.monotonic() + _HOLD_SECONDS
 
     def report_exit(self, *, is_unprompted: bool = False) -> None:
-        if self._status == 0 and is_unprompted and self.terminal:
+        self._has_succeeded |= self._status == 0 and is_unprompted
+        if self._status == 0 and is_unprompted and self.watcher:
             # The driver may be too busy to ask for it.
-            self.terminal.send_output()
+            self.watcher.preview()
         if self._status is not None:
             self._send(messages.Exited(self._status, is_unprompted))
         self._status, self._report_at = None, math.inf
@@ -85,8 +89,10 @@ class CommandRank:
     def finish(self) -> None:
         """No process of the rank is left."""
         self._look_at = self._look_for_mpi_at = math.inf
-        if self.terminal:
-            self.terminal.finish()
+        while self.terminal and self.terminal.copy():
+            pass
+        if self.watcher and self._has_succeeded:
+            self.watcher.finish()
 
     def _look_for_output(self) -> None:
         with contextlib.suppress(FileNotFoundError):

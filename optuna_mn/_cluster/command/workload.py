@@ -9,7 +9,7 @@ import optuna
 
 from optuna_mn._cluster.command import Command
 from optuna_mn._cluster.command.arguments import to_argv
-from optuna_mn._cluster.command.attempt import MOST_REPORTS, CommandAttempt
+from optuna_mn._cluster.command.attempt import CommandAttempt
 from optuna_mn._cluster.command.reading import Watch
 from optuna_mn._cluster.driver.attempt import Assignment
 from optuna_mn._cluster.driver.config import ClusterConfig
@@ -67,11 +67,10 @@ class CommandWorkload:
             argv = to_argv(call_out(self._command.arguments, self._trial(running)))
         except optuna.TrialPruned as pruned:
             return Finished(Pruned(str(pruned)))
-        metrics, step = self._command.metrics, self._command.step
         # A retry may resume, and its count of reports would then start in the middle of training.
         is_retry = HISTORY_ATTR in running.spec.facts["system_attrs"]
-        reports = len(metrics) == 1 and not (is_retry and step is None)
-        watch = Watch(metrics, step, MOST_REPORTS * reports)
+        command = self._command
+        watch = Watch(command.metrics, command.step, command.only, may_count=not is_retry)
         stall = self._limits.stall_timeout
         every = None if stall is None else min(1.0, stall / 10)
         starts: list[messages.Start] = []

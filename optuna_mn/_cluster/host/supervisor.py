@@ -208,7 +208,7 @@ class Supervisor:
             os.close(self._command.terminal.theirs)
 
     def _last_output(self, path: str, size: int) -> str:
-        shown = self._command and self._command.terminal
+        shown = self._command and self._command.watcher
         return self._problem or (shown.tail() if shown else _tail(path, size))
 
     def _signal(self, signum: int) -> None:

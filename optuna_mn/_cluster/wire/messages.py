@@ -110,10 +110,18 @@ class Reports:
 
 
 @dataclasses.dataclass(frozen=True)
-class Output:
-    """What the output of a command's first rank came to. It is sent before `Exited` and `Gone`."""
+class Warn:
+    """A command's output could be read in another way than it is."""
 
-    last: list[Reading | None]
+    topic: str
+    text: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """What the output of a rank that exits with 0 came to. It precedes `Exited` and `Gone`."""
+
+    values: list[Reading | None]
     """For each metric."""
     names: list[str]
     """The names that were printed, if one that was wanted is missing."""

@@ -1,21 +1,43 @@
-"""Reading a command's metrics. This runs in a supervisor, so it imports little."""
+"""Reading a command's metrics. This runs in a supervisor, so it imports little.
+
+A reader turns bytes into `Found` items, and a `Curve` turns those into reports and a value.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import math
 import re
 from typing import NamedTuple
 
 Metric = str | re.Pattern[str]
 
+MOST_REPORTS = 10_000
+STEP_AFTER_VALUE = (
+    "If the program prints each step after its value, every value gets the step before its own. "
+    "Leave --step out then, or read a --metric-file."
+)
+_LONGEST_SHOWN = 250
+_WORD = re.compile(r"\b[^\W\d]+\b")
+# These come and go between lines of one kind.
+_PASSING_WORDS = frozenset(
+    re.findall(
+        r"\w+",
+        "jan feb mar apr may jun jul aug sep oct nov dec mon tue wed thu fri sat sun am pm "
+        "nan inf infinity none null",
+    )
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Watch:
-    """What to look for in the output of a command's first rank."""
+    """What to look for."""
 
     metrics: tuple[Metric, ...]
-    step: Metric | None
-    most_reports: int
+    step: Metric | None = None
+    only: str | None = None
+    may_count: bool = True
+    """Whether values that have no step may be reported, with their count for a step."""
 
 
 class Reading(NamedTuple):
@@ -25,3 +47,38 @@ class Reading(NamedTuple):
     step: int | None
     line: str
     """The text around it."""
+    kind: str = ""
+    """It differs between lines that may mean different things, such as training and validation."""
+
+
+class Unclear(NamedTuple):
+    """A warning. A search gives one for each topic."""
+
+    topic: str
+    text: str
+
+
+Found = Reading | Unclear
+
+
+def unclear(topic: str, what: str, lines: list[str], advice: str) -> Unclear:
+    return Unclear(topic, "\n".join([f"{what}:", *(f"  {shown(line)}" for line in lines), advice]))
+
+
+def shown(line: str) -> str:
+    """A program's text, cut short and with nothing in it that a terminal would obey."""
+    text = "".join(c if c.isprintable() else " " for c in line.strip()[:_LONGEST_SHOWN])
+    return text + "..." * (len(line.strip()) > _LONGEST_SHOWN)
+
+
+def kind_of(line: str) -> str:
+    """A line's words, without its numbers."""
+    return " ".join(sorted(set(_WORD.findall(line.lower())) - _PASSING_WORDS))
+
+
+def to_step(number: float | None) -> int | None:
+    return int(number) if number is not None and 0 <= number < math.inf else None
+
+
+def quote(metric: Metric) -> str:
+    return repr(metric) if isinstance(metric, str) else f"the pattern {metric.pattern!r}"
