@@ -121,7 +121,7 @@ def test_each_fault_costs_one_trial_and_leaves_no_grandchild(framework, tmp_path
         f"""
         command = Command(lambda trial: ["sh", "faulty.sh", trial.number], metric="loss")
         study = make_study({framework!r}, pruner=optuna.pruners.NopPruner())
-        study.optimize(command, 3)
+        study.optimize(command, 3, failure_timeout=0)
         study.optimize(command, 1, stall_timeout=0.5, failure_timeout=0)
         study.optimize(command, 2)
         """,
@@ -168,6 +168,33 @@ def test_a_pruned_command_gets_sigterm_even_under_a_wrapper_and_then_sigkill(tmp
     assert [trial.intermediate_values for trial in trials] == [{3: 9}] * 2
     assert sorted(path.name for path in tmp_path.glob("saved-*")) == ["saved-0", "saved-1"]
     assert not (tmp_path / "went-on").exists()
+
+
+def test_when_a_rank_fails_the_others_get_sigterm_and_then_sigkill(tmp_path):
+    write(
+        tmp_path,
+        "fails.sh",
+        """
+        trap 'echo loss=7; sleep 0.3; touch saved-$RANK; exit 2' TERM
+        [ $RANK = 1 ] && trap '' TERM
+        touch ready-$RANK
+        until [ -e ready-0 ] && [ -e ready-1 ] && [ $RANK = 2 ]; do sleep 0.05; done
+        exit 1
+        """,
+    )
+
+    _, [trial] = drive(
+        tmp_path,
+        """
+        study = make_study(ranks=3, ranks_per_trial=3)
+        study.optimize(Command(scripts("exec sh fails.sh"), metric="loss"), 1, failure_timeout=2)
+        """,
+    )
+
+    failure = failure_of(trial)
+    assert (failure["rank"], failure["interrupted"], trial.intermediate_values) == (2, False, {})
+    assert "exited with code 1" in failure["message"]
+    assert [path.name for path in tmp_path.glob("saved-*")] == ["saved-0"]
 
 
 @pytest.mark.extended

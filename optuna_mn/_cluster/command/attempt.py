@@ -96,7 +96,7 @@ class CommandAttempt(BaseAttempt):
             case messages.LoadedMpi(libraries) if self._mpi_family not in libraries:
                 self._refuse_mpi(*next(iter(libraries.items())))
             case messages.Exited(status) if status != 0 and not self._group.is_leaving:
-                self._group.kill()
+                self._group.ask_to_exit(signal.SIGTERM)
 
     def _result_of_cause(self, cause: Outcome) -> AttemptResult:
         return Finished(cause)
@@ -131,12 +131,12 @@ class CommandAttempt(BaseAttempt):
     def _report(self, reports: list[tuple[int, float]]) -> None:
         exits = self._group.exits
         # Once the command has been signalled, it may print the metric of half an epoch.
-        if exits.signal:
+        if exits.signal or exits.has_failure:
             return
         try:
             for step, value in reports:
                 self._running.answer(TrialCall("report", (value, step)))
-                if not exits.has_failure and self._running.answer(TrialCall("should_prune")).result:
+                if self._running.answer(TrialCall("should_prune")).result:
                     self._first_cause = Pruned(f"Its metric was {value:g} at step {step}.")
                     break
         except BaseException as error:

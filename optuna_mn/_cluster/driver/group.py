@@ -174,6 +174,10 @@ class WorkerGroup:
     def signal(self, signum: int) -> None:
         """Pass a signal to every rank, and kill them once their handlers have had their time."""
         self.exits.signal, self.exits.settled_at = self.exits.signal or (0, signum), -math.inf
+        self.ask_to_exit(signum)
+
+    def ask_to_exit(self, signum: int) -> None:
+        """The same, for a trial that has already failed, so the signal is not its cause."""
         for rank in self.ranks:
             if rank.supervisor:
                 rank.supervisor.send(messages.Signal(signum))
