@@ -102,6 +102,10 @@ class Template:
     def fixed_size(self) -> int | None:
         return int(self._size[0]) if isinstance(self._size[0], str) else None
 
+    @property
+    def smallest_size(self) -> int:
+        return min(map(int, self._possible_sizes()))
+
     def size(self, trial: BaseTrial) -> int:
         [part] = self._size
         return int(

@@ -20,7 +20,8 @@ from optuna_mn._cli.usage import UsageError, users_input
 from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.command import Command
 from optuna_mn._cluster.command.arguments import to_argv
-from optuna_mn._cluster.command.attempt import MetricNotFoundError, OtherMpiError
+from optuna_mn._cluster.command.mistakes import CommandError
+from optuna_mn._cluster.command.workload import choose_reader
 from optuna_mn._cluster.driver.config import slots_for
 from optuna_mn._log import quietly
 from optuna_mn._passwords import scrub
@@ -70,7 +71,9 @@ def execute(options: argparse.Namespace) -> int:
             metric=options.patterns or [goal.metric for goal in options.goals],
             step=options.step,
             only=options.only,
+            metric_rank=options.metric_rank,
         )
+        choose_reader(command, range(template.smallest_size))
         cluster = Cluster(
             options.framework,
             ranks=options.ranks,
@@ -174,7 +177,7 @@ def _search(study: MultiNodeStudy, command: Command, options: argparse.Namespace
     except (KeyboardInterrupt, SystemExit) as stop:
         print("The search was stopped. Run the same line again to carry on.", file=sys.stderr)
         return 128 + (signal.SIGINT if isinstance(stop, KeyboardInterrupt) else signal.SIGTERM)
-    except (MetricNotFoundError, OtherMpiError, FileNotFoundError) as mistake:
+    except (CommandError, FileNotFoundError) as mistake:
         raise UsageError(str(mistake)) from None
     except (OptunaError, OSError, RuntimeError, ValueError) as error:
         print(f"optuna-mn: the search has stopped: {scrub(str(error))}", file=sys.stderr)

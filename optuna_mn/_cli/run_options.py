@@ -64,6 +64,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="REGEX",
         help="where the number is, with one group around it; give one for each metric",
     )
+    add(
+        "--metric-rank",
+        type=_rank,
+        default=0,
+        metavar="N",
+        help="the rank to read, or last (default: 0)",
+    )
 
     add = parser.add_argument_group("how to search").add_argument
     add("--trials", type=_count, metavar="N", help="the study's total, so the same line resumes")
@@ -160,6 +167,12 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def _rank(text: str) -> int | str:
+    if not text.isdecimal() and text.lower() != "last":
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a rank, from 0, nor last")
+    return int(text) if text.isdecimal() else "last"
 
 
 def _seed(text: str) -> int:

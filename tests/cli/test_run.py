@@ -13,7 +13,7 @@ import optuna
 import psutil
 import pytest
 from harness import processes
-from harness.commands import CLI, failure_of, read_json, trials_in, write
+from harness.commands import CLI, failure_of, read_json, run, trials_in, write
 from harness.jobs import states
 from harness.processes import BIN, ROOT, wait_until
 
@@ -37,10 +37,6 @@ def here(tmp_path, monkeypatch, capsys):
         return code, "".join(capsys.readouterr())
 
     return execute
-
-
-def run(line, folder):
-    return processes.run([*CLI, "run", *shlex.split(line)], folder)
 
 
 def typed_in(path):
@@ -92,6 +88,12 @@ GOOD = "-- echo {x~int(0,9)}"
         ("--minimize y -- no-such-program {x~int(0,9)}", "does not exist"),
         (f"--minimize y= {GOOD}", "only the name"),
         (f"--minimise=y {GOOD}", "--minimise"),
+        (f"--minimize y --only '' {GOOD}", "`--only` must be some text"),
+        (f"--minimize y --pattern y=( {GOOD}", "no regular expression"),
+        (f"--minimize y --pattern y=.* {GOOD}", "has 0 groups"),
+        (f"--minimize y --minimize z --pattern (.*) {GOOD}", "one --pattern for each metric"),
+        (f"--minimize y --metric-rank=-1 {GOOD}", "nor last"),
+        (f"--minimize y --metric-rank 1 {GOOD}", "`--metric-rank` is 1, but the command runs 1"),
         (f"--minimize y --trials 0 {GOOD}", "whole number above 0"),
         (f"--minimize y --seed -1 {GOOD}", "from 0 to"),
         (f"--minimize y --timeout 1:30 {GOOD}", "1:30:00"),

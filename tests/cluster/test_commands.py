@@ -24,6 +24,8 @@ PROGRAMS = ROOT / "tests" / "cluster" / "programs"
         ({"metric": "loss="}, "only the name"),
         ({"metric": "loss", "step": ""}, "only the name"),
         ({"metric": ["a", re.compile(r"loss \S+")]}, "one group"),
+        ({"metric": "a", "only": "b\nc"}, "from one line"),
+        ({"metric": "a", "metric_rank": -1}, "or 'last'"),
     ],
 )
 def test_bad_arguments(arguments, cause):

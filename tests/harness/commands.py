@@ -1,6 +1,7 @@
 """Running searches over commands, and small programs to tune."""
 
 import json
+import shlex
 import sys
 import textwrap
 
@@ -9,6 +10,11 @@ import optuna
 from harness import processes
 
 CLI = [sys.executable, "-m", "optuna_mn"]
+
+
+def run(line, folder, **options):
+    """Run `optuna-mn run` with this line. Return the exit code and the output."""
+    return processes.run([*CLI, "run", *shlex.split(line)], folder, **options)
 
 
 def trials_in(folder):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 from optuna_mn._cluster.command.reading import Metric
 
@@ -33,6 +33,7 @@ class Command:
             group, or a list of them for several objectives.
         step: Likewise, a number to use as each report's step. By default reports are counted.
         only: The metric is read only from lines that contain this text.
+        metric_rank: The rank that is read: a number, or ``"last"``.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class Command:
         metric: Metric | Sequence[Metric],
         step: Metric | None = None,
         only: str | None = None,
+        metric_rank: int | Literal["last"] = 0,
     ) -> None:
         if not callable(arguments):
             raise TypeError(
@@ -55,6 +57,9 @@ class Command:
         if only is not None and not (isinstance(only, str) and only.splitlines() == [only]):
             raise ValueError(f"`only` must be some text from one line, not {only!r}.")
         self.only = only
+        if metric_rank != "last" and (type(metric_rank) is not int or metric_rank < 0):
+            raise ValueError(f"`metric_rank` must be 0 or more, or 'last', not {metric_rank!r}.")
+        self.metric_rank = metric_rank
 
     def __call__(self, trial: Any, comm: Any = None) -> NoReturn:
         """A cluster's driver never calls this."""

@@ -6,6 +6,7 @@ import dataclasses
 import signal
 from collections.abc import Callable
 
+from optuna_mn._cluster.command.mistakes import OtherMpiError, metric_not_found
 from optuna_mn._cluster.command.reading import Watch, quote, shown
 from optuna_mn._cluster.driver import states
 from optuna_mn._cluster.driver.attempt import Assignment, BaseAttempt, describe_exit
@@ -19,12 +20,17 @@ from optuna_mn._trial_spec import TrialCall
 from optuna_mn.exceptions import TrialTimeoutError
 
 
-class MetricNotFoundError(ValueError):
-    """A command exited without having printed its metric."""
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What an attempt must know of how its command was started."""
 
-
-class OtherMpiError(ValueError):
-    """A command uses another MPI than the one whose ranks its launcher starts."""
+    watch: Watch
+    runners: range
+    """The ranks that run the command."""
+    reader: int
+    """The rank whose metrics are read."""
+    mpi_family: str | None
+    """The MPI whose ranks the launcher starts, if that is known."""
 
 
 @dataclasses.dataclass
@@ -39,12 +45,7 @@ class _Preview:
 
 
 class CommandAttempt(BaseAttempt):
-    """One run of a command.
-
-    Args:
-        mpi_family: The MPI whose ranks the launcher starts, if that is known.
-        is_first: Tells whether no other trial of the search has logged a topic.
-    """
+    """One run of a command. `is_first` tells whether no other trial has logged a topic."""
 
     ranks_exit_alone = True
     _SILENCE = "printed nothing"
@@ -54,16 +55,14 @@ class CommandAttempt(BaseAttempt):
         assignment: Assignment,
         limits: Limits,
         catch: Catch,
-        watch: Watch,
-        mpi_family: str | None,
+        plan: Plan,
         is_first: Callable[[str], bool],
     ) -> None:
         super().__init__(assignment, limits)
         self._catch = catch
-        self._watch = watch
-        self._mpi_family = mpi_family
+        self._plan = plan
         self._is_first = is_first
-        self._output: messages.Output | None = None
+        self._outputs: dict[int, messages.Output] = {}
         self._preview = _Preview()
 
     def on_arrival(self, rank: int, message: object) -> None:
@@ -71,10 +70,10 @@ class CommandAttempt(BaseAttempt):
         match message:
             case messages.Reports(reports):
                 preview.reports.update(reports)
-            case messages.Output():
+            case messages.Output() if rank == self._plan.reader:
                 preview.output = message
             case messages.LoadedMpi(libraries):
-                preview.has_other_mpi = self._mpi_family not in libraries
+                preview.has_other_mpi = self._plan.mpi_family not in libraries
             case messages.Exited(0, is_unprompted=True) if not preview.has_other_mpi:
                 preview.finished.add(rank)
                 is_whole = len(preview.finished) == len(self._group.ranks)
@@ -92,8 +91,8 @@ class CommandAttempt(BaseAttempt):
             case messages.Warn(topic, text) if self._is_first(topic):
                 logger.warning(f"In trial {self.number}, {text}")
             case messages.Output():
-                self._output = message
-            case messages.LoadedMpi(libraries) if self._mpi_family not in libraries:
+                self._outputs[rank] = message
+            case messages.LoadedMpi(libraries) if self._plan.mpi_family not in libraries:
                 self._refuse_mpi(*next(iter(libraries.items())))
             case messages.Exited(status) if status != 0 and not self._group.is_leaving:
                 self._group.ask_to_exit(signal.SIGTERM)
@@ -109,10 +108,10 @@ class CommandAttempt(BaseAttempt):
         exits = self._group.exits
         failed = [rank for rank, status in exits.statuses.items() if status != 0]
         failed += [rank for rank in range(len(self._group.ranks)) if rank not in exits.statuses]
-        if failed or self._output is None:
+        if failed or self._plan.reader not in self._outputs:
             rank = exits.culprit_among(failed)
             return self._exit_of(rank, exits.statuses.get(rank) or None)
-        return self._result(self._output)
+        return self._result(self._outputs[self._plan.reader])
 
     def _time_out(self, limit: str, now: float) -> None:
         self._group.signal(signal.SIGTERM)
@@ -120,9 +119,9 @@ class CommandAttempt(BaseAttempt):
     def _refuse_mpi(self, family: str, path: str) -> None:
         error = OtherMpiError(
             f"The command has loaded {family} ({path}), but its launcher starts the ranks of "
-            f"{self._mpi_family}, so each rank would run the whole program alone. Pass {family}'s "
-            "own mpiexec as --launcher (`launcher` in Python); `which -a mpiexec` lists those "
-            "that you have. For srun, you can instead name a plugin, as in "
+            f"{self._plan.mpi_family}, so each rank would run the whole program alone. Pass "
+            f"{family}'s own mpiexec as --launcher (`launcher` in Python); `which -a mpiexec` "
+            "lists those that you have. For srun, you can instead name a plugin, as in "
             "--launcher-arg=--mpi=pmix."
         )
         self._first_cause = Failed(Failure.of(error, None))
@@ -152,11 +151,10 @@ class CommandAttempt(BaseAttempt):
         return CommandFailed(not_retried, self._group.slots[rank].host)
 
     def _result(self, output: messages.Output) -> AttemptResult:
-        pairs = zip(self._watch.metrics, output.values, strict=True)
-        if missing := [quote(metric) for metric, reading in pairs if reading is None]:
-            error = MetricNotFoundError(
-                f"the first rank of trial {self.number} exited without printing "
-                f"{' or '.join(missing)} with a number. {_advice(output.names)}"
+        plan = self._plan
+        if None in output.values:
+            error = metric_not_found(
+                self.number, plan.watch, self._outputs, plan.reader, plan.runners
             )
             return CommandFailed(self._with_output(error), None)
         self._explain(output)
@@ -165,7 +163,7 @@ class CommandAttempt(BaseAttempt):
     def _explain(self, output: messages.Output) -> None:
         if self._is_first("line"):
             for metric, reading in zip(
-                self._watch.metrics, filter(None, output.values), strict=True
+                self._plan.watch.metrics, filter(None, output.values), strict=True
             ):
                 logger.info(
                     f"Trial {self.number} took {reading.value!r} for {quote(metric)} from this "
@@ -173,19 +171,14 @@ class CommandAttempt(BaseAttempt):
                 )
 
     def _with_output(self, error: Exception) -> Failure:
-        first = self._group.ranks[0]
-        tail = first.last_words.tail if first.last_words else ""
+        reader = self._plan.reader
+        rank = self._group.ranks[reader]
+        tail = rank.last_words.tail if rank.last_words else ""
         ending = f"ends:\n{tail}" if tail else "is empty."
-        whole = type(error)(f"{error} The first rank's log, {first.log}, {ending}")
-        return self._on_first_rank(whole)
+        whose = f"Rank {reader}'s" if reader else "The first rank's"
+        return self._on_first_rank(type(error)(f"{error} {whose} log, {rank.log}, {ending}"))
 
 
 def _completed(output: messages.Output) -> Completed:
     values = [reading.value for reading in output.values if reading]
     return Completed(values if len(values) > 1 else values[0])
-
-
-def _advice(names: list[str]) -> str:
-    if not names:
-        return "It printed no name with a number. Have it print one, as in `val_loss=0.25`."
-    return f"Check the spelling against the names that it did print: {', '.join(names)}."

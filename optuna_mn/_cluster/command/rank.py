@@ -13,7 +13,7 @@ import psutil
 
 from optuna_mn._cluster.command import mpi_libraries
 from optuna_mn._cluster.command.terminal import Terminal
-from optuna_mn._cluster.command.watcher import Watcher
+from optuna_mn._cluster.command.watcher import Watcher, found_in_log
 from optuna_mn._cluster.wire import messages
 
 # When a whole allocation is signalled, the command may hear it first and exit with code 0. So its
@@ -25,7 +25,7 @@ _FIRST_PAUSE_FOR_MPI = 0.01
 
 class CommandRank:
     def __init__(self, start: messages.StartCommand, send: Callable[[object], None]) -> None:
-        self.watcher = Watcher(start.watch, send) if start.watch else None
+        self.watcher = Watcher(start.watch, send) if start.is_read else None
         self.terminal = Terminal(start.log, self.watcher.on_output) if self.watcher else None
         self._start = start
         self._send = send
@@ -91,8 +91,10 @@ class CommandRank:
         self._look_at = self._look_for_mpi_at = math.inf
         while self.terminal and self.terminal.copy():
             pass
-        if self.watcher and self._has_succeeded:
+        if self._has_succeeded and self.watcher:
             self.watcher.finish()
+        elif self._has_succeeded:
+            self._send(found_in_log(self._start.watch, self._start.log))
 
     def _look_for_output(self) -> None:
         with contextlib.suppress(FileNotFoundError):

@@ -1,4 +1,4 @@
-"""The terminal to which a command's first rank writes. It lives in that rank's supervisor.
+"""The terminal for the rank of a command that is read. It lives in that rank's supervisor.
 
 A C program holds its output back unless that goes to a terminal. The supervisor copies the output
 to the log.

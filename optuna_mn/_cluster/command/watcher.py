@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import os
 from collections.abc import Callable
 
 from optuna_mn._cluster.command.reading import Found, Reading, Watch
 from optuna_mn._cluster.command.reading.curve import Curve
 from optuna_mn._cluster.command.reading.text import TextReader
 from optuna_mn._cluster.wire import messages
+
+_END_OF_LOG = 1 << 18
 
 
 class Watcher:
@@ -58,3 +62,13 @@ class Watcher:
             if topic not in self._topics_sent:
                 self._topics_sent.add(topic)
                 self._send(messages.Warn(topic, text))
+
+
+def found_in_log(watch: Watch, log: str) -> messages.Output:
+    """What the end of a rank's log would have come to, had that rank been read."""
+    reader, curve = TextReader(watch), Curve(watch)
+    with contextlib.suppress(OSError), open(log, "rb") as file:
+        file.seek(max(0, os.path.getsize(log) - _END_OF_LOG))
+        for found in reader.feed(file.read(_END_OF_LOG)) + reader.finish():
+            curve.add(found)
+    return messages.Output(curve.values, reader.names())

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 import weakref
+from collections.abc import Iterator, Sequence
 
 import optuna
 
 from optuna_mn._cluster.command import Command
 from optuna_mn._cluster.command.arguments import to_argv
-from optuna_mn._cluster.command.attempt import CommandAttempt
+from optuna_mn._cluster.command.attempt import CommandAttempt, Plan
+from optuna_mn._cluster.command.mistakes import CommandError
 from optuna_mn._cluster.command.reading import Watch
 from optuna_mn._cluster.driver.attempt import Assignment
 from optuna_mn._cluster.driver.config import ClusterConfig
@@ -71,23 +73,31 @@ class CommandWorkload:
         is_retry = HISTORY_ATTR in running.spec.facts["system_attrs"]
         command = self._command
         watch = Watch(command.metrics, command.step, command.only, may_count=not is_retry)
-        stall = self._limits.stall_timeout
-        every = None if stall is None else min(1.0, stall / 10)
-        starts: list[messages.Start] = []
-        for rank, env in enumerate(self._envs[group]):
-            log = group.ranks[rank].log = self._logs.of_trial(running.spec.number, rank)
-            own = watch if rank == 0 else None
-            looks = rank == 0 and len(group.ranks) > 1 and self._mpi_family is not None
-            starts.append(
-                messages.StartCommand(argv, env, os.getcwd(), log, False, own, every, looks)
-            )
-        group.start_ranks(starts)
-        return CommandAttempt(
-            assignment, self._limits, self._catch, watch, self._mpi_family, self._is_first
-        )
+        runners = range(len(group.ranks))
+        plan = Plan(watch, runners, choose_reader(command, runners), self._mpi_family)
+        group.start_ranks(self._starts(assignment, argv, plan))
+        return CommandAttempt(assignment, self._limits, self._catch, plan, self._is_first)
 
     def dismiss(self, group: WorkerGroup) -> None:
         group.kill()
+
+    def _starts(
+        self, assignment: Assignment, argv: list[str], plan: Plan
+    ) -> Iterator[messages.StartCommand]:
+        group, stall = assignment.group, self._limits.stall_timeout
+        for rank, env in enumerate(self._envs[group]):
+            log = group.ranks[rank].log = self._logs.of_trial(assignment.running.spec.number, rank)
+            yield messages.StartCommand(
+                argv,
+                env,
+                os.getcwd(),
+                log,
+                gets_link=False,
+                watch=plan.watch,
+                is_read=rank == plan.reader,
+                look_every=None if stall is None else min(1.0, stall / 10),
+                looks_for_mpi=rank == 0 and len(group.ranks) > 1 and plan.mpi_family is not None,
+            )
 
     def _trial(self, running: RunningTrial) -> MultiNodeTrial:
         alone = Alone()
@@ -101,3 +111,15 @@ class CommandWorkload:
         is_first = topic not in self._said
         self._said.add(topic)
         return is_first
+
+
+def choose_reader(command: Command, runners: Sequence[int]) -> int:
+    """The rank whose metrics are read, of those that run the command."""
+    if command.metric_rank == "last":
+        return runners[-1]
+    if command.metric_rank >= len(runners):
+        raise CommandError(
+            f"`metric_rank` is {command.metric_rank}, but the command runs {len(runners)} time(s) "
+            "in a trial. Count from 0, or write last."
+        )
+    return runners[command.metric_rank]

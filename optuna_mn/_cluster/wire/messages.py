@@ -85,7 +85,9 @@ class CannotStart:
 class StartCommand(Start):
     """From the driver: start a rank of a command, which cannot speak for itself."""
 
-    watch: Watch | None
+    watch: Watch
+    is_read: bool
+    """Whether its metrics count. If not, the end of its log is searched, for the sake of advice."""
     look_every: float | None
     """How often to look for new output and send `Printed`, in seconds."""
     looks_for_mpi: bool

@@ -1,0 +1,52 @@
+"""`optuna-mn run` reads the number that the user means, from real processes."""
+
+import re
+
+from harness.commands import run, trials_in, write
+from harness.jobs import states
+
+X = "{x~int(1,1)}"
+
+
+def test_a_metric_on_the_last_rank_is_pointed_out_then_warned_of_then_chosen(tmp_path):
+    write(
+        tmp_path,
+        "pipeline.sh",
+        """
+        echo "stage $RANK"
+        [ $RANK = 2 ] || exit 0
+        echo 'at iteration 4 on validation set | lm loss value: 1.4E+00'
+        echo 'at iteration 4 on test set | lm loss value: 1.6E+00'
+        """,
+    )
+
+    def tune(options, metric="lm loss value"):
+        shape = f"--ranks 3 --ranks-per-trial 3 --trials 2 --minimize '{metric}'"
+        return run(f"{shape} {options} -- sh pipeline.sh {X}", tmp_path)
+
+    code, output = tune("")
+    assert (code, "printed by rank 2, so pass `--metric-rank last`" in output) == (2, True), output
+
+    code, output = tune("--metric-rank 1", "lm_loss")
+    assert code == 2, output
+    assert re.search(r"error: .*rank 1 of trial .* did print: stage\. The other ranks", output)
+    assert re.search(r"rank 0: +stage\n  rank 2: +iteration, value, stage\n", output)
+
+    code, output = tune("--metric-rank last --storage sqlite:///both.db")
+    assert (code, output.count("on lines of different kinds")) == (0, 1), output
+    assert "took 1.6 for 'lm loss value' from this line: at iteration 4 on test set" in output
+
+    code, output = tune("--metric-rank 2 --only validation")
+    assert (code, "different kinds" in output) == (0, False), output
+    done = [trial for trial in trials_in(tmp_path) if trial.value]
+    assert [(trial.value, trial.intermediate_values) for trial in done] == [(1.4, {0: 1.4})] * 2
+
+
+def test_each_metric_has_its_pattern(tmp_path):
+    patterns = r"--pattern '\( *(.*)\)' --pattern 'in (\S+)'"
+    line = f"--ranks 1 --trials 1 --maximize top1 --minimize time {patterns} --"
+
+    code, output = run(f"{line} echo 'Acc@1: 100.000 ( 61.500) in 1:30' {X}", tmp_path)
+
+    assert (code, states(trials_in(tmp_path))) == (0, ["COMPLETE"]), output
+    assert "trial 0: top1=61.5, time=90.0" in output
