@@ -201,7 +201,7 @@ def test_a_misspelt_metric_is_found_out_and_the_corrected_line_runs(tmp_path):
     assert code == 2, output
     assert re.search(r"optuna-mn: error: .*'val_los'.*did print: val_loss, acc\.", output)
     assert "Traceback" not in output
-    assert states(trials_in(tmp_path)) in (["FAIL"] * 5, ["FAIL"] * 6)
+    assert states(trials_in(tmp_path)) in (["FAIL"], ["FAIL"] * 2)
     code, output = run(line.replace("val_los ", "val_loss --step epoch "), tmp_path)
     assert code == 0, output
     assert output.count("printed no step 'epoch'") == 1

@@ -29,6 +29,7 @@ def after(script):
             "uncounted": events.Raised(trial, False, hosts),
             "crash": events.Crashed(trial, True, DEATH, hosts, now),
             "retried": events.Crashed(trial, False, DEATH, hosts, now),
+            "silent": events.Crashed(trial, True, DEATH, [], now, lacks_metric=True),
             "earlier": events.ProgressElsewhere(),
         }[kind]
         for each in [event] if number else [events.Started(trial), event]:
@@ -57,6 +58,11 @@ def after(script):
         ("earlier " + "crash " * 19, 0),
         ("report " + "crash " * 19, 0),
         ("start:1 " + "crash " * 5 + "report:1 " + "crash " * 19, 0),
+        ("silent", 1),
+        ("start:1 raise crash silent crash:1", 1),
+        ("earlier " + "silent " * 19, 0),
+        ("start:1 silent report:1 " + "silent " * 19, 0),
+        ("start:1 silent succeed:1 " + "silent " * 20, 20),
     ],
 )
 def test_when_a_search_is_in_doubt(script, doubt):

@@ -12,6 +12,7 @@ from typing import Any
 import optuna
 
 from optuna_mn._cluster.driver.results import (
+    CommandFailed,
     Died,
     Finished,
     HostLost,
@@ -200,7 +201,8 @@ class Trials:
             if not policy.state.tally.has_progress and self._search.has_progress:
                 policy.tell(events.ProgressElsewhere())
             hosts = suspect_hosts(result)
-            policy.tell(events.Crashed(number, counts, result.failure, hosts, began))
+            lacks_metric = isinstance(result, CommandFailed) and result.host is None
+            policy.tell(events.Crashed(number, counts, result.failure, hosts, began, lacks_metric))
 
     def log_share(self) -> None:
         period, used = self._lifecycle.period, self._lifecycle.slot_seconds

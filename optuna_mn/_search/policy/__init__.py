@@ -52,9 +52,10 @@ class FailurePolicy:
         before, now = self.state, self._clock()
         self.state = after = step(before, event, now)
         if after.tally.doubt and not before.tally.doubt:
+            count = len(after.tally.doubt)
+            cause = f"{count} trials in a row have failed" if count > 1 else "No trial has a metric"
             logger.warning(
-                f"{len(after.tally.doubt)} trials in a row have failed. No more are started, "
-                "unless one that is still running succeeds."
+                f"{cause}. No more are started, unless one that is still running succeeds."
             )
         elif before.tally.doubt and not after.tally.doubt:
             logger.warning("A trial has got further, so the search goes on.")

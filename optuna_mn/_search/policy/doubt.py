@@ -44,7 +44,7 @@ def step(tally: Tally, event: events.Event) -> Tally:
         case events.Started(trial):
             return dataclasses.replace(tally, trials={**trials, trial: None})
         case events.Reported() | events.ProgressElsewhere() if not tally.has_progress:
-            if len(tally.doubt) == MAX_CRASHES_AT_FIRST:
+            if 0 < len(tally.doubt) < MAX_FAILURES:
                 return _afresh(trials.items())
             return dataclasses.replace(tally, has_progress=True)
         case events.Succeeded(trial):
@@ -67,6 +67,10 @@ def _doubt(trials: Mapping[int, Strike | None], has_progress: bool) -> tuple[Str
     failures = _in_a_row(trials.values(), MAX_FAILURES, bool)
     if failures or has_progress:
         return failures
+    for strike in trials.values():
+        # The name is probably misspelt, and each further trial would be a whole training.
+        if isinstance(strike, Crashed) and strike.lacks_metric:
+            return (strike,)
     return _in_a_row(trials.values(), MAX_CRASHES_AT_FIRST, lambda s: isinstance(s, Crashed))
 
 

@@ -57,6 +57,8 @@ class Crashed:
     hosts: Sequence[str]
     """The hosts on which that happened."""
     began: float
+    lacks_metric: bool = False
+    """Its command ran to the end, and gave no value."""
 
 
 @dataclasses.dataclass(frozen=True)
