@@ -72,6 +72,7 @@ def execute(options: argparse.Namespace) -> int:
             step=options.step,
             only=options.only,
             metric_rank=options.metric_rank,
+            value=options.value,
         )
         choose_reader(command, range(template.smallest_size))
         cluster = Cluster(

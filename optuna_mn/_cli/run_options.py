@@ -71,6 +71,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the rank to read, or last (default: 0)",
     )
+    add(
+        "--value",
+        choices=("last", "best"),
+        type=str.lower,
+        default="last",
+        help="which report is the trial's value (default: last)",
+    )
 
     add = parser.add_argument_group("how to search").add_argument
     add("--trials", type=_count, metavar="N", help="the study's total, so the same line resumes")

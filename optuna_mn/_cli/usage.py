@@ -13,7 +13,7 @@ from optuna.exceptions import OptunaError
 # The library's errors name its arguments, and each of these is an option here.
 _ARGUMENT = re.compile(
     r"`(ranks|ranks_per_trial|hosts|backend|launcher|storage|log_dir|checkpoint_dir"
-    r"|only|metric_rank)(?=[`=])"
+    r"|only|metric_rank|value)(?=[`=])"
 )
 
 

@@ -50,3 +50,22 @@ def test_each_metric_has_its_pattern(tmp_path):
 
     assert (code, states(trials_in(tmp_path))) == (0, ["COMPLETE"]), output
     assert "trial 0: top1=61.5, time=90.0" in output
+
+
+def test_the_best_value_may_be_from_before_a_retry_unless_that_step_was_run_again(tmp_path):
+    write(
+        tmp_path,
+        "dies.sh",
+        """
+        if [ -e tried ]; then printf 'step 3 acc 4\\nstep 4 acc 5\\nstep 5 acc nan'; exit; fi
+        touch tried
+        printf 'step 1 acc 1\\nstep 2 acc 7\\nstep 3 acc 9\\n'
+        kill -SEGV $$
+        """,
+    )
+
+    line = f"--ranks 1 --trials 2 --maximize acc --step step --value best -- sh dies.sh {X}"
+    code, output = run(line, tmp_path)
+
+    assert code == 0, output
+    assert [trial.value for trial in trials_in(tmp_path)] == [None, 7, 5]

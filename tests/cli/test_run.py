@@ -94,6 +94,7 @@ GOOD = "-- echo {x~int(0,9)}"
         (f"--minimize y --minimize z --pattern (.*) {GOOD}", "one --pattern for each metric"),
         (f"--minimize y --metric-rank=-1 {GOOD}", "nor last"),
         (f"--minimize y --metric-rank 1 {GOOD}", "`--metric-rank` is 1, but the command runs 1"),
+        (f"--minimize y --maximize z --value best {GOOD}", "`--value` cannot be best with several"),
         (f"--minimize y --trials 0 {GOOD}", "whole number above 0"),
         (f"--minimize y --seed -1 {GOOD}", "from 0 to"),
         (f"--minimize y --timeout 1:30 {GOOD}", "1:30:00"),

@@ -136,3 +136,10 @@ def test_a_step_is_found_on_a_line_that_only_leaves_out():
 def test_a_retry_does_not_count_its_values():
     assert read("y 5\ny 4", "y", may_count=False) == ({}, 4, {})
     assert read("t 3 y 5", "y", step="t", may_count=False) == ({3: 5}, 5, {})
+
+
+@pytest.mark.parametrize(("best", "value"), [("minimize", 1), ("maximize", 9), (None, math.nan)])
+def test_the_best_value_is_never_nan(best, value):
+    assert read("y nan y 5 y 1 y 9 y 3 y nan", "y", best=best)[1] == pytest.approx(
+        value, nan_ok=True
+    )

@@ -34,6 +34,7 @@ class Command:
         step: Likewise, a number to use as each report's step. By default reports are counted.
         only: The metric is read only from lines that contain this text.
         metric_rank: The rank that is read: a number, or ``"last"``.
+        value: Whether the trial's value is its ``"last"`` report or its ``"best"``.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class Command:
         step: Metric | None = None,
         only: str | None = None,
         metric_rank: int | Literal["last"] = 0,
+        value: Literal["last", "best"] = "last",
     ) -> None:
         if not callable(arguments):
             raise TypeError(
@@ -60,6 +62,14 @@ class Command:
         if metric_rank != "last" and (type(metric_rank) is not int or metric_rank < 0):
             raise ValueError(f"`metric_rank` must be 0 or more, or 'last', not {metric_rank!r}.")
         self.metric_rank = metric_rank
+        if value not in ("last", "best"):
+            raise ValueError(f"`value` must be 'last' or 'best', not {value!r}.")
+        if value == "best" and len(self.metrics) > 1:
+            raise ValueError(
+                "`value` cannot be best with several metrics, whose best values would come from "
+                "different steps. Leave it out, or tune one metric."
+            )
+        self.value = value
 
     def __call__(self, trial: Any, comm: Any = None) -> NoReturn:
         """A cluster's driver never calls this."""

@@ -7,7 +7,7 @@ import signal
 from collections.abc import Callable
 
 from optuna_mn._cluster.command.mistakes import OtherMpiError, metric_not_found
-from optuna_mn._cluster.command.reading import Watch, quote, shown
+from optuna_mn._cluster.command.reading import Reading, Watch, quote, shown
 from optuna_mn._cluster.driver import states
 from optuna_mn._cluster.driver.attempt import Assignment, BaseAttempt, describe_exit
 from optuna_mn._cluster.driver.results import AttemptResult, CommandFailed, Finished
@@ -31,6 +31,8 @@ class Plan:
     """The rank whose metrics are read."""
     mpi_family: str | None
     """The MPI whose ranks the launcher starts, if that is known."""
+    earlier_reports: dict[int, float]
+    """Those of the trial's earlier attempts, if one of them may be its value."""
 
 
 @dataclasses.dataclass
@@ -78,7 +80,7 @@ class CommandAttempt(BaseAttempt):
                 preview.finished.add(rank)
                 is_whole = len(preview.finished) == len(self._group.ranks)
                 if is_whole and preview.output and None not in preview.output.values:
-                    self._keep(_completed(preview.output), dict(preview.reports))
+                    self._keep(_completed(self._values(preview.output)), dict(preview.reports))
 
     def on_message(self, rank: int, message: object) -> None:
         match message:
@@ -157,14 +159,22 @@ class CommandAttempt(BaseAttempt):
                 self.number, plan.watch, self._outputs, plan.reader, plan.runners
             )
             return CommandFailed(self._with_output(error), None)
-        self._explain(output)
-        return Finished(_completed(output))
+        values = self._values(output)
+        self._explain(values)
+        return Finished(_completed(values))
 
-    def _explain(self, output: messages.Output) -> None:
+    def _values(self, output: messages.Output) -> list[Reading]:
+        """A retry that has resumed does not print again what may have been its best step."""
+        values = [reading for reading in output.values if reading]
+        for step, value in self._plan.earlier_reports.items():
+            is_replaced = step in self._preview.reports
+            if not is_replaced and self._plan.watch.prefers(value, values[0].value):
+                values = [Reading(0, value, step, f"(step {step} of an earlier attempt)")]
+        return values
+
+    def _explain(self, values: list[Reading]) -> None:
         if self._is_first("line"):
-            for metric, reading in zip(
-                self._plan.watch.metrics, filter(None, output.values), strict=True
-            ):
+            for metric, reading in zip(self._plan.watch.metrics, values, strict=True):
                 logger.info(
                     f"Trial {self.number} took {reading.value!r} for {quote(metric)} from this "
                     f"line: {shown(reading.line)}"
@@ -179,6 +189,6 @@ class CommandAttempt(BaseAttempt):
         return self._on_first_rank(type(error)(f"{error} {whose} log, {rank.log}, {ending}"))
 
 
-def _completed(output: messages.Output) -> Completed:
-    values = [reading.value for reading in output.values if reading]
+def _completed(readings: list[Reading]) -> Completed:
+    values = [reading.value for reading in readings]
     return Completed(values if len(values) > 1 else values[0])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import weakref
 from collections.abc import Iterator, Sequence
@@ -69,17 +70,28 @@ class CommandWorkload:
             argv = to_argv(call_out(self._command.arguments, self._trial(running)))
         except optuna.TrialPruned as pruned:
             return Finished(Pruned(str(pruned)))
-        # A retry may resume, and its count of reports would then start in the middle of training.
-        is_retry = HISTORY_ATTR in running.spec.facts["system_attrs"]
-        command = self._command
-        watch = Watch(command.metrics, command.step, command.only, may_count=not is_retry)
-        runners = range(len(group.ranks))
-        plan = Plan(watch, runners, choose_reader(command, runners), self._mpi_family)
+        plan = self._plan(assignment)
         group.start_ranks(self._starts(assignment, argv, plan))
         return CommandAttempt(assignment, self._limits, self._catch, plan, self._is_first)
 
     def dismiss(self, group: WorkerGroup) -> None:
         group.kill()
+
+    def _plan(self, assignment: Assignment) -> Plan:
+        command, study = self._command, assignment.running.trial.study
+        attempts = assignment.running.spec.facts["system_attrs"].get(HISTORY_ATTR, [])
+        # A retry may resume, and its count of reports would then start in the middle of training.
+        watch = Watch(command.metrics, command.step, command.only, may_count=not attempts)
+        earlier_reports: dict[int, float] = {}
+        if command.value == "best":
+            is_minimized = study.direction == optuna.study.StudyDirection.MINIMIZE
+            watch = dataclasses.replace(watch, best="minimize" if is_minimized else "maximize")
+            for trial in study.get_trials(deepcopy=False) if attempts else ():
+                if trial.number in attempts:
+                    earlier_reports |= trial.intermediate_values
+        runners = range(len(assignment.group.ranks))
+        reader = choose_reader(command, runners)
+        return Plan(watch, runners, reader, self._mpi_family, earlier_reports)
 
     def _starts(
         self, assignment: Assignment, argv: list[str], plan: Plan

@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 Metric = str | re.Pattern[str]
 
@@ -38,6 +38,14 @@ class Watch:
     only: str | None = None
     may_count: bool = True
     """Whether values that have no step may be reported, with their count for a step."""
+    best: Literal["minimize", "maximize"] | None = None
+    """The trial's value is the best one in this direction, and not the last."""
+
+    def prefers(self, value: float, earlier: float) -> bool:
+        """Whether `value` takes the place of `earlier` as the trial's value."""
+        if self.best is None or math.isnan(earlier):
+            return True
+        return value < earlier if self.best == "minimize" else value > earlier
 
 
 class Reading(NamedTuple):

@@ -37,7 +37,9 @@ class Curve:
         if isinstance(found, Unclear):
             self._warn(found)
             return None
-        self.values[found.metric] = found
+        earlier = self.values[found.metric]
+        if earlier is None or self._watch.prefers(found.value, earlier.value):
+            self.values[found.metric] = found
         self._check_kind(found)
         return self._report(found) if len(self.values) == 1 else None
 
