@@ -5,6 +5,7 @@ A reader turns bytes into `Found` items, and a `Curve` turns those into reports 
 
 from __future__ import annotations
 
+import codecs
 import dataclasses
 import math
 import re
@@ -13,6 +14,12 @@ from typing import Literal, NamedTuple
 Metric = str | re.Pattern[str]
 
 MOST_REPORTS = 10_000
+MOST_KEYS = 200
+"""How many of a file's names are listed when the metric is not among them."""
+LONGEST_KEPT = 1000
+"""How much of a row or an object is kept to be shown."""
+CHUNK = 1 << 18
+"""How much of a file is read before the supervisor turns to its other work."""
 STEP_AFTER_VALUE = (
     "If the program prints each step after its value, every value gets the step before its own. "
     "Leave --step out then, or read a --metric-file."
@@ -67,6 +74,14 @@ class Unclear(NamedTuple):
 
 
 Found = Reading | Unclear
+
+
+class UnreadableError(ValueError):
+    """A metric file is past a limit, or cannot be read at all."""
+
+
+def decoder() -> codecs.IncrementalDecoder:
+    return codecs.getincrementaldecoder("utf-8-sig")("replace")
 
 
 def unclear(topic: str, what: str, lines: list[str], advice: str) -> Unclear:

@@ -42,6 +42,16 @@ _NO_NUMBER = r"(?:null|None) (?!\w) | \*{2,}"
 VALUE = rf"(?: {TIME} | {NUMBER} | {_NO_NUMBER} )"
 """What a metric may be. A step is only ever a `NUMBER`."""
 
+WRAPPER = r"(?: (?: (?:\w+\.)? (?:[tT]ensor|[aA]rray|float\d*|int\d*|variable) ) \( )?"
+
+_CELL = re.compile(
+    rf"""
+    {WRAPPER} \[? (?P<value>{VALUE}) \]?
+    (?: (?:,\ .*)? \)                               # The end of tensor(0.3, device='cuda:0').
+      | \s* (?: % | [^\W\d]+ (?:/\w+)? ) )?         # A unit.
+    """,
+    re.VERBOSE,
+)
 _SPELLINGS = re.compile(rf"(?P<time>{TIME}) | (?P<number>{NUMBER}) | {_NO_NUMBER}", re.VERBOSE)
 _HALF_AN_EXPONENT = re.compile(r"(?<=\d)(?=[-+])")
 
@@ -54,6 +64,15 @@ def to_number(text: str) -> float | None:
     if match["number"]:
         return float(_HALF_AN_EXPONENT.sub("e", text.replace(",", "").lower().replace("d", "e")))
     return seconds_in(text) if match["time"] else math.nan
+
+
+def in_cell(text: str) -> float | None:
+    """The number that a cell of a table or a value in JSON holds, with at most a unit beside it."""
+    try:
+        return float(text)
+    except ValueError:
+        match = _CELL.fullmatch(text.strip())
+        return to_number(match["value"]) if match else None
 
 
 def seconds_in(text: str) -> float | None:

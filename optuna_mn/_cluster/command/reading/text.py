@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import codecs
 import collections
 import re
 from collections.abc import Iterator
@@ -15,12 +14,13 @@ from optuna_mn._cluster.command.reading import (
     Metric,
     Reading,
     Watch,
+    decoder,
     kind_of,
     quote,
     to_step,
     unclear,
 )
-from optuna_mn._cluster.command.reading.numbers import NUMBER, TIME, VALUE, to_number
+from optuna_mn._cluster.command.reading.numbers import NUMBER, TIME, VALUE, WRAPPER, to_number
 
 # A line that outgrows this is read in parts, which overlap by the longest match that is expected.
 _LONG_LINE = 1 << 16
@@ -37,7 +37,6 @@ _PROGRESS_BAR = re.compile(r"%\||━|\dit/s|\ds/it|\[=*>\.*\]")
 _ADJOINING = r"[\w/.-]"
 _QUOTE = r"""(?:\\?["'])?"""
 _SEPARATOR = rf"{_QUOTE} (?: \s*[=:|│]\s* | \s+ | (?=\*{{3}}) )"
-_WRAPPER = r"(?: (?: (?:\w+\.)? (?:[tT]ensor|[aA]rray|float\d*|int\d*|variable) ) \( )?"
 # A progress bar's own count may follow any text, so it is nobody's value.
 _LATER_VALUE = rf"{_QUOTE} {VALUE} (?! \s*%\s*\| | it\b )"
 # As in "AP 50: 0.38", where the name is not AP.
@@ -46,7 +45,7 @@ _LAST_WORD_OF_NAME = rf"\s+ (?!{TIME}) \d+[\w-]* {_QUOTE} \s*[=:]\s* {_LATER_VAL
 
 def _after_name(number: str) -> str:
     return rf"""
-        {_SEPARATOR} {_WRAPPER} (?P<bracket>\[\s*)? {_QUOTE}
+        {_SEPARATOR} {WRAPPER} (?P<bracket>\[\s*)? {_QUOTE}
         (?P<number>{number})
         (?(bracket) (?=\s*[\]/]) )                  # [0.3] and [3/10], but not a longer list.
     """
@@ -58,7 +57,7 @@ def _rest_of_longer_name(name: str) -> str:
         return _LAST_WORD_OF_NAME
     # A name that ends in a number may go on as a range, as mAP_0.5:0.95 and AP50:95 do.
     like_its_end = r"\d*\.\d+" if re.search(r"\.\d+$", name) else r"\d+"
-    return rf"{_LAST_WORD_OF_NAME} | (?::{like_its_end})+ {_SEPARATOR} {_WRAPPER} {_LATER_VALUE}"
+    return rf"{_LAST_WORD_OF_NAME} | (?::{like_its_end})+ {_SEPARATOR} {WRAPPER} {_LATER_VALUE}"
 
 
 # As in "21.0 (20.5)", "21.0 (avg 20.5)", "21.0 20.5" and "21/100".
@@ -108,13 +107,17 @@ class _Finder:
 
 
 class TextReader:
-    """Give it the output in pieces of any size. Its memory is bounded, however long a line is."""
+    """Give it the output in pieces of any size. Its memory is bounded, however long a line is.
 
-    def __init__(self, watch: Watch) -> None:
+    With `redraws`, a carriage return starts a line again, as on a terminal. Otherwise it ends one.
+    """
+
+    def __init__(self, watch: Watch, *, redraws: bool = True) -> None:
         self._watch = watch
+        self._redraws = redraws
         self._metrics = [_Finder(metric) for metric in watch.metrics]
         self._steps = [] if watch.step is None else [_Finder(watch.step, is_step=True)]
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._decoder = decoder()
         self._unfinished = ""
         self._read_up_to = 0
         """How much of the unfinished line has been read already."""
@@ -180,7 +183,7 @@ class TextReader:
         readings: list[Found] = []
         parts = _LINE_END.split(text)
         for line, end in zip(parts[::2], parts[1::2], strict=False):
-            readings += self._read_line(line, start, len(line), end == "\r")
+            readings += self._read_line(line, start, len(line), self._redraws and end == "\r")
             start = 0
         return readings
 
