@@ -26,6 +26,9 @@ PROGRAMS = ROOT / "tests" / "cluster" / "programs"
         ({"metric": ["a", re.compile(r"loss \S+")]}, "one group"),
         ({"metric": "a", "only": "b\nc"}, "from one line"),
         ({"metric": "a", "metric_rank": -1}, "or 'last'"),
+        ({"metric": "a", "value": "first"}, "'last' or 'best'"),
+        ({"metric": "a", "metric_file": ""}, "`metric_file` must be a path"),
+        ({"metric": "a", "cwd": 3}, "`cwd` must be a path"),
     ],
 )
 def test_bad_arguments(arguments, cause):
@@ -415,3 +418,71 @@ def test_with_no_mpi_a_supervisors_death_is_not_put_down_to_mpi_abort(tmp_path):
     )
 
     assert "was killed together with its supervisor. Its log" in failure_of(trial)["message"]
+
+
+def test_a_metric_file_is_followed_in_each_trials_own_working_directory(tmp_path):
+    write(
+        tmp_path,
+        "writes.sh",
+        """
+        echo loss=0 "$PWD"
+        case $1 in
+            0) printf 'step,loss\\n1,0.5\\n2,' > m.csv; sleep 0.5; printf 0.25 >> m.csv ;;
+            1) printf 'step,loss\\n1,9\\n' > m.csv; sleep 600 ;;
+            2) printf 'step,loss\\n1,9\\n2,0.75\\n' > next; exec mv next m.csv ;;
+            3) printf 'step,acc\\n1,9\\n' > m.csv ;;
+            4) head -c 5000000 /dev/zero | tr '\\0' x > m.csv; sleep 600 ;;
+        esac
+        """,
+    )
+    (tmp_path / "[a] 05").mkdir()
+    (tmp_path / "[a] 05/m.csv").write_text("step,loss\n1,0.1\n")
+
+    _, trials = drive(
+        tmp_path,
+        """
+        arguments = lambda trial: ["sh", "../writes.sh", trial.number]
+        command = Command(
+            arguments, metric="loss", step="step", metric_file="*.csv", cwd="[a] {trial:02d}"
+        )
+        study = make_study(ranks_per_trial=1, pruner=optuna.pruners.ThresholdPruner(upper=1))
+        study.optimize(command, 1)
+        study.optimize(command, 5)
+        """,
+    )
+
+    assert states(trials) == ["COMPLETE", "PRUNED", "COMPLETE", "FAIL", "FAIL", "FAIL"]
+    curves = [trial.intermediate_values for trial in trials[:3]]
+    assert curves == [{1: 0.5, 2: 0.25}, {1: 9}, {1: 9, 2: 0.75}]
+    assert rank_log(tmp_path, 0) == f"loss=0 {tmp_path}/[a] 00\n"
+    missing, too_long, stale = (failure_of(trial)["message"] for trial in trials[3:])
+    assert (
+        "has no 'loss' with a number. Check the spelling against the names in it: step, acc"
+        in missing
+    )
+    assert "m.csv cannot be read: a row is longer than the limit of 4 MiB" in too_long
+    assert f"nothing was written to {tmp_path}/[a] 05/*.csv" in stale
+
+
+def test_two_running_trials_never_share_a_metric_file(tmp_path):
+    output, trials = drive(
+        tmp_path,
+        """
+        # The first trial runs until the second one has been refused.
+        text = "until [ -e refused ]; do sleep 0.05; done; echo y=1 > result"
+
+        def arguments(trial):
+            if trial.number:
+                open("refused", "w").close()
+            return ["sh", "-c", text]
+
+        try:
+            command = Command(arguments, metric="y", metric_file=lambda trial: "result")
+            make_study(ranks_per_trial=1).optimize(command, 2)
+        except ValueError as error:
+            print("raised:", error)
+        """,
+    )
+
+    assert states(trials) == ["COMPLETE", "FAIL"]
+    assert f"raised: Trials that run at the same time would all write {tmp_path}/result" in output

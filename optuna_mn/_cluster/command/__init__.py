@@ -6,11 +6,15 @@ rest in the driver.
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NoReturn
 
 from optuna_mn._cluster.command.reading import Metric
+
+PathOption = str | os.PathLike[str] | Callable[[Any], str | os.PathLike[str]]
+"""Text with placeholders, a path, or a function of the trial."""
 
 NEEDS_CLUSTER = (
     "A `Command` starts its ranks itself, so it needs a study on a `Cluster`. Pass "
@@ -33,8 +37,12 @@ class Command:
             group, or a list of them for several objectives.
         step: Likewise, a number to use as each report's step. By default reports are counted.
         only: The metric is read only from lines that contain this text.
+        metric_file: A file from which the metric is read while it is being written, and not from
+            the output: CSV, TSV, JSON, JSON Lines, TensorBoard's events or text. It may hold ``*``.
         metric_rank: The rank that is read: a number, or ``"last"``.
         value: Whether the trial's value is its ``"last"`` report or its ``"best"``.
+        cwd: The program's working directory. This and ``metric_file`` may hold ``{trial}``,
+            ``{ranks}``, ``{checkpoint_dir}`` and parameters, or be functions of the trial.
     """
 
     def __init__(
@@ -44,8 +52,10 @@ class Command:
         metric: Metric | Sequence[Metric],
         step: Metric | None = None,
         only: str | None = None,
+        metric_file: PathOption | None = None,
         metric_rank: int | Literal["last"] = 0,
         value: Literal["last", "best"] = "last",
+        cwd: PathOption | None = None,
     ) -> None:
         if not callable(arguments):
             raise TypeError(
@@ -70,10 +80,19 @@ class Command:
                 "different steps. Leave it out, or tune one metric."
             )
         self.value = value
+        self.metric_file = _checked_path("metric_file", metric_file)
+        self.cwd = _checked_path("cwd", cwd)
 
     def __call__(self, trial: Any, comm: Any = None) -> NoReturn:
         """A cluster's driver never calls this."""
         raise TypeError(NEEDS_CLUSTER)
+
+
+def _checked_path(argument: str, path: PathOption | None) -> PathOption | None:
+    is_text = isinstance(path, str) and path and "\0" not in path
+    if not (path is None or is_text or isinstance(path, os.PathLike) or callable(path)):
+        raise ValueError(f"`{argument}` must be a path, or a function of the trial; got {path!r}.")
+    return path
 
 
 def _checked(argument: str, metric: object) -> Metric:

@@ -32,8 +32,8 @@ def to_text(value: object) -> str:
     return str(value)
 
 
-def to_argv(arguments: object) -> list[str]:
-    """What `arguments(trial)` returned, as a command line that can be started."""
+def to_argv(arguments: object, cwd: str = os.curdir) -> list[str]:
+    """What `arguments(trial)` returned, as a command line that can be started in `cwd`."""
     if not isinstance(arguments, list | tuple) or not arguments:
         raise TypeError(
             "`arguments(trial)` must return a list such as ['python', 'train.py', '--lr', lr], "
@@ -47,7 +47,7 @@ def to_argv(arguments: object) -> list[str]:
                 f"outgrows {_LONGEST_ARGUMENT} bytes. Put it in a file, and pass the file's path."
             )
     _refuse_launcher(argv)
-    _find_program(argv)
+    _find_program(argv, os.path.abspath(cwd))
     return argv
 
 
@@ -78,18 +78,18 @@ def _refuse_launcher(argv: list[str]) -> None:
     )
 
 
-def _find_program(argv: list[str]) -> None:
+def _find_program(argv: list[str], cwd: str) -> None:
     program = argv[0]
-    if shutil.which(program) is not None:
+    path, quoted = os.path.join(cwd, program), shlex.quote(program)
+    where = f"Give its path from {cwd}" + ", or an absolute one" * (cwd != os.getcwd())
+    if shutil.which(path if os.sep in program else program) is not None:
         script = argv[1] if _is_python(program) and len(argv) > 1 else ""
-        if script.endswith(".py") and not script.startswith("-") and not os.path.exists(script):
-            raise FileNotFoundError(
-                f"The script {script!r} does not exist. Give its path from {os.getcwd()}."
-            )
+        is_script = script.endswith(".py") and not script.startswith("-")
+        if is_script and not os.path.exists(os.path.join(cwd, script)):
+            raise FileNotFoundError(f"The script {script!r} does not exist. {where}.")
         return
-    quoted = shlex.quote(program)
-    if not os.path.isfile(program):
-        fix = f"Give its path from {os.getcwd()}, or add its folder to PATH."
+    if not os.path.isfile(path):
+        fix = f"{where}, or add its folder to PATH."
         if re.match(r"\w+=", program):
             fix = f"No shell runs the command, so set a variable with `env {quoted} ...`."
         elif " " in program:
@@ -97,7 +97,7 @@ def _find_program(argv: list[str]) -> None:
         raise FileNotFoundError(f"The program {program!r} does not exist. {fix}")
     if program.endswith(".py"):
         fix = f"Write `python {quoted}`."
-    elif os.access(program, os.X_OK):
+    elif os.access(path, os.X_OK):
         fix = f"It is not on PATH, so write `./{quoted}`."
     else:
         fix = f"Make it executable: `chmod +x {quoted}`."

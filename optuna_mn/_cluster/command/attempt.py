@@ -6,7 +6,7 @@ import dataclasses
 import signal
 from collections.abc import Callable
 
-from optuna_mn._cluster.command.mistakes import OtherMpiError, metric_not_found
+from optuna_mn._cluster.command.mistakes import MetricNotFoundError, OtherMpiError, metric_not_found
 from optuna_mn._cluster.command.reading import Reading, Watch, quote, shown
 from optuna_mn._cluster.driver import states
 from optuna_mn._cluster.driver.attempt import Assignment, BaseAttempt, describe_exit
@@ -43,7 +43,7 @@ class _Preview:
     output: messages.Output | None = None
     finished: set[int] = dataclasses.field(default_factory=set)
     """The ranks that have exited with code 0, with no signal."""
-    has_other_mpi: bool = False
+    is_refused: bool = False
 
 
 class CommandAttempt(BaseAttempt):
@@ -66,6 +66,9 @@ class CommandAttempt(BaseAttempt):
         self._is_first = is_first
         self._outputs: dict[int, messages.Output] = {}
         self._preview = _Preview()
+        self._may_prune = True
+        self._problem: str | None = None
+        """Why the metric file cannot be read, if that has ended the trial."""
 
     def on_arrival(self, rank: int, message: object) -> None:
         preview = self._preview
@@ -75,8 +78,10 @@ class CommandAttempt(BaseAttempt):
             case messages.Output() if rank == self._plan.reader:
                 preview.output = message
             case messages.LoadedMpi(libraries):
-                preview.has_other_mpi = self._plan.mpi_family not in libraries
-            case messages.Exited(0, is_unprompted=True) if not preview.has_other_mpi:
+                preview.is_refused |= self._plan.mpi_family not in libraries
+            case messages.Unreadable():
+                preview.is_refused = True
+            case messages.Exited(0, is_unprompted=True) if not preview.is_refused:
                 preview.finished.add(rank)
                 is_whole = len(preview.finished) == len(self._group.ranks)
                 if is_whole and preview.output and None not in preview.output.values:
@@ -90,16 +95,25 @@ class CommandAttempt(BaseAttempt):
                 self._quiet_since = self._clock()
                 self._group.notify(states.Reported())
                 self._report(reports)
+            case messages.TooLateToPrune():
+                self._may_prune = False
             case messages.Warn(topic, text) if self._is_first(topic):
                 logger.warning(f"In trial {self.number}, {text}")
             case messages.Output():
                 self._outputs[rank] = message
             case messages.LoadedMpi(libraries) if self._plan.mpi_family not in libraries:
                 self._refuse_mpi(*next(iter(libraries.items())))
+            case messages.Unreadable(problem) if not (
+                self._first_cause or self._group.exits.signal
+            ):
+                self._problem = f"in trial {self.number}, the metric file {problem}"
+                self._end(Failed(Failure.of(MetricNotFoundError(self._problem), None)))
             case messages.Exited(status) if status != 0 and not self._group.is_leaving:
                 self._group.ask_to_exit(signal.SIGTERM)
 
     def _result_of_cause(self, cause: Outcome) -> AttemptResult:
+        if self._problem:
+            return CommandFailed(self._on_first_rank(MetricNotFoundError(self._problem)), None)
         return Finished(cause)
 
     def _timeout_failure(self, limit: str) -> Failure:
@@ -126,7 +140,10 @@ class CommandAttempt(BaseAttempt):
             "lists those that you have. For srun, you can instead name a plugin, as in "
             "--launcher-arg=--mpi=pmix."
         )
-        self._first_cause = Failed(Failure.of(error, None))
+        self._end(Failed(Failure.of(error, None)))
+
+    def _end(self, cause: Outcome) -> None:
+        self._first_cause = cause
         self._group.signal(signal.SIGTERM)
 
     def _report(self, reports: list[tuple[int, float]]) -> None:
@@ -137,13 +154,11 @@ class CommandAttempt(BaseAttempt):
         try:
             for step, value in reports:
                 self._running.answer(TrialCall("report", (value, step)))
-                if self._running.answer(TrialCall("should_prune")).result:
-                    self._first_cause = Pruned(f"Its metric was {value:g} at step {step}.")
-                    break
+                # Some pruners note a trial's progress when they are asked.
+                if self._running.answer(TrialCall("should_prune")).result and self._may_prune:
+                    return self._end(Pruned(f"Its metric was {value:g} at step {step}."))
         except BaseException as error:
-            self._first_cause = Failed(Failure.of(error, None, catch=self._catch))
-        if self._first_cause:
-            self._group.signal(signal.SIGTERM)
+            self._end(Failed(Failure.of(error, None, catch=self._catch)))
 
     def _exit_of(self, rank: int, status: int | None) -> AttemptResult:
         if status is None or status < 0:

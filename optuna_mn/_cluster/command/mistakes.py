@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from optuna_mn._cluster.command.reading import Watch, quote
+from optuna_mn._cluster.command.reading import Watch, quote, shown
 from optuna_mn._cluster.wire.messages import Output
 from optuna_mn._log import by_rank, name_ranks
 
@@ -29,6 +29,8 @@ def metric_not_found(
     """`outputs` are by rank. `reader` is the rank that was read, of those that ran the command."""
     own = outputs[reader]
     who = f"{f'rank {reader}' if reader else 'the first rank'} of trial {trial}"
+    if watch.file:
+        return MetricNotFoundError(f"{who} exited, and {not_in_file(watch, own)}")
     message = f"{who} exited without printing {missing_in(watch, own)}."
     others = {rank: outputs[rank] for rank in runners if rank != reader and rank in outputs}
     if found := [rank for rank, output in others.items() if None not in output.values]:
@@ -41,6 +43,20 @@ def metric_not_found(
     if lines := by_rank(names).splitlines()[:_MOST_RANKS_SHOWN]:
         message = "\n".join([f"{message} The other ranks printed these names:", *lines, ""])
     return MetricNotFoundError(message)
+
+
+def not_in_file(watch: Watch, output: Output) -> str:
+    if not output.has_read_a_file:
+        return (
+            f"nothing was written to {watch.file} on its host. Check that path against the files "
+            "that the program writes. What a file held before the trial does not count."
+        )
+    advice = "It has no name with a number in UTF-8. Does the file's name end as its format's does?"
+    if output.names:
+        advice = (
+            f"Check the spelling against the names in it: {shown(', '.join(output.names), None)}."
+        )
+    return f"{watch.file} has no {missing_in(watch, output)}. {advice}"
 
 
 def missing_in(watch: Watch, output: Output) -> str:

@@ -36,7 +36,8 @@ class CommandRank:
         self._look_at = math.inf if start.look_every is None else 0.0
         self._began = time.monotonic()
         self._look_for_mpi_at = 0.0 if start.looks_for_mpi else math.inf
-        self._log_size = 0
+        self._written = (0, 0)
+        """The log's size and the pieces that were read of the metric files, at the last look."""
         self._has_sent_sigterm = False
 
     @property
@@ -44,7 +45,9 @@ class CommandRank:
         return self.terminal if self.terminal and self.terminal.is_open else None
 
     def milliseconds_to_wait(self) -> float | None:
-        seconds = min(self._report_at, self._look_at, self._look_for_mpi_at) - time.monotonic()
+        files_at = self.watcher.look_at if self.watcher else math.inf
+        due_at = min(self._report_at, self._look_at, self._look_for_mpi_at, files_at)
+        seconds = due_at - time.monotonic()
         return None if seconds == math.inf else 1000 * max(0, seconds)
 
     def advance(self, signum: int | None) -> None:
@@ -57,6 +60,11 @@ class CommandRank:
             self._look_for_output()
         if now >= self._look_for_mpi_at:
             self._look_for_mpi(now)
+        is_ending_well = now >= self._report_at and self._status == 0 and signum is None
+        if self.watcher and (is_ending_well or now >= self.watcher.look_at):
+            is_caught_up = self.watcher.look(is_last=is_ending_well)
+            if is_ending_well and not is_caught_up:
+                return
         if now >= self._report_at:
             # A wrapper such as a shell dies of a signal at once, while the program under it saves.
             if signum is None or not psutil.Process().children():
@@ -76,6 +84,8 @@ class CommandRank:
 
     def on_exit(self, status: int) -> None:
         self._status, self._report_at = status, time.monotonic() + _HOLD_SECONDS
+        if self.watcher and status == 0:
+            self._send(messages.TooLateToPrune())
 
     def report_exit(self, *, is_unprompted: bool = False) -> None:
         self._has_succeeded |= self._status == 0 and is_unprompted
@@ -93,13 +103,14 @@ class CommandRank:
             pass
         if self._has_succeeded and self.watcher:
             self.watcher.finish()
-        elif self._has_succeeded:
+        elif self._has_succeeded and not self._start.watch.file:
             self._send(found_in_log(self._start.watch, self._start.log))
 
     def _look_for_output(self) -> None:
         with contextlib.suppress(FileNotFoundError):
-            before, self._log_size = self._log_size, os.path.getsize(self._start.log)
-            if self._log_size != before:
+            pieces = self.watcher.pieces_read if self.watcher else 0
+            before, self._written = self._written, (os.path.getsize(self._start.log), pieces)
+            if self._written != before:
                 self._send(messages.Printed())
 
     def _look_for_mpi(self, now: float) -> None:

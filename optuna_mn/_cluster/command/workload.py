@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import optuna
 
-from optuna_mn._cluster.command import Command
+from optuna_mn._cluster.command import Command, paths
 from optuna_mn._cluster.command.arguments import to_argv
 from optuna_mn._cluster.command.attempt import CommandAttempt, Plan
 from optuna_mn._cluster.command.mistakes import CommandError
@@ -58,6 +58,7 @@ class CommandWorkload:
         self._limits = limits
         self._catch = catch
         self._envs: weakref.WeakKeyDictionary[WorkerGroup, Envs] = weakref.WeakKeyDictionary()
+        self._files: weakref.WeakKeyDictionary[WorkerGroup, str] = weakref.WeakKeyDictionary()
         self._said: set[str] = set()
 
     def prepare(self, group: WorkerGroup, envs: Envs) -> None:
@@ -65,23 +66,35 @@ class CommandWorkload:
         group.start_ranks([messages.CheckLogs(str(self._logs.folder))] * len(envs))
 
     def begin(self, assignment: Assignment) -> CommandAttempt | Finished:
-        group, running = assignment.group, assignment.running
+        command, group = self._command, assignment.group
+        trial, size = self._trial(assignment.running), len(group.ranks)
         try:
-            argv = to_argv(call_out(self._command.arguments, self._trial(running)))
+            arguments = call_out(command.arguments, trial)
         except optuna.TrialPruned as pruned:
             return Finished(Pruned(str(pruned)))
-        plan = self._plan(assignment)
-        group.start_ranks(self._starts(assignment, argv, plan))
+        cwd = paths.working_directory(command.cwd, trial, size)
+        argv = to_argv(arguments, cwd)
+        file = command.metric_file and paths.fill("metric_file", command.metric_file, trial, size)
+        plan = self._plan(assignment, os.path.abspath(os.path.join(cwd, file)) if file else None)
+        self._claim_file(group, plan.watch)
+        group.start_ranks(self._starts(assignment, argv, cwd, plan))
         return CommandAttempt(assignment, self._limits, self._catch, plan, self._is_first)
 
     def dismiss(self, group: WorkerGroup) -> None:
         group.kill()
 
-    def _plan(self, assignment: Assignment) -> Plan:
+    def _claim_file(self, group: WorkerGroup, watch: Watch) -> None:
+        paths.check_metric_file(watch)
+        if watch.file:
+            if any(other.attempt and file == watch.file for other, file in self._files.items()):
+                raise paths.shared_file(watch.file)
+            self._files[group] = watch.file
+
+    def _plan(self, assignment: Assignment, file: str | None) -> Plan:
         command, study = self._command, assignment.running.trial.study
         attempts = assignment.running.spec.facts["system_attrs"].get(HISTORY_ATTR, [])
         # A retry may resume, and its count of reports would then start in the middle of training.
-        watch = Watch(command.metrics, command.step, command.only, may_count=not attempts)
+        watch = Watch(command.metrics, command.step, command.only, file, may_count=not attempts)
         earlier_reports: dict[int, float] = {}
         if command.value == "best":
             is_minimized = study.direction == optuna.study.StudyDirection.MINIMIZE
@@ -94,15 +107,15 @@ class CommandWorkload:
         return Plan(watch, runners, reader, self._mpi_family, earlier_reports)
 
     def _starts(
-        self, assignment: Assignment, argv: list[str], plan: Plan
+        self, assignment: Assignment, argv: list[str], cwd: str, plan: Plan
     ) -> Iterator[messages.StartCommand]:
         group, stall = assignment.group, self._limits.stall_timeout
         for rank, env in enumerate(self._envs[group]):
             log = group.ranks[rank].log = self._logs.of_trial(assignment.running.spec.number, rank)
             yield messages.StartCommand(
                 argv,
-                env,
-                os.getcwd(),
+                env | {"PWD": cwd} if self._command.cwd else env,
+                cwd,
                 log,
                 gets_link=False,
                 watch=plan.watch,

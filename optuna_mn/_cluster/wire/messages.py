@@ -112,6 +112,11 @@ class Reports:
 
 
 @dataclasses.dataclass(frozen=True)
+class TooLateToPrune:
+    """The rank that is read has exited with 0, and the last of what it wrote is yet to be read."""
+
+
+@dataclasses.dataclass(frozen=True)
 class Warn:
     """A command's output could be read in another way than it is."""
 
@@ -126,7 +131,15 @@ class Output:
     values: list[Reading | None]
     """For each metric."""
     names: list[str]
-    """The names that were printed, if one that was wanted is missing."""
+    """The names that were found, if one that was wanted is missing."""
+    has_read_a_file: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Unreadable:
+    """A command's metric file is past a limit, or cannot be read at all."""
+
+    problem: str
 
 
 @dataclasses.dataclass(frozen=True)

@@ -43,6 +43,8 @@ class Watch:
     metrics: tuple[Metric, ...]
     step: Metric | None = None
     only: str | None = None
+    file: str | None = None
+    """The absolute path of the metric file, if the output is not to be read. It may hold ``*``."""
     may_count: bool = True
     """Whether values that have no step may be reported, with their count for a step."""
     best: Literal["minimize", "maximize"] | None = None
@@ -88,10 +90,10 @@ def unclear(topic: str, what: str, lines: list[str], advice: str) -> Unclear:
     return Unclear(topic, "\n".join([f"{what}:", *(f"  {shown(line)}" for line in lines), advice]))
 
 
-def shown(line: str) -> str:
+def shown(line: str, longest: int | None = _LONGEST_SHOWN) -> str:
     """A program's text, cut short and with nothing in it that a terminal would obey."""
-    text = "".join(c if c.isprintable() else " " for c in line.strip()[:_LONGEST_SHOWN])
-    return text + "..." * (len(line.strip()) > _LONGEST_SHOWN)
+    text = "".join(c if c.isprintable() else " " for c in line.strip()[:longest])
+    return text + "..." * (len(line.strip()) > len(text))
 
 
 def kind_of(line: str) -> str:

@@ -10,6 +10,7 @@ from optuna_mn._cluster.command.reading import (
     Unclear,
     Watch,
     quote,
+    shown,
     unclear,
 )
 
@@ -47,9 +48,10 @@ class Curve:
         """Nothing more will come. `names` are those that had a number."""
         if self._watch.step and self.lacks_a_name and None not in self.values:
             self.warnings["no step"] = (
-                f"the program printed no step {quote(self._watch.step)} beside or before its "
-                "metric, so there was no report and nothing could be pruned. Check the spelling "
-                f"against the names that it did print: {', '.join(names)}."
+                f"the program {'wrote' if self._watch.file else 'printed'} no step "
+                f"{quote(self._watch.step)} beside or before its metric, so there was no report "
+                "and nothing could be pruned. Check the spelling against the names that were "
+                f"found: {shown(', '.join(names), None)}."
             )
 
     def _warn(self, warning: Unclear) -> None:

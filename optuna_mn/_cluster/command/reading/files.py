@@ -44,8 +44,7 @@ class MetricFiles:
     def __init__(
         self, pattern: str, watch: Watch, *, skips_old: bool, redraws: bool = False
     ) -> None:
-        self.has_changed = False
-        """Whether anything new has been read."""
+        self.pieces_read = 0
         self._pattern = "*".join(map(glob.escape, pattern.split("*")))
         self._watch = watch
         self._redraws = redraws
@@ -55,10 +54,6 @@ class MetricFiles:
         for path, status in self._matches() if skips_old else ():
             with contextlib.suppress(OSError):
                 self._files[path] = self._follow(path, status.st_size)
-
-    @property
-    def exist(self) -> bool:
-        return bool(self._files)
 
     def read(self, *, is_last: bool) -> Iterator[list[Found]]:
         """Read what is new, the oldest file first, and pause after each piece.
@@ -70,7 +65,7 @@ class MetricFiles:
                 self._files[path] = self._follow(path, 0)
             try:
                 for found in self._files[path].read(status, is_last=is_last):
-                    self.has_changed = True
+                    self.pieces_read += 1
                     yield self._with_source(path, found)
             except FileNotFoundError:
                 pass
