@@ -14,7 +14,7 @@ from optuna import pruners, samplers
 from optuna.exceptions import ExperimentalWarning
 
 from optuna_mn._cli.usage import UsageError
-from optuna_mn._cluster.command.arguments import python_module
+from optuna_mn._cluster.command.launchers import python_module
 
 # Each one's class, and the packages that it needs beyond Optuna's own.
 SAMPLERS: dict[str, tuple[Callable[..., samplers.BaseSampler], tuple[str, ...]]] = {

@@ -52,6 +52,16 @@ class World:
         }
         return self.in_a_worker(rank) | self._roles(rank) | elastic
 
+    def for_a_launcher(self, rank: int) -> dict[str, str]:
+        """For what runs once on this rank's host. torchrun takes these for its options."""
+        return {
+            "PET_NNODES": str(len(set(self.hosts))),
+            "PET_NPROC_PER_NODE": str(self.hosts.count(self.hosts[rank])),
+            "PET_NODE_RANK": self._host_index(rank),
+            "PET_MASTER_ADDR": self.address,
+            "PET_MASTER_PORT": str(self.port),
+        }
+
     def _basics(self, rank: int, local_rank: int | str) -> dict[str, str]:
         return {
             "RANK": str(rank),

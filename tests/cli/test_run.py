@@ -84,7 +84,7 @@ GOOD = "-- echo {x~int(0,9)}"
         ("echo {x~int(0,9)} --minimize y", "Options go before"),
         ("--minimize y -- echo 1", "no search space in `echo 1`"),
         ("--minimize y -- echo --x={x~int(9,0)}", "'--x={x~int(9,0)}'"),
-        ("--minimize y -- torchrun train.py {x~int(0,9)}", "Leave out torchrun"),
+        ("--minimize y -- torchrun train.py {x~int(0,9)}", "Pass --per-host"),
         ("--minimize y -- no-such-program {x~int(0,9)}", "does not exist"),
         (f"--minimize y= {GOOD}", "only the name"),
         (f"--minimise=y {GOOD}", "--minimise"),

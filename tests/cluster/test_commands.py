@@ -486,3 +486,26 @@ def test_two_running_trials_never_share_a_metric_file(tmp_path):
 
     assert states(trials) == ["COMPLETE", "FAIL"]
     assert f"raised: Trials that run at the same time would all write {tmp_path}/result" in output
+
+
+@pytest.mark.parametrize("framework", ["torch", "mpi"])
+def test_per_host_a_command_runs_once_is_no_rank_and_has_all_of_its_trials_cores(
+    framework, tmp_path
+):
+    _, [trial] = drive(
+        tmp_path,
+        f"""
+        command = Command(scripts("env; taskset -cp $$; echo y=1"), metric="y", per_host=True)
+        make_study({framework!r}).optimize(command, 1)
+        """,
+    )
+
+    [log] = tmp_path.glob("optuna-mn-logs/*/trial-0/*")
+    env = dict(re.findall(r"^(\w+)=(.*)", log.read_text(), re.MULTILINE))
+    assert trial.intermediate_values == {0: 1}
+    assert [name for name in env if re.search(r"RANK|WORLD|^PMI|^MASTER|ELASTIC", name)] == [
+        "PET_NODE_RANK"
+    ]
+    assert (env["PET_NNODES"], env["PET_NPROC_PER_NODE"]) == ("1", "2")
+    ours = processes.run(["sh", "-c", "taskset -cp $$"], tmp_path)[1].partition(":")[2]
+    assert f"affinity list:{ours}" in log.read_text()

@@ -12,6 +12,7 @@ import pytest
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
 from optuna_mn._cli.placeholders import Template
+from optuna_mn._cluster.command import launchers
 from optuna_mn._cluster.command.arguments import to_argv, to_text
 
 BUILT_IN = {"trial": 7, "ranks": 2, "checkpoint_dir": Path("/a b/{trial}")}
@@ -127,9 +128,10 @@ def test_numbers_and_paths_become_text():
         (["echo", [1, 2]], "an argument of its own"),
         (["echo", "a\0b"], "null character"),
         (["echo", "a" * 200_000], "131071 bytes"),
-        (["torchrun", "--nproc-per-node", 2, "train.py"], "Leave out torchrun"),
-        (["python3", "-u", "-m", "torch.distributed.run", "train.py"], "--framework torch"),
-        (["accelerate", "launch", "train.py"], "--ranks-per-trial"),
+        (["torchrun", "--nproc-per-node", 2, "train.py"], "--per-host"),
+        (["python3", "-u", "-m", "torch.distributed.run", "train.py"], "--per-host"),
+        (["accelerate", "launch", "train.py"], "--per-host"),
+        (["deepspeed", "train.py"], "--per-host"),
         (["/opt/mpi/bin/mpiexec.hydra", "./solver"], "--framework mpi"),
         (["srun", "./solver"], "Leave out srun"),
         (["no-such-program"], "does not exist"),
@@ -150,3 +152,14 @@ def test_a_command_that_cannot_start_is_refused_with_the_fix(arguments, fix, tmp
         to_argv(arguments)
 
     assert fix in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "line", ["accelerate launch a.py", "deepspeed a.py", "torchrun --standalone a.py"]
+)
+def test_a_launcher_for_one_host_is_refused_on_several(line):
+    launchers.check(line.split(), hosts=1)
+    launchers.check(["torchrun", "a.py"], hosts=2)
+
+    with pytest.raises(ValueError, match="a whole job on each of the trial's 2 hosts"):
+        launchers.check(line.split(), hosts=2)

@@ -1,7 +1,6 @@
 """The public description of a program to tune.
 
-In this folder, `rank.py`, `terminal.py`, `watcher.py` and `reading/` run in a supervisor, and the
-rest in the driver.
+The driver's side is `workload.py` and `attempt.py`, and a supervisor's is `rank.py`.
 """
 
 from __future__ import annotations
@@ -43,6 +42,8 @@ class Command:
         value: Whether the trial's value is its ``"last"`` report or its ``"best"``.
         cwd: The program's working directory. This and ``metric_file`` may hold ``{trial}``,
             ``{ranks}``, ``{checkpoint_dir}`` and parameters, or be functions of the trial.
+        per_host: Start the program once on each of the trial's hosts, and not once for each rank.
+            This is for launchers such as torchrun. ``metric_rank`` then counts hosts.
     """
 
     def __init__(
@@ -56,6 +57,7 @@ class Command:
         metric_rank: int | Literal["last"] = 0,
         value: Literal["last", "best"] = "last",
         cwd: PathOption | None = None,
+        per_host: bool = False,
     ) -> None:
         if not callable(arguments):
             raise TypeError(
@@ -82,6 +84,7 @@ class Command:
         self.value = value
         self.metric_file = _checked_path("metric_file", metric_file)
         self.cwd = _checked_path("cwd", cwd)
+        self.per_host = bool(per_host)
 
     def __call__(self, trial: Any, comm: Any = None) -> NoReturn:
         """A cluster's driver never calls this."""

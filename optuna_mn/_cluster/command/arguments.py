@@ -8,12 +8,10 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Sequence
+
+from optuna_mn._cluster.command import launchers
 
 _LONGEST_ARGUMENT = 128 * 1024 - 1  # Linux takes no longer one.
-_PYTHON = re.compile(r"python[\d.]*")
-_TORCH_LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "deepspeed")
-_MPI_LAUNCHERS = re.compile(r"(mpiexec|mpirun)(\.\w+)?|srun")
 
 
 def to_text(value: object) -> str:
@@ -32,8 +30,11 @@ def to_text(value: object) -> str:
     return str(value)
 
 
-def to_argv(arguments: object, cwd: str = os.curdir) -> list[str]:
-    """What `arguments(trial)` returned, as a command line that can be started in `cwd`."""
+def to_argv(arguments: object, cwd: str = os.curdir, hosts: int | None = None) -> list[str]:
+    """What `arguments(trial)` returned, as a command line that can be started in `cwd`.
+
+    `hosts` is the number of the trial's hosts, if the command runs once on each.
+    """
     if not isinstance(arguments, list | tuple) or not arguments:
         raise TypeError(
             "`arguments(trial)` must return a list such as ['python', 'train.py', '--lr', lr], "
@@ -46,36 +47,9 @@ def to_argv(arguments: object, cwd: str = os.curdir) -> list[str]:
                 f"The argument that starts with {argument[:60]!r} holds a null character or "
                 f"outgrows {_LONGEST_ARGUMENT} bytes. Put it in a file, and pass the file's path."
             )
-    _refuse_launcher(argv)
+    launchers.check(argv, hosts)
     _find_program(argv, os.path.abspath(cwd))
     return argv
-
-
-def python_module(argv: Sequence[str]) -> str | None:
-    """The module of a command such as ``python -u -m module``."""
-    if match := re.match(r"(?:-[a-zA-Z]+\0)*?-m\0([^\0]+)", "\0".join(argv[1:])):
-        return match[1] if _is_python(argv[0]) else None
-    return None
-
-
-def _is_python(program: str) -> bool:
-    return _PYTHON.fullmatch(os.path.basename(program)) is not None
-
-
-def _refuse_launcher(argv: list[str]) -> None:
-    name = python_module(argv) or os.path.basename(argv[0])
-    if name in _TORCH_LAUNCHERS or [name, *argv[1:2]] == ["accelerate", "launch"]:
-        example, framework = "python train.py", "torch"
-    elif _MPI_LAUNCHERS.fullmatch(name):
-        example, framework = "./program", "mpi"
-    else:
-        return
-    raise ValueError(
-        f"The command starts with {name}, but optuna-mn starts the ranks itself. Leave out {name} "
-        f"and its options, and write only what one rank runs, such as `{example}`. Give the number "
-        f"of ranks as --ranks-per-trial, with --framework {framework} (in Python, "
-        f'ranks_per_trial and Cluster("{framework}")).'
-    )
 
 
 def _find_program(argv: list[str], cwd: str) -> None:
@@ -83,7 +57,7 @@ def _find_program(argv: list[str], cwd: str) -> None:
     path, quoted = os.path.join(cwd, program), shlex.quote(program)
     where = f"Give its path from {cwd}" + ", or an absolute one" * (cwd != os.getcwd())
     if shutil.which(path if os.sep in program else program) is not None:
-        script = argv[1] if _is_python(program) and len(argv) > 1 else ""
+        script = argv[1] if launchers.is_python(program) and len(argv) > 1 else ""
         is_script = script.endswith(".py") and not script.startswith("-")
         if is_script and not os.path.exists(os.path.join(cwd, script)):
             raise FileNotFoundError(f"The script {script!r} does not exist. {where}.")

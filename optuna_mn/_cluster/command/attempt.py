@@ -6,6 +6,7 @@ import dataclasses
 import signal
 from collections.abc import Callable
 
+from optuna_mn._cluster.command import launchers
 from optuna_mn._cluster.command.mistakes import MetricNotFoundError, OtherMpiError, metric_not_found
 from optuna_mn._cluster.command.reading import Reading, Watch, quote, shown
 from optuna_mn._cluster.driver import states
@@ -25,6 +26,8 @@ class Plan:
     """What an attempt must know of how its command was started."""
 
     watch: Watch
+    hosts: int | None
+    """The number of the trial's hosts, if the command runs once on each."""
     runners: range
     """The ranks that run the command."""
     reader: int
@@ -99,6 +102,12 @@ class CommandAttempt(BaseAttempt):
                 self._may_prune = False
             case messages.Warn(topic, text) if self._is_first(topic):
                 logger.warning(f"In trial {self.number}, {text}")
+            case messages.StartedLauncher(name):
+                problem = launchers.problem_with(name, self._plan.hosts)
+                if problem and self._is_first("launcher"):
+                    logger.warning(
+                        f"In trial {self.number}, the command has started a launcher: {problem}"
+                    )
             case messages.Output():
                 self._outputs[rank] = message
             case messages.LoadedMpi(libraries) if self._plan.mpi_family not in libraries:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import psutil
 
-from optuna_mn._cluster.command import mpi_libraries
+from optuna_mn._cluster.command import launchers, mpi_libraries
 from optuna_mn._cluster.command.terminal import Terminal
 from optuna_mn._cluster.command.watcher import Watcher, found_in_log
 from optuna_mn._cluster.wire import messages
@@ -36,6 +36,7 @@ class CommandRank:
         self._look_at = math.inf if start.look_every is None else 0.0
         self._began = time.monotonic()
         self._look_for_mpi_at = 0.0 if start.looks_for_mpi else math.inf
+        self._look_for_launcher_at = self._began + 0.5 if start.looks_for_launcher else math.inf
         self._written = (0, 0)
         """The log's size and the pieces that were read of the metric files, at the last look."""
         self._has_sent_sigterm = False
@@ -46,7 +47,8 @@ class CommandRank:
 
     def milliseconds_to_wait(self) -> float | None:
         files_at = self.watcher.look_at if self.watcher else math.inf
-        due_at = min(self._report_at, self._look_at, self._look_for_mpi_at, files_at)
+        looks_at = (self._look_at, self._look_for_mpi_at, self._look_for_launcher_at, files_at)
+        due_at = min(self._report_at, *looks_at)
         seconds = due_at - time.monotonic()
         return None if seconds == math.inf else 1000 * max(0, seconds)
 
@@ -60,6 +62,8 @@ class CommandRank:
             self._look_for_output()
         if now >= self._look_for_mpi_at:
             self._look_for_mpi(now)
+        if now >= self._look_for_launcher_at:
+            self._look_for_launcher(now)
         is_ending_well = now >= self._report_at and self._status == 0 and signum is None
         if self.watcher and (is_ending_well or now >= self.watcher.look_at):
             is_caught_up = self.watcher.look(is_last=is_ending_well)
@@ -98,7 +102,7 @@ class CommandRank:
 
     def finish(self) -> None:
         """No process of the rank is left."""
-        self._look_at = self._look_for_mpi_at = math.inf
+        self._look_at = self._look_for_mpi_at = self._look_for_launcher_at = math.inf
         while self.terminal and self.terminal.copy():
             pass
         if self._has_succeeded and self.watcher:
@@ -119,3 +123,10 @@ class CommandRank:
         if libraries := mpi_libraries.loaded():
             self._look_for_mpi_at = math.inf
             self._send(messages.LoadedMpi(libraries))
+
+    def _look_for_launcher(self, now: float) -> None:
+        """A launcher lives as long as its training, so each pause is as long as all before it."""
+        self._look_for_launcher_at = now + (now - self._began)
+        if name := launchers.running():
+            self._look_for_launcher_at = math.inf
+            self._send(messages.StartedLauncher(name))

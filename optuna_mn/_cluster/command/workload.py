@@ -18,7 +18,9 @@ from optuna_mn._cluster.driver.attempt import Assignment
 from optuna_mn._cluster.driver.config import ClusterConfig
 from optuna_mn._cluster.driver.group import WorkerGroup
 from optuna_mn._cluster.driver.results import Finished
+from optuna_mn._cluster.driver.slots import hosts_of
 from optuna_mn._cluster.host.logs import Logs
+from optuna_mn._cluster.sites.environment import Role
 from optuna_mn._cluster.wire import messages
 from optuna_mn._comm import placement_of
 from optuna_mn._comm.alone import Alone
@@ -50,8 +52,10 @@ class CommandWorkload:
                 f"The command has {len(command.metrics)} metric(s), but the study has "
                 f"{len(study.directions)} direction(s). Give one metric for each direction."
             )
-        self.imitates_torchrun = config.cluster.framework == "torch"
-        self._mpi_family = None if self.imitates_torchrun else config.launcher.mpi_family
+        self.role = Role.RANK_UNDER_TORCHRUN if config.cluster.framework == "torch" else Role.RANK
+        if command.per_host:
+            self.role = Role.WHOLE_HOST
+        self._mpi_family = config.launcher.mpi_family if self.role is Role.RANK else None
         self._command = command
         self._study = study
         self._logs = logs
@@ -73,9 +77,12 @@ class CommandWorkload:
         except optuna.TrialPruned as pruned:
             return Finished(Pruned(str(pruned)))
         cwd = paths.working_directory(command.cwd, trial, size)
-        argv = to_argv(arguments, cwd)
+        hosts = len(hosts_of(group.slots)) if command.per_host else None
+        argv = to_argv(arguments, cwd, hosts)
         file = command.metric_file and paths.fill("metric_file", command.metric_file, trial, size)
-        plan = self._plan(assignment, os.path.abspath(os.path.join(cwd, file)) if file else None)
+        plan = self._plan(
+            assignment, hosts, os.path.abspath(os.path.join(cwd, file)) if file else None
+        )
         self._claim_file(group, plan.watch)
         group.start_ranks(self._starts(assignment, argv, cwd, plan))
         return CommandAttempt(assignment, self._limits, self._catch, plan, self._is_first)
@@ -90,7 +97,7 @@ class CommandWorkload:
                 raise paths.shared_file(watch.file)
             self._files[group] = watch.file
 
-    def _plan(self, assignment: Assignment, file: str | None) -> Plan:
+    def _plan(self, assignment: Assignment, hosts: int | None, file: str | None) -> Plan:
         command, study = self._command, assignment.running.trial.study
         attempts = assignment.running.spec.facts["system_attrs"].get(HISTORY_ATTR, [])
         # A retry may resume, and its count of reports would then start in the middle of training.
@@ -102,16 +109,24 @@ class CommandWorkload:
             for trial in study.get_trials(deepcopy=False) if attempts else ():
                 if trial.number in attempts:
                     earlier_reports |= trial.intermediate_values
-        runners = range(len(assignment.group.ranks))
+        size = len(assignment.group.ranks)
+        runners = range(0, size, size // hosts if hosts else 1)
         reader = choose_reader(command, runners)
-        return Plan(watch, runners, reader, self._mpi_family, earlier_reports)
+        return Plan(watch, hosts, runners, reader, self._mpi_family, earlier_reports)
 
     def _starts(
         self, assignment: Assignment, argv: list[str], cwd: str, plan: Plan
-    ) -> Iterator[messages.StartCommand]:
+    ) -> Iterator[messages.StartCommand | messages.StandBy]:
         group, stall = assignment.group, self._limits.stall_timeout
         for rank, env in enumerate(self._envs[group]):
-            log = group.ranks[rank].log = self._logs.of_trial(assignment.running.spec.number, rank)
+            runner = rank - rank % plan.runners.step
+            log = group.ranks[rank].log = self._logs.of_trial(
+                assignment.running.spec.number, runner
+            )
+            if rank != runner:
+                yield messages.StandBy()
+                continue
+            is_first_of_several = rank == 0 and len(plan.runners) > 1
             yield messages.StartCommand(
                 argv,
                 env | {"PWD": cwd} if self._command.cwd else env,
@@ -121,7 +136,8 @@ class CommandWorkload:
                 watch=plan.watch,
                 is_read=rank == plan.reader,
                 look_every=None if stall is None else min(1.0, stall / 10),
-                looks_for_mpi=rank == 0 and len(group.ranks) > 1 and plan.mpi_family is not None,
+                looks_for_mpi=is_first_of_several and plan.mpi_family is not None,
+                looks_for_launcher=is_first_of_several,
             )
 
     def _trial(self, running: RunningTrial) -> MultiNodeTrial:

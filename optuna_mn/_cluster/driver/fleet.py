@@ -148,7 +148,7 @@ class Fleet:
                 group.slots,
                 hellos,
                 first.address,
-                as_torchrun=self._workload.imitates_torchrun,
+                self._workload.role,
             )
         except ValueError as error:
             return group.cannot_start(str(error))

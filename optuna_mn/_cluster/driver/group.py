@@ -139,7 +139,9 @@ class WorkerGroup:
 
     # What the driver and the workloads order.
 
-    def start_ranks(self, starts: Iterable[messages.Start | messages.CheckLogs]) -> None:
+    def start_ranks(
+        self, starts: Iterable[messages.Start | messages.StandBy | messages.CheckLogs]
+    ) -> None:
         """Have each supervisor start its rank's process, or check that it could."""
         for rank, start in zip(self.ranks, starts, strict=True):
             assert rank.supervisor is not None

@@ -138,6 +138,8 @@ class Supervisor:
                 self._check_logs(folder)
             case messages.Pin(cpus):
                 os.sched_setaffinity(0, cpus)
+            case messages.StandBy():
+                self._outbox.put(messages.Exited(0, is_unprompted=True))
             case messages.Start():
                 self._start(message)
             # The rank shares our process group, so it has had any signal that we have had.

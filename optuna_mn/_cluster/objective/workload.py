@@ -14,6 +14,7 @@ from optuna_mn._cluster.host import entry, gpus
 from optuna_mn._cluster.objective.attempt import ObjectiveAttempt
 from optuna_mn._cluster.objective.edits import Versions
 from optuna_mn._cluster.sites import environment
+from optuna_mn._cluster.sites.environment import Role
 from optuna_mn._cluster.wire import messages, protocol, tcp
 from optuna_mn._options import Limits
 from optuna_mn._ranks.rank_loop import Announcement
@@ -31,7 +32,7 @@ class _Prepared:
 
 
 class ObjectiveWorkload:
-    imitates_torchrun = False
+    role = Role.RANK
 
     def __init__(
         self, load: protocol.Load, store: TrialStore, limits: Limits, versions: Versions

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import json
 import os
 import re
 import socket
 import sys
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import psutil
@@ -36,6 +38,15 @@ _OF_THIS_PROCESS = (
 )
 
 
+class Role(enum.Enum):
+    """What a launched process is to take itself for."""
+
+    RANK = enum.auto()
+    RANK_UNDER_TORCHRUN = enum.auto()
+    WHOLE_HOST = enum.auto()
+    """It is no rank, and has all that the trial has on its host."""
+
+
 class RankSetting(NamedTuple):
     env: dict[str, str]
     cpus: list[int]
@@ -47,9 +58,12 @@ def import_path() -> dict[str, str]:
 
 
 def for_launcher(site: Site) -> dict[str, str]:
+    return _for_any_process(os.environ, site) | import_path()
+
+
+def _for_any_process(env: Mapping[str, str], site: Site) -> dict[str, str]:
     dropped = re.compile("|".join([*_OF_THIS_PROCESS, site.step_variables]))
-    kept = {k: v for k, v in os.environ.items() if not dropped.fullmatch(k)}
-    return kept | import_path()
+    return {name: value for name, value in env.items() if not dropped.fullmatch(name)}
 
 
 def driver_addresses(allocation: Allocation) -> list[str]:
@@ -91,26 +105,36 @@ def for_ranks(
     slots: Slots,
     hellos: list[Hello],
     first_address: str,
-    *,
-    as_torchrun: bool,
+    role: Role,
 ) -> list[RankSetting]:
     """For each rank, what it would see in a job of its trial's size.
 
     The launcher has carried the driver's environment to each host, and what it has changed there
-    stays. With `as_torchrun`, the ranks cannot tell that torchrun has not started them.
+    stays.
     """
     hosts = {host.name: host for host in allocation.hosts}
     each = len(slots) // len(hosts_of(slots))
     address = LOOPBACK if each == len(slots) else first_address
     world = torchrun.World([slot.host for slot in slots], address, hellos[0].free_port)
-    describe = world.as_under_torchrun if as_torchrun else world.in_a_worker
+    describe = {
+        Role.RANK: world.in_a_worker,
+        Role.RANK_UNDER_TORCHRUN: world.as_under_torchrun,
+        Role.WHOLE_HOST: world.for_a_launcher,
+    }[role]
     # A rank's last words must reach its log even if it crashes.
-    defaults = {"PYTHONUNBUFFERED": "1"} | (torchrun.DEFAULTS if as_torchrun else {})
+    defaults = {"PYTHONUNBUFFERED": "1"} | (
+        torchrun.DEFAULTS if role is Role.RANK_UNDER_TORCHRUN else {}
+    )
     drivers, settings = gpus.listed_in(os.environ), []
     for rank, (slot, hello) in enumerate(zip(slots, hellos, strict=True)):
         host, first = hosts[slot.host], rank - rank % each
         share = shares.cores_of(host, hello.cores, slot.device)
         env = {name: value for name, value in hello.env.items() if name not in gpus.VARIABLES}
+        cpus = share.cpus
+        if role is Role.WHOLE_HOST:
+            env = _for_any_process(env, allocation.site)
+            devices = (device for _, device in slots[first : first + each])
+            cpus = [cpu for n in devices for cpu in shares.cores_of(host, hello.cores, n).cpus]
         env = defaults | env | launcher.corrections(hello.env, share.threads) | describe(rank)
         env.setdefault("OMP_NUM_THREADS", str(share.threads))
         is_this_host = allocation.site.is_this_host(host.name)
@@ -119,5 +143,5 @@ def for_ranks(
             check_gpus(cluster, host.slots, count, host.name)
         own = (given.names[device % count] for _, device in slots[first : first + each] if count)
         env |= given.showing(dict.fromkeys(own))
-        settings.append(RankSetting(env, share.cpus))
+        settings.append(RankSetting(env, cpus))
     return settings

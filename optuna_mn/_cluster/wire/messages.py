@@ -91,6 +91,19 @@ class StartCommand(Start):
     look_every: float | None
     """How often to look for new output and send `Printed`, in seconds."""
     looks_for_mpi: bool
+    looks_for_launcher: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class StandBy:
+    """From the driver: another rank runs the command for this host. The answer is `Exited`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class StartedLauncher:
+    """A command's first rank has started a program such as torchrun. It is sent once."""
+
+    name: str
 
 
 @dataclasses.dataclass(frozen=True)
