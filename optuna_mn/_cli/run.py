@@ -15,7 +15,8 @@ from optuna.exceptions import OptunaError
 from optuna.trial import FixedTrial, FrozenTrial, TrialState
 
 from optuna_mn._cli import purpose, run_options
-from optuna_mn._cli.placeholders import Range, Template
+from optuna_mn._cli.distributions import Range
+from optuna_mn._cli.placeholders import Template
 from optuna_mn._cli.usage import UsageError, users_input
 from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.command import Command
