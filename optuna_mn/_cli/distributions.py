@@ -6,6 +6,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any
 
 from optuna.trial import BaseTrial
@@ -15,9 +16,11 @@ from optuna_mn._cluster.command.arguments import to_text
 KINDS = ("uniform", "loguniform", "int", "logint", "choice")
 _TOKEN = re.compile(r"""(?<![^\s,(\[{:])(?:"[^"]*"|'[^']*')|.""", re.DOTALL)
 HOW = (
-    "Write {name~uniform(a,b)}, {name~loguniform(a,b)}, {name~int(a,b)}, {name~logint(a,b)} or "
-    "{name~choice(a,b,c)}, in single quotes."
+    "Write {name~uniform(a,b)}, {name~loguniform(a,b)}, {name~int(a,b)}, {name~logint(a,b)}, "
+    "{name~choice(a,b,c)} or {name~flag(--option)}, in single quotes."
 )
+_TRUTHS = {"true": True, "yes": True, "on": True, "1": True}
+_TRUTHS |= {"false": False, "no": False, "off": False, "0": False}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,9 +28,11 @@ class Range:
     kind: str
     low: float
     high: float
+    step: float | None = None
 
     def __str__(self) -> str:
-        return f"{self.kind}({self.low}, {self.high})"
+        numbers = (each for each in (self.low, self.high, self.step) if each is not None)
+        return f"{self.kind}({', '.join(map(str, numbers))})"
 
     @property
     def fixed_part(self) -> str:
@@ -37,8 +42,23 @@ class Range:
     def suggest(self, trial: BaseTrial, name: str) -> str:
         log = self.kind.startswith("log")
         if self.kind.endswith("int"):
-            return str(trial.suggest_int(name, int(self.low), int(self.high), log=log))
-        return to_text(trial.suggest_float(name, self.low, self.high, log=log))
+            low, high, step = int(self.low), int(self.high), int(self.step or 1)
+            return str(trial.suggest_int(name, low, high, step=step, log=log))
+        value = trial.suggest_float(name, self.low, self.high, step=self.step, log=log)
+        # Three steps of 0.1 are 0.30000000000000004.
+        nearest = self._nearest(value)
+        return to_text(float(nearest) if abs(nearest - value) < 1e-9 * (self.step or 0) else value)
+
+    def parse(self, text: str) -> float | None:
+        """The parameter that `text` stands for, if it is one of the values."""
+        number = _number(text)
+        if number is None or not self.low <= number <= self.high or self._nearest(number) != number:
+            return None
+        return int(number) if self.kind.endswith("int") else float(number)
+
+    def _nearest(self, value: float) -> float:
+        step = self.step or (1 if self.kind.endswith("int") else None)
+        return _after_steps(self.low, step, round((value - self.low) / step)) if step else value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,55 +72,132 @@ class Choice:
     def fixed_part(self) -> str:
         return str(self)
 
-    def suggest(self, trial: BaseTrial, name: str) -> str:
+    @property
+    def _values(self) -> Sequence[Any]:
         """The study holds numbers as numbers, and the program gets each choice as it was typed."""
         numbers = [_number(text) for text in self.texts]
-        are_numbers = None not in numbers and len(set(numbers)) == len(numbers)
-        choices: Sequence[Any] = numbers if are_numbers else self.texts
-        return self.texts[choices.index(trial.suggest_categorical(name, choices))]
+        return numbers if None not in numbers and len(set(numbers)) == len(numbers) else self.texts
+
+    def suggest(self, trial: BaseTrial, name: str) -> str:
+        return self.texts[self._values.index(trial.suggest_categorical(name, self._values))]
+
+    def parse(self, text: str) -> Any:
+        return next((each for each in self._values if each in (text, _number(text))), None)
 
 
-def split_items(argument: str, start: int) -> tuple[list[str], int]:
+@dataclasses.dataclass(frozen=True)
+class Flag:
+    text: str
+
+    def __str__(self) -> str:
+        return f"flag({self.text})"
+
+    @property
+    def fixed_part(self) -> str:
+        return str(self)
+
+    def suggest(self, trial: BaseTrial, name: str) -> str:
+        return self.text if trial.suggest_categorical(name, [False, True]) else ""
+
+    def parse(self, text: str) -> bool | None:
+        return _TRUTHS.get(text.lower())
+
+
+Distribution = Range | Choice | Flag
+
+
+def split_items(text: str, start: int) -> tuple[list[str], int]:
     """Read ``a,b)}`` from `start`: the items, and its end. Quotes and brackets hold commas."""
     items, depth = [""], 0
-    for token in _TOKEN.finditer(argument, start):
-        text = token[0]
-        if depth == 0 and text == ")":
-            if closing := re.compile(r"\s*\}").match(argument, token.end()):
-                return [item.strip() for item in items], closing.end()
+    for token in _TOKEN.finditer(text, start):
+        piece = token[0]
+        if depth == 0 and piece == ")":
+            if closing := re.compile(r"\s*\}").match(text, token.end()):
+                return items, closing.end()
             break
-        depth += (text in ("(", "[", "{")) - (text in (")", "]", "}"))
-        if depth == 0 and text == ",":
+        depth += (piece in ("(", "[", "{")) - (piece in (")", "]", "}"))
+        if depth == 0 and piece == ",":
             items.append("")
         else:
-            items[-1] += text
+            items[-1] += piece
     raise ValueError(f"a placeholder does not end in ')}}'. {HOW}")
 
 
-def make_distribution(kind: str, items: list[str]) -> Range | Choice:
+def one_argument(kind: str, items: list[str]) -> str:
+    """What stands in ``flag(...)`` or ``resumed(...)``, commas included."""
+    if not (text := _unquoted(",".join(items).strip())):
+        raise ValueError(f"{kind} takes the argument that it stands for, as in {kind}(--option).")
+    return text
+
+
+def make_distribution(typed: str, items: list[str]) -> Distribution:
+    kind = re.sub("[-_]", "", typed.lower())
+    if kind == "flag":
+        return Flag(one_argument(kind, items))
+    items = [item.strip() for item in items]
     if kind not in KINDS:
-        raise ValueError(f"there is no distribution named {kind}. {HOW}")
-    if kind == "choice":
-        if "" in items:
-            raise ValueError('a choice is missing. Write choice(a,b,c), and "" for empty text.')
-        texts = tuple(re.sub(r"""(?s)\A(["'])(.*)\1\Z""", r"\2", item) for item in items)
-        if len(set(texts)) < len(texts):
-            raise ValueError("a choice is listed twice. List each one once.")
-        return Choice(texts)
-    bounds = [number for item in items if (number := _number(item)) is not None]
-    if len(items) != 2 or len(bounds) != 2:
-        raise ValueError(f"{kind} takes two finite numbers. Write {kind}(low,high).")
+        raise ValueError(f"there is no distribution named {typed}. {HOW}")
+    if kind != "choice":
+        return _range(kind, items)
+    if "" in items:
+        raise ValueError('a choice is missing. Write choice(a,b,c), and "" for empty text.')
+    texts = tuple(map(_unquoted, items))
+    if len(set(texts)) < len(texts):
+        raise ValueError("a choice is listed twice. List each one once.")
+    return Choice(texts)
+
+
+def meant_choices(items: list[str]) -> list[str]:
+    """The choices that a single item lists in another spelling, unless it is in quotes."""
+    item = items[0].strip()
+    if len(items) > 1 or _unquoted(item) != item:
+        return []
+    inner = item[1:-1] if item[0] + item[-1] in ("[]", "()", "{}") else item
+    meant = re.split(r"[\s,;|]+", inner.strip())
+    return meant if len(meant) > 1 else []
+
+
+def _range(kind: str, items: list[str]) -> Range:
+    items[2:] = [re.sub(r"^step\s*=", "", item) for item in items[2:]]
+    numbers = [number for item in items if (number := _number(item)) is not None]
+    takes_step = not kind.startswith("log")
+    if len(numbers) != len(items) or not 2 <= len(items) <= 2 + takes_step:
+        steps = f", or {kind}(low,high,step)" if takes_step else ", with no step"
+        raise ValueError(f"{kind} takes two finite numbers. Write {kind}(low,high){steps}.")
     if kind.endswith("int"):
-        if any(bound != int(bound) for bound in bounds):
+        if any(number != int(number) for number in numbers):
             raise ValueError(f"{kind} takes whole numbers. For others, use uniform or loguniform.")
-        bounds = [int(bound) for bound in bounds]
-    low, high = bounds
+        numbers = [int(number) for number in numbers]
+    low, high, *steps_given = numbers
     if low > high:
-        raise ValueError(f"low is above high. Write {kind}({items[1]},{items[0]}).")
+        raise ValueError(
+            f"low is above high. Write {kind}({','.join([*items[1::-1], *items[2:]])})."
+        )
     if kind.startswith("log") and low <= 0:
         plain = kind.removeprefix("log")
         raise ValueError(f"{items[0]} has no logarithm. Start {kind} above 0, or use {plain}.")
-    return Range(kind, low, high)
+    if not steps_given:
+        return Range(kind, low, high)
+    [step] = steps_given
+    count = (_exact(high) - _exact(low)) // _exact(step) if step > 0 else 0
+    if count == 0:
+        raise ValueError(f"the step, {step}, must be above 0 and at most high less low.")
+    return Range(kind, low, _after_steps(low, step, count), step)
+
+
+def _after_steps(low: float, step: float, count: int) -> float:
+    if isinstance(low, int) and isinstance(step, int):
+        return low + count * step
+    return float(_exact(low) + count * _exact(step))
+
+
+def _exact(number: float) -> Fraction:
+    """The number as it was typed."""
+    return Fraction(repr(number))
+
+
+def _unquoted(item: str) -> str:
+    return re.sub(r"""(?s)\A(["'])(.*)\1\Z""", r"\2", item)
 
 
 def _number(text: str) -> float | None:

@@ -47,7 +47,7 @@ def _claim(
     stored = storage.get_study_system_attrs(study_id).get(PURPOSE_ATTR)
     asked = {
         "goals": " ".join(f"--{goal.direction} {shlex.quote(goal.metric)}" for goal in goals),
-        "command": scrub(shlex.join(template.without_ranges())),
+        "command": scrub(shlex.join(template.without_ranges().arguments)),
     }
     directions = [direction.name.lower() for direction in study.directions]
     if directions != [goal.direction for goal in goals]:

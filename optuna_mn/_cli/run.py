@@ -16,7 +16,7 @@ from optuna.trial import FixedTrial, FrozenTrial, TrialState
 
 from optuna_mn._cli import purpose, run_options
 from optuna_mn._cli.distributions import Range
-from optuna_mn._cli.placeholders import Template
+from optuna_mn._cli.placeholders import RESUMED, Template
 from optuna_mn._cli.usage import UsageError, users_input
 from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.command import Command
@@ -28,6 +28,7 @@ from optuna_mn._log import quietly
 from optuna_mn._passwords import scrub
 from optuna_mn._search import placements
 from optuna_mn._storage import urls
+from optuna_mn._storage.retries import HISTORY_ATTR
 from optuna_mn._study import MultiNodeStudy
 
 EXAMPLE = """\
@@ -61,6 +62,8 @@ def execute(options: argparse.Namespace) -> int:
         words = options.command[options.command[:1] == ["--"] :]
         template = Template(words, options.ranks_per_trial)
         _check(options, words, template)
+        for warning in template.warnings:
+            print(f"optuna-mn: warning: {scrub(warning)}", file=sys.stderr)
         name = options.study_name or run_options.default_study_name(words)
         sampler = run_options.make_sampler(options.sampler, options.seed)
         with quietly():
@@ -68,7 +71,9 @@ def execute(options: argparse.Namespace) -> int:
         folder = Path(options.checkpoint_dir, name, "trial-0")
         argv = to_argv(_fill(template, sample, 0, folder))
         command = Command(
-            lambda trial: template.fill(trial, lambda name: _built_in(name, trial, template)),
+            lambda trial: (
+                template.fill(trial, lambda name: _built_in(name, trial, template)).arguments
+            ),
             metric=options.patterns or [goal.metric for goal in options.goals],
             step=options.step,
             only=options.only,
@@ -134,14 +139,21 @@ def _check(options: argparse.Namespace, words: list[str], template: Template) ->
     if len(options.goals) > 1 and options.pruner != "none":
         raise UsageError("Optuna cannot prune with several metrics. Leave --pruner out.")
     for name, each in template.space.items():
-        if options.sampler == "grid" and isinstance(each, Range) and "uniform" in each.kind:
+        if options.sampler == "grid" and isinstance(each, Range) and _is_continuous(each):
             raise UsageError(
                 f"--sampler grid cannot list the values of {name}, which is {each}. Write "
                 f"{{{name}~choice(a,b,c)}}, or choose another sampler."
             )
 
 
+def _is_continuous(each: Range) -> bool:
+    return "uniform" in each.kind and each.step is None
+
+
 def _built_in(name: str, trial: Any, template: Template) -> object:
+    if name == RESUMED:
+        files = (path for path in trial.checkpoint_dir.rglob("*") if path.is_file())
+        return HISTORY_ATTR in trial.system_attrs and any(files)
     if name == "checkpoint_dir":
         return trial.checkpoint_dir
     return trial.number if name == "trial" else template.size(trial)
@@ -149,9 +161,9 @@ def _built_in(name: str, trial: Any, template: Template) -> object:
 
 def _fill(template: Template, trial: Any, number: int, folder: Path) -> list[str]:
     """The command of a trial that is not running."""
-    values = {"trial": number, "ranks": template.size(trial)}
+    values = {"trial": number, "ranks": template.size(trial), RESUMED: False}
     folder = folder.expanduser().absolute()
-    return template.fill(trial, lambda name: values.get(name, folder))
+    return template.fill(trial, lambda name: values.get(name, folder)).arguments
 
 
 def _print_plan(cluster: Cluster, template: Template, argv: list[str]) -> None:

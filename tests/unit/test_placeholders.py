@@ -11,7 +11,7 @@ import optuna
 import pytest
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
-from optuna_mn._cli.placeholders import Template
+from optuna_mn._cli.placeholders import RESUMED, Template
 from optuna_mn._cluster.command import launchers
 from optuna_mn._cluster.command.arguments import to_argv, to_text
 
@@ -19,7 +19,7 @@ BUILT_IN = {"trial": 7, "ranks": 2, "checkpoint_dir": Path("/a b/{trial}")}
 
 
 def fill(*arguments, **params):
-    return Template(arguments).fill(optuna.trial.FixedTrial(params), BUILT_IN.get)
+    return Template(arguments).fill(optuna.trial.FixedTrial(params), BUILT_IN.get).arguments
 
 
 @pytest.mark.parametrize(
@@ -29,6 +29,11 @@ def fill(*arguments, **params):
         ("{ x ~ loguniform( 1e-5, 1E-1 ) }", FloatDistribution(1e-5, 0.1, log=True)),
         ("{x~int(-2,+3)}", IntDistribution(-2, 3)),
         ("{x~logint(1,1e3)}", IntDistribution(1, 1000, log=True)),
+        ("{x~LogUniform(1,2)}", FloatDistribution(1, 2, log=True)),
+        ("{x~log_uniform(1,2)}", FloatDistribution(1, 2, log=True)),
+        ("{x~int(16,70,16)}", IntDistribution(16, 64, step=16)),
+        ("{x~uniform(0.1, 0.75, step=0.1)}", FloatDistribution(0.1, 0.7, step=0.1)),
+        ("{x~flag(--amp)}", CategoricalDistribution([False, True])),
         ("{x~choice(16, 1e-3)}", CategoricalDistribution([16, 0.001])),
         ("{x~choice(1,1.0)}", CategoricalDistribution(["1", "1.0"])),
         ("{x~choice(adam,nan,3)}", CategoricalDistribution(["adam", "nan", "3"])),
@@ -63,7 +68,8 @@ def test_a_choice_reaches_the_program_as_typed():
 @pytest.mark.parametrize(
     "text",
     ['{"a": {"b": 1}}', "${x}", "${hydra:runtime.cwd}", "{{x}}", "{}", "{0}", "{a,b}", "{epoch:}",
-     "{epoch:02d}", "~key", "{~/a,~/b}", "a~b", "{a:1}"],
+     "{epoch:02d}", "~key", "{~/a,~/b}", "a~b", "{a:1}", "${trial:-0}", "{{trial:03d}}",
+     "{trial:}", "{trial: 3}"],
 )  # fmt: skip
 def test_other_braces_stay_as_typed(text):
     assert fill(text) == [text]
@@ -82,7 +88,12 @@ def test_other_braces_stay_as_typed(text):
         ("--x~uniform(0,1)", "malformed"),
         ("{x~normal(0,1)}", "no distribution named normal"),
         ("{x~uniform(0)}", "two finite numbers"),
-        ("{x~uniform(0,1,2)}", "two finite numbers"),
+        ("{x~uniform(0,1,2)}", "the step, 2, must be above 0 and at most"),
+        ("{x~int(0,9,0)}", "must be above 0"),
+        ("{x~int(0,9,1,1)}", "int(low,high,step)"),
+        ("{x~loguniform(1,9,2)}", "with no step"),
+        ("{x~flag()}", "as in flag(--option)"),
+        ("{resumed(--from}", "does not end in"),
         ("{x~uniform(0,inf)}", "two finite numbers"),
         ("{x~uniform(a,1)}", "two finite numbers"),
         ("{x~int(0.5,3)}", "whole numbers"),
@@ -102,6 +113,71 @@ def test_a_mistake_is_refused_and_its_argument_quoted(argument, cause):
 
     assert f"'{argument}'" in str(raised.value)
     assert cause in str(raised.value)
+
+
+def test_a_value_in_steps_is_written_as_it_would_be_typed():
+    assert fill("{x~uniform(0,1,0.1)}", "{y~uniform(0,4,2)}", x=0.1 * 3, y=2.0) == ["0.3", "2.0"]
+
+
+def test_a_flag_that_is_off_leaves_its_argument_out():
+    arguments = ["{amp~flag(--amp=a, b)}", "", "{amp}", "x {amp}"]
+
+    assert fill(*arguments, amp=True) == ["--amp=a, b", "", "--amp=a, b", "x --amp=a, b"]
+    assert fill(*arguments, amp=False) == ["", "x "]
+
+
+@pytest.mark.parametrize(
+    ("resumes", "expected"), [(True, ["--from=/a b/{trial}/last"]), (False, [])]
+)
+def test_an_argument_for_resuming_may_hold_placeholders(resumes, expected):
+    template = Template(["{resumed(--from={checkpoint_dir}/last)}"])
+
+    assert template.fill(None, (BUILT_IN | {RESUMED: resumes}).get).arguments == expected
+
+
+def test_the_trials_number_is_formatted_and_the_line_is_still_the_same_line():
+    line = ["run-{trial:03d}", "{trial:>3}", "{resumed(--a)}"]
+
+    assert fill(*line) == ["run-007", "  7"]
+    assert Template(line).without_ranges().arguments == line
+
+
+@pytest.mark.parametrize(
+    ("argument", "value", "passed", "words"),
+    [
+        ('{x~choice(--amp,"")}', "", "", "write {x~flag(--amp)}"),
+        ("{x~choice([16,32])}", "[16,32]", "[16,32]", "write {x~choice(16,32)}"),
+        ("{x~choice(16 32)}", "16 32", "16 32", "write {x~choice(16,32)}"),
+        ("{x~choice(a|b)}", "a|b", "a|b", "write {x~choice(a,b)}"),
+        ("{x~choice(a-{trial},b)}", "a-{trial}", "a-{trial}", "as in {x~choice(a,b)}-{trial}"),
+        ("{x~choice(a,{y~int(1,2)})}", "a", "a", "inside another stays as typed"),
+        ("{x~flag(--opt adam)}", True, "--opt adam", "Write --opt=adam"),
+        ("{x~int(1,2)}-{x:03d}", 1, "1-{x:03d}", "{x:03d} stays as typed"),
+        ("{trial:%Y}", 0, "{trial:%Y}", "such as {trial:03d}"),
+    ],
+)
+def test_a_likely_slip_is_passed_as_typed_with_a_warning(argument, value, passed, words):
+    [warning] = Template([argument]).warnings
+
+    assert (fill(argument, x=value), words in warning) == ([passed], True)
+
+
+def test_what_is_plainly_meant_gets_no_warning():
+    line = ['{a~choice("1 2")}', "{b~choice([1,2],[3])}", '--c={c~choice(x,"")}', "{epoch:02d}"]
+
+    assert Template(line).warnings == []
+
+
+def test_in_a_file_other_braces_stay_and_a_mistake_has_its_line():
+    text = "${t} {t~int(1,2)}\r\nf'{epoch} {int(x)}' {t}{on~flag(x)}\n"
+    template = Template([], files={"in.txt": text})
+
+    filled = template.fill(optuna.trial.FixedTrial({"t": 2, "on": False}), BUILT_IN.get)
+
+    assert filled.files == {"in.txt": "${t} 2\r\nf'{epoch} {int(x)}' 2\n"}
+    assert [warning[:20] for warning in template.warnings] == ["In line 2 of in.txt,"] * 2
+    with pytest.raises(ValueError, match=r"In line 3 of in\.txt, low is above high"):
+        Template([], files={"in.txt": "\n\n{t~int(2,1)}"})
 
 
 def test_a_float_reaches_argparse_exact():
