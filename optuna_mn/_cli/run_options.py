@@ -15,6 +15,7 @@ from optuna.exceptions import ExperimentalWarning
 
 from optuna_mn._cli.usage import UsageError
 from optuna_mn._cluster.command.launchers import python_module
+from optuna_mn._cluster.command.reading.numbers import seconds_in
 
 # Each one's class, and the packages that it needs beyond Optuna's own.
 SAMPLERS: dict[str, tuple[Callable[..., samplers.BaseSampler], tuple[str, ...]]] = {
@@ -32,8 +33,6 @@ PRUNERS: dict[str, Callable[[], pruners.BasePruner]] = {
     "halving": pruners.SuccessiveHalvingPruner,
     "hyperband": pruners.HyperbandPruner,
 }
-_AMOUNT = r"\d+(?:\.\d+)?"
-_SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _SCRIPTS = (".py", ".sh", ".r", ".jl", ".lua", ".pl", ".rb", ".js")
 
 
@@ -170,10 +169,16 @@ def _pattern(text: str) -> re.Pattern[str]:
     return pattern
 
 
+def _whole(text: str) -> int:
+    """It is -1 if `text` is no whole number."""
+    is_whole = re.fullmatch(r"\d{1,30}(_\d{1,30})*|\d{1,3}(,\d{3})+", text.strip())
+    return int(text.replace(",", "")) if is_whole else -1
+
+
 def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
+    if _whole(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
+    return _whole(text)
 
 
 def _rank(text: str) -> int | str:
@@ -183,21 +188,16 @@ def _rank(text: str) -> int | str:
 
 
 def _seed(text: str) -> int:
-    if not text.isdecimal() or int(text) >= 2**32:
+    if not 0 <= _whole(text) < 2**32:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to {2**32 - 1}")
-    return int(text)
+    return _whole(text)
 
 
 def _duration(text: str) -> float:
-    seconds = 0.0
-    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):
-        parts = zip(clock.groups("0"), (86400, 3600, 60, 1), strict=True)
-        seconds = sum(int(number) * unit for number, unit in parts)
-    elif re.fullmatch(rf"(?:{_AMOUNT}[a-z]+ ?)*(?:{_AMOUNT})?", text):
-        amounts = re.findall(rf"({_AMOUNT})([a-z]*)", text)
-        if all(unit in _SECONDS for _, unit in amounts) and (len(amounts) < 2 or amounts[-1][1]):
-            seconds = sum(float(number) * _SECONDS[unit] for number, unit in amounts)
-    if seconds == 0:
+    typed = re.sub(r"(?<=\d)_(?=\d)", "", text.strip().lower())
+    seconds = seconds_in(f"{typed}s" if re.fullmatch(r"[\d.]+", typed) else typed)
+    # 1:30 may be hours and minutes, or minutes and seconds.
+    if not seconds or re.fullmatch(r"\d+:[\d.]+", typed):
         raise argparse.ArgumentTypeError(
             f"{text!r} is not a time above 0, such as 90 (seconds), 30m, 2h or 1:30:00"
         )

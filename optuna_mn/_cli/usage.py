@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import difflib
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
@@ -26,7 +27,20 @@ class Parser(argparse.ArgumentParser):
         formatter = argparse.RawDescriptionHelpFormatter
         super().__init__(allow_abbrev=False, formatter_class=formatter, **settings)
 
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """A subcommand refuses unknown options itself, since only it knows the right ones."""
+        options, unknown = super().parse_known_args(args, namespace)
+        if unknown:
+            typed = unknown[0].partition("=")[0].lower().replace("_", "-").lstrip("-")
+            names = [each[2:] for each in self._option_string_actions if each.startswith("--")]
+            nearest = difflib.get_close_matches(typed, names, n=1)
+            advice = f". The nearest option is --{nearest[0]}" if nearest else ""
+            self.error(f"unrecognized arguments: {' '.join(unknown)}{advice}")
+        return options, unknown
+
     def error(self, message: str) -> NoReturn:
+        if option := re.fullmatch(r"argument (\S+): expected one argument", message):
+            message += f". Write one that starts with a dash as {option[1]}=VALUE"
         raise UsageError(f"{message.rstrip('.')}. See `{self.prog} --help`.")
 
 

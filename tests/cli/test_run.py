@@ -87,7 +87,12 @@ GOOD = "-- echo {x~int(0,9)}"
         ("--minimize y -- torchrun train.py {x~int(0,9)}", "Pass --per-host"),
         ("--minimize y -- no-such-program {x~int(0,9)}", "does not exist"),
         (f"--minimize y= {GOOD}", "only the name"),
-        (f"--minimise=y {GOOD}", "--minimise"),
+        (f"--minimise=y {GOOD}", "--minimise=y. The nearest option is --minimize"),
+        (f"--minimize y --n-trials 5 {GOOD}", "The nearest option is --trials."),
+        (f"--ranks_per_trial 2 --minimize y {GOOD}", "The nearest option is --ranks-per-trial."),
+        (f"--minimize y --only -v {GOOD}", "as --only=VALUE"),
+        (f"--minimize y --trials 1,5 {GOOD}", "whole number above 0"),
+        (f"--minimize y --timeout 1h30 {GOOD}", "not a time"),
         (f"--minimize y --only '' {GOOD}", "`--only` must be some text"),
         (f"--minimize y --pattern y=( {GOOD}", "no regular expression"),
         (f"--minimize y --pattern y=.* {GOOD}", "has 0 groups"),
@@ -118,10 +123,17 @@ def test_a_mistake_gets_one_message_and_exit_code_2(here, line, cause, tmp_path)
 
 @pytest.mark.parametrize(
     ("text", "seconds"),
-    [("90", 90), ("0.5s", 0.5), ("1h30m", 5400), ("1:30:00", 5400), ("2-00:00:01", 172801)],
-)
+    [("90", 90), ("0.5s", 0.5), ("1h30m", 5400), ("1:30:00", 5400), ("2-00:00:01", 172801),
+     ("2H", 7200), ("2 h", 7200), ("30sec", 30), ("1 day 2 hours", 93600), ("30m 1h", 5400),
+     ("3_600", 3600)],
+)  # fmt: skip
 def test_times(text, seconds):
     assert run_options._duration(text) == seconds
+
+
+@pytest.mark.parametrize("text", ["1000", "1_000", "1,000"])
+def test_counts(text):
+    assert run_options._count(text) == run_options._seed(text) == 1000
 
 
 @pytest.mark.parametrize(
