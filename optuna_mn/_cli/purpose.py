@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import argparse
+import dataclasses
+import hashlib
+import os
 import shlex
 from collections.abc import Sequence
 from typing import Any
@@ -21,49 +25,83 @@ from optuna_mn._storage.retries import HISTORY_ATTR
 from optuna_mn._study import MultiNodeStudy
 
 PURPOSE_ATTR = "optuna_mn:command"
+READING_ATTR = "optuna_mn:reading"
+_PARTS = {"goals": "metric", "command": "command", "step": "step", "options": "option or template"}
 _FIX = "Choose another name with --study-name"
 
 
+@dataclasses.dataclass(frozen=True)
+class Purpose:
+    """What trials must have in common to share a study, as the user would type it."""
+
+    goals: str
+    command: str
+    step: str
+    options: str
+
+    @classmethod
+    def of(cls, options: argparse.Namespace, template: Template) -> Purpose:
+        fixed = template.without_ranges()
+        pairs = [
+            ("--only", options.only),
+            *(("--pattern", each.pattern) for each in options.patterns or ()),
+            ("--metric-file", fixed.paths.get("metric_file")),
+            ("--metric-rank", options.metric_rank),
+            ("--value", options.value != "last" and options.value),
+            ("--cwd", fixed.paths.get("cwd")),
+            *sorted(("--template", _name_and_hash(*each)) for each in fixed.files.items()),
+        ]
+        words = [word for option, value in pairs if value for word in (option, str(value))]
+        return cls(
+            " ".join(f"--{goal.direction} {shlex.quote(goal.metric)}" for goal in options.goals),
+            scrub(shlex.join(fixed.arguments)),
+            shlex.join(["--step", options.step]) if options.step else "",
+            scrub(shlex.join(words + ["--per-host"] * options.per_host)),
+        )
+
+
+def _name_and_hash(path: str, text: str) -> str:
+    digest = hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()
+    return f"{os.path.basename(path)}#{digest[:12]}"
+
+
 def open_study(
-    goals: Sequence[Goal], template: Template, sample: BaseTrial, **arguments: Any
+    goals: Sequence[Goal], asked: Purpose, sample: BaseTrial, **arguments: Any
 ) -> MultiNodeStudy:
     """Create or load a study, and refuse one whose trials were run for something else.
 
-    `sample` is a trial that `template` has been filled with.
+    `sample` is a trial that the line has been filled with.
     """
     try:
         study = create_study(directions=[goal.direction for goal in goals], **arguments)
     except DuplicatedStudyError:
         study = load_study(**arguments)
     assert study.delegate is not None
-    _claim(study.delegate, goals, template, sample)
+    _claim(study.delegate, goals, asked, sample)
     return study
 
 
-def _claim(
-    study: optuna.Study, goals: Sequence[Goal], template: Template, sample: BaseTrial
-) -> None:
+def _claim(study: optuna.Study, goals: Sequence[Goal], asked: Purpose, sample: BaseTrial) -> None:
     storage, study_id = internals.storage_of(study), internals.study_id(study)
-    stored = storage.get_study_system_attrs(study_id).get(PURPOSE_ATTR)
-    asked = {
-        "goals": " ".join(f"--{goal.direction} {shlex.quote(goal.metric)}" for goal in goals),
-        "command": scrub(shlex.join(template.without_ranges().arguments)),
-    }
+    attrs, wanted = storage.get_study_system_attrs(study_id), dataclasses.asdict(asked)
+    # Release 0.2.0 had none of the other options, and did not note its step.
+    reading = attrs.get(READING_ATTR, {"step": asked.step, "options": ""})
+    stored = attrs[PURPOSE_ATTR] | reading if PURPOSE_ATTR in attrs else None
     directions = [direction.name.lower() for direction in study.directions]
     if directions != [goal.direction for goal in goals]:
         made_for = stored["goals"] if stored else " ".join(f"--{each}" for each in directions)
-        raise _differs(study, "direction or number of metrics", made_for, asked["goals"])
-    if stored == asked:
-        return
-    if _is_in_use(study, sample):
+        raise _differs(study, "direction or number of metrics", made_for, asked.goals)
+    if stored != wanted and _is_in_use(study, sample):
         if stored is None:
             raise UsageError(
                 f"The study {study.study_name!r} has trials that `optuna-mn run` did not make. "
                 f"{_FIX}."
             )
-        part, what = ("goals", "metric") if stored["goals"] != asked["goals"] else ("command",) * 2
-        raise _differs(study, what, stored[part], asked[part])
-    storage.set_study_system_attr(study_id, PURPOSE_ATTR, asked)
+        part = next(part for part in wanted if stored[part] != wanted[part])
+        raise _differs(study, _PARTS[part], stored[part], wanted[part])
+    for attr, parts in ((PURPOSE_ATTR, ("goals", "command")), (READING_ATTR, ("step", "options"))):
+        if attrs.get(attr) != (value := {part: wanted[part] for part in parts}):
+            storage.set_study_system_attr(study_id, attr, value)
 
 
 def _is_in_use(study: optuna.Study, sample: BaseTrial) -> bool:
@@ -87,7 +125,7 @@ def _is_in_use(study: optuna.Study, sample: BaseTrial) -> bool:
 def _differs(study: optuna.Study, what: str, stored: str, asked: str) -> UsageError:
     return UsageError(
         f"The study {study.study_name!r} was made for another {what}.\n"
-        f"  made for:  {stored}\n"
-        f"  now:       {asked}\n"
+        f"  made for:  {stored or '(none)'}\n"
+        f"  now:       {asked or '(none)'}\n"
         f"{_FIX}. Only the bounds of a range may change within a study."
     )

@@ -47,13 +47,18 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--minimize",
         type=lambda name: Goal("minimize", name),
-        help="a number that the first rank prints; repeat it for several objectives",
+        help="a number that the program prints; repeat it for several objectives",
         **goals,
     )
     add("--maximize", type=lambda name: Goal("maximize", name), help="likewise", **goals)
     add("--step", metavar="NAME", help="a printed number to use as the step (default: a count)")
 
     add = parser.add_argument_group("how to read the metric").add_argument
+    add(
+        "--metric-file",
+        metavar="PATH",
+        help="read this file, not the output: CSV, JSON, TensorBoard's events or text; may hold *",
+    )
     add("--only", metavar="TEXT", help="read only the lines that contain this text")
     add(
         "--pattern",
@@ -77,6 +82,22 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         default="last",
         help="which report is the trial's value (default: last)",
     )
+
+    add = parser.add_argument_group("how to start the program").add_argument
+    add(
+        "--per-host",
+        action="store_true",
+        help="once on each host, not once for each rank: for torchrun and other launchers",
+    )
+    add(
+        "--template",
+        dest="templates",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="fill in this file, and write it to {checkpoint_dir}; may be repeated",
+    )
+    add("--cwd", metavar="DIR", help="the program's working directory; may hold placeholders")
 
     add = parser.add_argument_group("how to search").add_argument
     add("--trials", type=_count, metavar="N", help="the study's total, so the same line resumes")

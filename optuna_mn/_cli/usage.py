@@ -6,15 +6,18 @@ import argparse
 import contextlib
 import difflib
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from optuna.exceptions import OptunaError
 
+from optuna_mn._passwords import scrub
+
 # The library's errors name its arguments, and each of these is an option here.
 _ARGUMENT = re.compile(
     r"`(ranks|ranks_per_trial|hosts|backend|launcher|storage|log_dir|checkpoint_dir"
-    r"|only|metric_rank|value)(?=[`=])"
+    r"|only|metric_rank|metric_file|value|cwd)(?=[`=])"
 )
 
 
@@ -50,11 +53,15 @@ def users_input() -> Iterator[None]:
     try:
         yield
     except (ValueError, OSError, ImportError, RuntimeError, OptunaError) as error:
-        raise UsageError(_ARGUMENT.sub(_as_option, str(error))) from None
+        raise UsageError(with_options(str(error))) from None
 
 
-def _as_option(match: re.Match[str]) -> str:
-    return "`--" + match[1].replace("_", "-")
+def with_options(message: str) -> str:
+    return _ARGUMENT.sub(lambda match: "`--" + match[1].replace("_", "-"), message)
+
+
+def warn(message: str) -> None:
+    print(f"optuna-mn: warning: {scrub(message)}", file=sys.stderr)
 
 
 def attach_values(arguments: Sequence[str], option: str) -> list[str]:

@@ -1,6 +1,7 @@
 """`optuna-mn run`, as a user types it."""
 
 import contextlib
+import os
 import re
 import shlex
 import shutil
@@ -8,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import optuna
 import psutil
@@ -100,6 +102,26 @@ GOOD = "-- echo {x~int(0,9)}"
         (f"--minimize y --metric-rank=-1 {GOOD}", "nor last"),
         (f"--minimize y --metric-rank 1 {GOOD}", "`--metric-rank` is 1, but the command runs 1"),
         (f"--minimize y --maximize z --value best {GOOD}", "`--value` cannot be best with several"),
+        (f"--minimize y --cwd nowhere {GOOD}", "/nowhere, which is no folder"),
+        (f"--minimize y --cwd '' {GOOD}", "`--cwd` must be a path"),
+        ("--minimize y --cwd {trial} -- ./solver {x~int(0,9)}", "/0, or an absolute one"),
+        (f"--minimize y --cwd {{Trial}} {GOOD}", "nothing defines {Trial}"),
+        (f"--minimize y --ranks 2 --metric-file m.csv {GOOD}", "read each other's values"),
+        (f"--minimize y --step t --metric-file {{trial}}/*tfevents* {GOOD}", "leave out --step"),
+        (f"--minimize y --template missing.in {GOOD}", "missing.in cannot be read: No such file"),
+        (f"--minimize y --template /dev/zero {GOOD}", "limit of 16 MiB"),
+        (f"--minimize y --template /bin/sh {GOOD}", "Save it as text"),
+        (f"--minimize y --template /dev/null {GOOD}", "Pass it '{checkpoint_dir}/null'"),
+        (f"--minimize y --template /dev/null --template /dev/./null {GOOD}", "have one name"),
+        (f"--minimize y {GOOD} {{resumed(-r)}}", "as in --out '{checkpoint_dir}'"),
+        (
+            "--minimize y --per-host --hosts a:3,b:3 --ranks-per-trial 2 -- deepspeed {x~int(0,9)}",
+            "divides a host's slots",
+        ),
+        (
+            f"--minimize y --per-host --ranks 2 --ranks-per-trial 2 --metric-rank 1 {GOOD}",
+            "runs 1 time",
+        ),
         (f"--minimize y --trials 0 {GOOD}", "whole number above 0"),
         (f"--minimize y --seed -1 {GOOD}", "from 0 to"),
         (f"--minimize y --timeout 1:30 {GOOD}", "1:30:00"),
@@ -181,11 +203,12 @@ def test_a_search_ends_with_a_command_to_paste_and_its_study_keeps_its_purpose(h
     assert "3/3" in output
     assert output.endswith("optuna-dashboard sqlite:///optuna-mn.db\n")
     pasted = re.search(rf"Best trial {best.number}: loss={best.value!r}\n(.*)", output)[1]
-    record = tmp_path / f"arguments-{best.number}.json"
-    first = read_json(record)
-    record.unlink()
+    first = read_json(tmp_path / f"arguments-{best.number}.json")
+    assert f"The trial's own files are in {first[3]}\n" in output
     assert processes.run(["sh", "-c", pasted], tmp_path)[0] == 0
-    assert read_json(record) == first
+    again = read_json(tmp_path / f"arguments-100000{best.number}.json")
+    assert again[1:3] == first[1:3]
+    assert (Path(again[3]).name, os.listdir(again[3])) == (f"rerun-of-trial-{best.number}", [])
     assert first[2] == "it's $(touch made); x"
     assert not (tmp_path / "made").exists()
 
@@ -194,6 +217,20 @@ def test_a_search_ends_with_a_command_to_paste_and_its_study_keeps_its_purpose(h
         ("--minimize", "--maximize", "direction"),
         ("{trial}", "{trial} --fast", "command"),
         ("uniform(0,1)", "int(0,1)", "command"),
+        *(
+            ("--trials", f"{option} --trials", "step" if "step" in option else "option or template")
+            for option in (
+                "--step epoch",
+                "--only a",
+                "--pattern (.)",
+                "--metric-file {trial}",
+                "--value best",
+                "--metric-rank last",
+                "--cwd .",
+                "--per-host",
+                "--template train.py",
+            )
+        ),
     ]:
         code, output = here(f"run {line.replace(old, new)}")
         assert code == 2
@@ -203,7 +240,7 @@ def test_a_search_ends_with_a_command_to_paste_and_its_study_keeps_its_purpose(h
     assert (code, pasted in output) == (0, True)
     shutil.rmtree(tmp_path / "optuna-mn-checkpoints")
     code, output = here(f"run {line}")
-    assert (code, f"rerun-of-trial-{best.number}" in output) == (0, True)
+    assert (code, pasted in output, "own files" in output) == (0, True, False)
 
 
 def test_a_misspelt_metric_is_found_out_and_the_corrected_line_runs(tmp_path):

@@ -131,6 +131,9 @@ def test_a_released_line_carries_on_its_study_and_resumes_its_retry(by_0_2_0):
     assert (after[3].params, after[3].value) == (before[2].params, before[2].params["x"])
     [folder] = by_0_2_0.glob("optuna-mn-checkpoints/*")
     assert list(folder.glob("*/resumed")) == [folder / "trial-2/resumed"]
+    line = (by_0_2_0 / "line.txt").read_text().replace("--step epoch", "--step batch")
+    code, output = processes.run([*CLI, *shlex.split(line)], ".")
+    assert (code, "made for another step" in output) == (2, True), output
 
 
 PLACED = ["COMPLETE", "FAIL", "COMPLETE", "FAIL", "WAITING"]

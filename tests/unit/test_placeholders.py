@@ -237,5 +237,5 @@ def test_a_launcher_for_one_host_is_refused_on_several(line):
     launchers.check(line.split(), hosts=1)
     launchers.check(["torchrun", "a.py"], hosts=2)
 
-    with pytest.raises(ValueError, match="a whole job on each of the trial's 2 hosts"):
+    with pytest.raises(ValueError, match="a whole job on each of a trial's 2 hosts"):
         launchers.check(line.split(), hosts=2)

@@ -54,12 +54,13 @@ def to_argv(arguments: object, cwd: str = os.curdir, hosts: int | None = None) -
 
 def _find_program(argv: list[str], cwd: str) -> None:
     program = argv[0]
-    path, quoted = os.path.join(cwd, program), shlex.quote(program)
+    # A path may lead out of a folder that is yet to be made.
+    path, quoted = os.path.realpath(os.path.join(cwd, program)), shlex.quote(program)
     where = f"Give its path from {cwd}" + ", or an absolute one" * (cwd != os.getcwd())
     if shutil.which(path if os.sep in program else program) is not None:
         script = argv[1] if launchers.is_python(program) and len(argv) > 1 else ""
         is_script = script.endswith(".py") and not script.startswith("-")
-        if is_script and not os.path.exists(os.path.join(cwd, script)):
+        if is_script and not os.path.exists(os.path.realpath(os.path.join(cwd, script))):
             raise FileNotFoundError(f"The script {script!r} does not exist. {where}.")
         return
     if not os.path.isfile(path):

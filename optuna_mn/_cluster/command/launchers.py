@@ -57,8 +57,8 @@ def problem_with(launcher: str, hosts: int | None) -> str | None:
         )
     if hosts > 1 and launcher not in _TORCHRUN:
         return (
-            f"{launcher} would run a whole job on each of the trial's {hosts} hosts. Give a trial "
-            "no more ranks than one host has, or use torchrun with none of its options."
+            f"{launcher} would run a whole job on each of a trial's {hosts} hosts. Give a trial "
+            "a number of ranks that divides a host's slots, or use a plain torchrun."
         )
     return None
 

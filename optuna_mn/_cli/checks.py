@@ -1,0 +1,101 @@
+"""The mistakes in a line of ``optuna-mn run`` that can be found before anything is started."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shlex
+
+from optuna_mn._cli.distributions import Range
+from optuna_mn._cli.line import Line
+from optuna_mn._cli.placeholders import RESUMED, Filled
+from optuna_mn._cli.usage import UsageError
+from optuna_mn._cluster.cluster import Cluster
+from optuna_mn._cluster.command import Command, paths
+from optuna_mn._cluster.command.arguments import to_argv
+from optuna_mn._cluster.command.reading import Watch
+from optuna_mn._cluster.command.workload import choose_reader
+from optuna_mn._cluster.driver.config import slots_for
+from optuna_mn._cluster.driver.slots import shape
+
+
+def check_goals(options: argparse.Namespace) -> None:
+    if not options.goals:
+        late = "--minimize" in options.command or "--maximize" in options.command
+        raise UsageError(
+            "Name the number to optimise as the program prints it, as in `--minimize val_loss` or "
+            "`--maximize accuracy`." + " Options go before the command." * late
+        )
+    if options.patterns and len(options.patterns) != len(options.goals):
+        raise UsageError(
+            f"There are {len(options.goals)} metric(s) and {len(options.patterns)} pattern(s). "
+            "Give one --pattern for each metric, in the same order."
+        )
+
+
+def check_search(options: argparse.Namespace, line: Line) -> None:
+    template = line.template
+    if not line.words:
+        raise UsageError("The command is missing. Put it after `--`, as in `optuna-mn run --help`.")
+    if not template.space:
+        raise UsageError(
+            f"There is no search space in `{shlex.join(line.words)}`. Put a placeholder where a "
+            "value is to be tuned, as in --lr '{lr~loguniform(1e-5,1e-1)}'."
+        )
+    _check_folder(options, line)
+    if len(options.goals) > 1 and options.pruner != "none":
+        raise UsageError("Optuna cannot prune with several metrics. Leave --pruner out.")
+    for name, each in template.space.items():
+        is_continuous = isinstance(each, Range) and "uniform" in each.kind and not each.step
+        if options.sampler == "grid" and is_continuous:
+            raise UsageError(
+                f"--sampler grid cannot list the values of {name}, which is {each}. Write "
+                f"{{{name}~choice(a,b,c)}}, or choose another sampler."
+            )
+
+
+def check_sample(
+    options: argparse.Namespace, line: Line, sample: Filled, command: Command, cluster: Cluster
+) -> None:
+    """Apply to a sample what each trial's command must pass."""
+    template, size = line.template, line.template.smallest_size
+    cwd = os.path.abspath(sample.paths.get("cwd", os.curdir))
+    if not template.varies("cwd"):
+        paths.check_folder(cwd)
+    counts = [size]
+    if command.per_host or command.metric_file:
+        counts = list(slots_for(cluster, template.fixed_size or template.size)[0].slots.values())
+    fewest = (shape(size, counts) or (1,))[0]
+    # The slots that are left over on several hosts may make up one more trial.
+    most = (shape(size, [count % size for count in counts]) or (1,))[0]
+    choose_reader(command, range(fewest if command.per_host else size))
+    try:
+        to_argv(sample.arguments, cwd, most if command.per_host else None)
+    except FileNotFoundError:
+        if not {os.path.basename(each) for each in sample.arguments[:2]} & set(line.file_names):
+            raise
+    if file := sample.paths.get("metric_file"):
+        paths.check_metric_file(Watch(command.metrics, command.step, command.only, file))
+        is_own = template.varies("metric_file") or (
+            template.varies("cwd") and not os.path.isabs(file)
+        )
+        if not is_own and sum(counts) >= 2 * size and options.trials != 1:
+            raise paths.shared_file(file)
+
+
+def _check_folder(options: argparse.Namespace, line: Line) -> None:
+    template = line.template
+    if options.templates and not template.uses("checkpoint_dir", in_files=False):
+        raise UsageError(
+            "A template is written to each trial's {checkpoint_dir}, where the command does not "
+            f"look. Pass it '{{checkpoint_dir}}/{line.file_names[0]}', or run it there with --cwd "
+            "'{checkpoint_dir}'."
+        )
+    if not template.uses("checkpoint_dir") and (options.keep_checkpoints or template.uses(RESUMED)):
+        need = (
+            "--keep-checkpoints deletes" if options.keep_checkpoints else "{resumed(...)} looks in"
+        )
+        raise UsageError(
+            f"{need} trials' folders, but the command is given none. Pass it one, as in --out "
+            "'{checkpoint_dir}'."
+        )

@@ -1,0 +1,112 @@
+"""What follows ``--``, with its template files and paths, as each trial gets it."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import os
+import stat
+from pathlib import Path
+from typing import Any
+
+from optuna.trial import BaseTrial
+
+from optuna_mn._cli.placeholders import RESUMED, Filled, Template
+from optuna_mn._cli.usage import UsageError
+from optuna_mn._cluster.command import Command, PathOption
+from optuna_mn._storage.retries import HISTORY_ATTR
+
+LARGEST_TEMPLATE = 16 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class _File:
+    text: str
+    mode: int
+
+
+class Line:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.words: list[str] = options.command[options.command[:1] == ["--"] :]
+        self._options = options
+        self._files = {path: _read(path) for path in options.templates}
+        self.file_names = [os.path.basename(path) for path in self._files]
+        if len(set(self.file_names)) < len(self._files):
+            raise UsageError(
+                f"Two of the templates {', '.join(self._files)} have one name, under which both "
+                "would be written. Rename one."
+            )
+        typed = {"cwd": options.cwd, "metric_file": options.metric_file}
+        self._paths = {key: os.path.expanduser(text) for key, text in typed.items() if text}
+        texts = {path: file.text for path, file in self._files.items()}
+        self.template = Template(self.words, options.ranks_per_trial, self._paths, texts)
+
+    def to_command(self) -> Command:
+        options = self._options
+        return Command(
+            self._prepare,
+            metric=options.patterns or [goal.metric for goal in options.goals],
+            step=options.step,
+            only=options.only,
+            metric_file=self._path("metric_file"),
+            metric_rank=options.metric_rank,
+            value=options.value,
+            cwd=self._path("cwd"),
+            per_host=options.per_host,
+        )
+
+    def fill(self, trial: BaseTrial, number: int, folder: Path) -> Filled:
+        """For a run that is no trial of the search."""
+        values = {"trial": number, "ranks": self.template.size(trial), RESUMED: False}
+        folder = folder.expanduser().absolute()
+        return self.template.fill(trial, lambda name: values.get(name, folder))
+
+    def write_files(self, filled: Filled, folder: Path) -> None:
+        for path, text in filled.files.items():
+            target = folder / os.path.basename(path)
+            target.write_bytes(text.encode(errors="surrogateescape"))
+            # A template may be the script that is run.
+            target.chmod(self._files[path].mode | stat.S_IWUSR)
+
+    def _prepare(self, trial: Any) -> list[str]:
+        filled = self._fill_running(trial)
+        if filled.files:
+            self.write_files(filled, trial.checkpoint_dir)
+        return filled.arguments
+
+    def _path(self, key: str) -> PathOption | None:
+        if self.template.varies(key):
+            return lambda trial: self._fill_running(trial).paths[key]
+        # In a Path, other braces are not taken for placeholders.
+        return Path(self._paths[key]) if key in self._paths else getattr(self._options, key)
+
+    def _fill_running(self, trial: Any) -> Filled:
+        def built_in(name: str) -> object:
+            if name == "checkpoint_dir":
+                return trial.checkpoint_dir
+            if name == RESUMED:
+                return HISTORY_ATTR in trial.system_attrs and self._has_saved(trial.checkpoint_dir)
+            return trial.number if name == "trial" else self.template.size(trial)
+
+        return self.template.fill(trial, built_in)
+
+    def _has_saved(self, folder: Path) -> bool:
+        ours = [folder / name for name in self.file_names]
+        return any(path.is_file() and path not in ours for path in folder.rglob("*"))
+
+
+def _read(path: str) -> _File:
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            data, mode = file.read(LARGEST_TEMPLATE + 1), os.fstat(file.fileno()).st_mode
+    except OSError as error:
+        raise UsageError(f"--template {path} cannot be read: {error.strerror}.") from None
+    if len(data) > LARGEST_TEMPLATE:
+        raise UsageError(
+            f"--template {path} is larger than the limit of {LARGEST_TEMPLATE >> 20} MiB. Move its "
+            "data to a file of its own, which the program reads as it is."
+        )
+    if b"\0" in data:
+        raise UsageError(f"--template {path} holds null bytes. Save it as text, in UTF-8.")
+    # Whatever is no placeholder is written back byte for byte.
+    return _File(data.decode(errors="surrogateescape"), stat.S_IMODE(mode))

@@ -1,0 +1,87 @@
+"""What ``optuna-mn run`` prints of a plan, and of a search that has ended."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import shlex
+import warnings
+from pathlib import Path
+
+from optuna.trial import FixedTrial, FrozenTrial
+
+from optuna_mn._cli.line import Line
+from optuna_mn._cli.placeholders import Filled, Template
+from optuna_mn._cluster.cluster import Cluster
+from optuna_mn._cluster.driver.config import slots_for
+from optuna_mn._search import checkpoints, placements
+from optuna_mn._study import MultiNodeStudy
+
+# A program may name its output by {trial}, so a printed command gets a number that no trial has.
+_PAST_ALL_TRIALS = 1_000_000
+
+
+def print_plan(cluster: Cluster, template: Template, sample: Filled) -> None:
+    size = template.fixed_size
+    slots = slots_for(cluster, size or template.size)[0].slots
+    print(f"Slots: {', '.join(f'{count} on {host}' for host, count in slots.items())}")
+    print(f"Each trial takes {size or 'its own number'} of them.")
+    print("Search space:")
+    for name, distribution in template.space.items():
+        print(f"  {name} ~ {distribution}")
+    print("A sample command:")
+    _print_command(sample)
+
+
+def print_best(study: MultiNodeStudy, line: Line, options: argparse.Namespace) -> bool:
+    """Return whether there was one."""
+    trials = study.best_trials
+    if not trials:
+        print("No trial has completed.")
+        return False
+    is_single = len(options.goals) == 1
+    for trial in (trials := [study.best_trial] if is_single else trials):
+        pairs = zip(options.goals, trial.values, strict=True)
+        values = ", ".join(f"{goal.metric}={value!r}" for goal, value in pairs)
+        print(f"{'Best' if is_single else 'Pareto-optimal'} trial {trial.number}: {values}")
+        _print_rerun(trial, study, line, options)
+    if line.template.uses("trial"):
+        print(f"{{trial}} is {_PAST_ALL_TRIALS} higher here, to keep off every trial's files.")
+    size = line.template.fixed_size or placements.size_of(trials[0])
+    launcher = f"torchrun --standalone --nproc-per-node {size} --no-python"
+    if options.per_host:
+        launcher = f"env PET_NPROC_PER_NODE={size}"
+    elif options.framework == "mpi":
+        launcher = f"{shlex.quote(options.launcher or 'mpiexec')} -n {size}"
+    print(f"To start its ranks on one machine, put this before it: {launcher}")
+    return True
+
+
+def _print_rerun(
+    trial: FrozenTrial, study: MultiNodeStudy, line: Line, options: argparse.Namespace
+) -> None:
+    """The command starts afresh in a folder of its own, so it cannot overwrite the model."""
+    own = Path(options.checkpoint_dir, checkpoints.folder_of(trial) or "trial").expanduser()
+    folder = own.with_name(f"rerun-of-trial-{trial.number}")
+    with warnings.catch_warnings():
+        # A range may have changed since the trial ran.
+        warnings.simplefilter("ignore")
+        filled = line.fill(FixedTrial(trial.params), _PAST_ALL_TRIALS + trial.number, folder)
+    _print_command(filled)
+    try:
+        if line.template.uses("checkpoint_dir"):
+            folder.mkdir(parents=True, exist_ok=True)
+            line.write_files(filled, folder)
+        os.makedirs(filled.paths.get("cwd", os.curdir), exist_ok=True)
+    except OSError as error:
+        print(f"  The command's folder cannot be prepared: {error}")
+    # The trial had no folder, or that has been deleted since.
+    with contextlib.suppress(ValueError, FileNotFoundError):
+        print(f"The trial's own files are in {study.checkpoint_dir_of(trial)}")
+
+
+def _print_command(filled: Filled) -> None:
+    if "cwd" in filled.paths:
+        print(f"  cd {shlex.quote(os.path.abspath(filled.paths['cwd']))}")
+    print(f"  {shlex.join(filled.arguments)}")
