@@ -14,7 +14,6 @@ from optuna.trial import BaseTrial
 from optuna_mn._cli.placeholders import RESUMED, Filled, Template
 from optuna_mn._cli.usage import UsageError
 from optuna_mn._cluster.command import Command, PathOption
-from optuna_mn._storage.retries import HISTORY_ATTR
 
 LARGEST_TEMPLATE = 16 << 20
 
@@ -85,12 +84,13 @@ class Line:
             if name == "checkpoint_dir":
                 return trial.checkpoint_dir
             if name == RESUMED:
-                return HISTORY_ATTR in trial.system_attrs and self._has_saved(trial.checkpoint_dir)
+                return self._has_saved(trial.checkpoint_dir)
             return trial.number if name == "trial" else self.template.size(trial)
 
         return self.template.fill(trial, built_in)
 
     def _has_saved(self, folder: Path) -> bool:
+        """Only a retry finds anything in its folder, apart from the templates."""
         ours = [folder / name for name in self.file_names]
         return any(path.is_file() and path not in ours for path in folder.rglob("*"))
 

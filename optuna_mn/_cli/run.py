@@ -13,7 +13,7 @@ import optuna
 from optuna.exceptions import OptunaError
 from optuna.trial import TrialState
 
-from optuna_mn._cli import checks, purpose, run_options, summary
+from optuna_mn._cli import check_log, checks, first, purpose, run_options, summary
 from optuna_mn._cli.line import Line
 from optuna_mn._cli.usage import UsageError, users_input, warn, with_options
 from optuna_mn._cluster.cluster import Cluster
@@ -56,13 +56,17 @@ def execute(options: argparse.Namespace) -> int:
         line = Line(options)
         template = line.template
         checks.check_goals(options)
+        command = line.to_command()
+        if options.check_log is not None:
+            check_log.execute(options, command)
+            return 0
         checks.check_search(options, line)
+        first_params = first.parse(options.first, template)
         name = options.study_name or run_options.default_study_name(line.words)
         sampler = run_options.make_sampler(options.sampler, options.seed)
         with quietly():
             sample = optuna.create_study(sampler=optuna.samplers.RandomSampler(options.seed)).ask()
         filled = line.fill(sample, 0, Path(options.checkpoint_dir, name, "trial-0"))
-        command = line.to_command()
         cluster = Cluster(
             options.framework,
             ranks=options.ranks,
@@ -91,6 +95,7 @@ def execute(options: argparse.Namespace) -> int:
             checkpoint_dir=options.checkpoint_dir if template.uses("checkpoint_dir") else None,
             keep_checkpoints=options.keep_checkpoints,
         )
+        first.enqueue(study, first_params)
     code = _search(study, command, options)
     has_result = summary.print_best(study, line, options)
     print(f"To see every trial: optuna-dashboard {_dashboard_url(options.storage)}")

@@ -107,6 +107,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--stall-timeout", help="fail a trial that prints nothing for this long", **time)
     add("--sampler", choices=SAMPLERS, type=str.lower, default="tpe", help="(default: tpe)")
     add("--pruner", choices=PRUNERS, type=str.lower, default="none", help="(default: none)")
+    add(
+        "--first",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="a parameter of a trial to run first, once; repeat it for each parameter",
+    )
     add("--seed", type=_seed, metavar="N", help="the sampler's seed")
 
     add = parser.add_argument_group("where to run").add_argument
@@ -148,6 +155,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--log-dir", metavar="DIR", default="optuna-mn-logs", help=shown)
 
+    parser.add_argument(
+        "--check-log",
+        metavar="FILE",
+        help="run nothing, and show what would be read from this saved output or metric file",
+    )
     parser.add_argument(
         "--dry-run",
         action="store_true",

@@ -52,6 +52,8 @@ def users_input() -> Iterator[None]:
     """For the steps that check what the user typed, whose errors give the cause and the fix."""
     try:
         yield
+    except BrokenPipeError:
+        raise
     except (ValueError, OSError, ImportError, RuntimeError, OptunaError) as error:
         raise UsageError(with_options(str(error))) from None
 

@@ -1,8 +1,10 @@
 """`optuna-mn run` reads the number that the user means, from real processes."""
 
 import re
+import shlex
 
-from harness.commands import run, trials_in, write
+from harness import processes
+from harness.commands import CLI, run, trials_in, write
 from harness.jobs import states
 
 X = "{x~int(1,1)}"
@@ -69,3 +71,35 @@ def test_the_best_value_may_be_from_before_a_retry_unless_that_step_was_run_agai
 
     assert code == 0, output
     assert [trial.value for trial in trials_in(tmp_path)] == [None, 7, 5]
+
+
+def test_check_log_shows_each_value_with_its_step_and_line_and_runs_nothing(here, tmp_path):
+    (tmp_path / "a.log").write_text("epoch 1 | valid | loss 5.9\nepoch 1 | \x1b[1mloss 4.5\a")
+
+    code, output = here("run --check-log a.log --minimize loss --step epoch -- touch {x~int(0,0)}")
+
+    assert code == 0
+    assert output.splitlines()[:5] == [
+        "    step  value         line",
+        "       1  5.9           epoch 1 | valid | loss 5.9",
+        "       -  4.5           epoch 1 | loss 4.5 ",
+        "The trial's loss would be 4.5, from: epoch 1 | loss 4.5 ",
+        "optuna-mn: warning: 'loss' is on lines of different kinds:",
+    ]
+    assert [path.name for path in tmp_path.iterdir()] == ["a.log"]
+
+
+def test_check_log_reads_a_metric_file_and_lists_its_names(here, tmp_path):
+    (tmp_path / "a.csv").write_text("epoch,top1\n0,61.5\n1,60\n")
+
+    code, output = here("run --check-log a.csv --maximize top1 --value best")
+    assert (code, output.splitlines()[-1]) == (0, "The trial's top1 would be 61.5, from: 0,61.5")
+    code, output = here("run --check-log a.csv --maximize Top1")
+    assert (code, "names in it: epoch, top1." in output) == (2, True)
+
+
+def test_check_log_may_be_piped_into_head(tmp_path):
+    (tmp_path / "a.log").write_text("y=1\n" * 9000)
+    line = f"{shlex.join(CLI)} run --check-log a.log --minimize y | head -1"
+
+    assert processes.run(["sh", "-c", line], tmp_path) == (0, "    step  value         line\n")

@@ -20,25 +20,9 @@ from harness.jobs import states
 from harness.processes import BIN, ROOT, wait_until
 
 import optuna_mn
-from optuna_mn import _cli
 from optuna_mn._cli import run_options
 
 EXAMPLES = ROOT / "examples" / "command"
-
-
-@pytest.fixture
-def here(tmp_path, monkeypatch, capsys):
-    """Runs a line that starts no rank, in this process."""
-    monkeypatch.chdir(tmp_path)
-
-    def execute(line):
-        try:
-            code = _cli.execute(shlex.split(line), optuna_mn.__version__)
-        except SystemExit as stop:
-            code = stop.code
-        return code, "".join(capsys.readouterr())
-
-    return execute
 
 
 def typed_in(path):
@@ -122,6 +106,13 @@ GOOD = "-- echo {x~int(0,9)}"
             f"--minimize y --per-host --ranks 2 --ranks-per-trial 2 --metric-rank 1 {GOOD}",
             "runs 1 time",
         ),
+        (f"--minimize y --first z=1 {GOOD}", "sets none of the parameters x"),
+        (f"--minimize y --first x=1 --first x=2 {GOOD}", "sets x twice"),
+        (f"--minimize y --first x=10 {GOOD}", "x must be one of int(0, 9), not '10'"),
+        (f"--minimize y --first x=0.5 {GOOD}", "x must be one of int(0, 9)"),
+        ("--minimize y --first x=0.15 -- echo {x~uniform(0,1,0.1)}", "uniform(0, 1.0, 0.1)"),
+        ("--minimize y --first x=-a -- echo {x~flag(-a)}", "true or false"),
+        ("--minimize y --check-log missing.log", "missing.log is none"),
         (f"--minimize y --trials 0 {GOOD}", "whole number above 0"),
         (f"--minimize y --seed -1 {GOOD}", "from 0 to"),
         (f"--minimize y --timeout 1:30 {GOOD}", "1:30:00"),
