@@ -4,26 +4,12 @@ import pytest
 from harness import processes
 from harness.commands import CLI, rank_log, trials_in, write
 from harness.jobs import states
+from harness.lammps import ENV, MELT
 from harness.processes import BIN, OPENMPI, ROOT, need
 
 from optuna_mn._cluster.command import mpi_libraries
 
-MELT = """
-    lattice fcc 0.8442
-    region box block 0 6 0 6 0 6
-    create_box 1 box
-    create_atoms 1 box
-    mass 1 1.0
-    velocity all create ${t} 1
-    pair_style lj/cut 2.5
-    pair_coeff 1 1 1.0 1.0
-    fix 1 all nve
-    run 100
-    print "y=$(temp)"
-"""
 LAMMPS = ["lmp", "-in", "melt", "-log", "none", "-var", "t", "{t~uniform(1,2)}"]
-# The harness's choice of transports is for a newer Open MPI than Debian's.
-ENV = {"OMPI_MCA_btl": "self,vader"}
 
 
 def tune(folder, *options, command=LAMMPS, under=(), env=ENV):

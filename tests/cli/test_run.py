@@ -14,7 +14,7 @@ from pathlib import Path
 import optuna
 import psutil
 import pytest
-from harness import processes
+from harness import docs, processes
 from harness.commands import CLI, failure_of, read_json, run, trials_in, write
 from harness.jobs import states
 from harness.processes import BIN, ROOT, wait_until
@@ -333,7 +333,9 @@ def test_the_c_example_is_tuned_by_the_line_at_its_top(tmp_path):
 
 
 def test_the_manual_and_the_example_show_the_same_line():
-    assert typed_in(ROOT / "docs/commands.md") == typed_in(EXAMPLES / "train.py")
+    sample = docs.snippet("commands.md", "# A DDP script", "sh")
+
+    assert re.sub(r"\\\n *", "", sample).splitlines()[1] == typed_in(EXAMPLES / "train.py")
 
 
 @pytest.mark.extended

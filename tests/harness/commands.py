@@ -12,9 +12,9 @@ from harness import processes
 CLI = [sys.executable, "-m", "optuna_mn"]
 
 
-def run(line, folder, **options):
+def run(line, folder, under=(), **options):
     """Run `optuna-mn run` with this line. Return the exit code and the output."""
-    return processes.run([*CLI, "run", *shlex.split(line)], folder, **options)
+    return processes.run([*under, *CLI, "run", *shlex.split(line)], folder, **options)
 
 
 def trials_in(folder):

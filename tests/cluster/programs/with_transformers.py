@@ -1,13 +1,16 @@
 """A Hugging Face Trainer script, which knows nothing of Optuna."""
 
 import argparse
+import os
 
 import torch
 import transformers
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--lr", type=float)
-parser.add_argument("--epochs", type=int, default=3)
+parser.add_argument("--epochs", type=int, default=os.environ.get("EPOCHS", 3))
+parser.add_argument("--output_dir", default="output")
+parser.add_argument("--report_to", default="none")
 args = parser.parse_args()
 
 torch.manual_seed(0)
@@ -16,7 +19,8 @@ config = transformers.BertConfig(
 )
 samples = [{"input_ids": [1 + i % 2] * 4, "labels": i % 2} for i in range(32)]
 options = transformers.TrainingArguments(
-    "output",
+    args.output_dir,
+    report_to=args.report_to,
     learning_rate=args.lr,
     lr_scheduler_type="constant",
     num_train_epochs=args.epochs,
