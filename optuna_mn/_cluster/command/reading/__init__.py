@@ -90,6 +90,13 @@ def unclear(topic: str, what: str, lines: list[str], advice: str) -> Unclear:
     return Unclear(topic, "\n".join([f"{what}:", *(f"  {shown(line)}" for line in lines), advice]))
 
 
+def not_a_number(cell: str, line: str) -> list[Unclear]:
+    """Other text is no report, but text with digits was probably meant for one."""
+    what = f"{shown(cell, 40)!r} is not read as a number"
+    advice = "Have the program write it plainly, as in 1234.5."
+    return [unclear("spelling", what, [line], advice)] if re.search(r"\d", cell) else []
+
+
 def shown(line: str, longest: int | None = _LONGEST_SHOWN) -> str:
     """A program's text, cut short and with nothing in it that a terminal would obey."""
     text = "".join(c if c.isprintable() else " " for c in line.strip()[:longest])

@@ -21,6 +21,7 @@ from optuna_mn._cluster.command.reading import (
     Watch,
     decoder,
     kind_of,
+    not_a_number,
     to_step,
     unclear,
 )
@@ -97,7 +98,7 @@ class JsonReader:
         self._tried = len(self._unfinished)
         return found
 
-    def _search(self, node: Any, path: Path, outer_step: Any) -> Iterator[Reading]:
+    def _search(self, node: Any, path: Path, outer_step: Any) -> Iterator[Found]:
         if isinstance(node, list):
             for item in node:
                 if isinstance(item, dict | list):
@@ -130,13 +131,15 @@ class JsonReader:
         inner = ((each, (*path, key)) for key, each in node.items() if isinstance(each, dict))
         return next((step for each in inner if (step := self._step_in(*each)) is not None), None)
 
-    def _read_values(self, index: int, child: Any, line: str, step: Any) -> Iterator[Reading]:
+    def _read_values(self, index: int, child: Any, line: str, step: Any) -> Iterator[Found]:
         """A list holds a value for each step, as in Keras's history."""
         only = self._watch.only
         # The file's own spaces are gone by now.
         if only and only.replace(" ", "") not in line.replace(" ", ""):
             return
         kind = "object " + kind_of(line.partition("{")[0] if only else line)
+        if isinstance(child, str) and in_cell(child) is None:
+            yield from not_a_number(child, line)
         for place, value in _numbers_in(child):
             own = self._step
             if isinstance(child, list) and isinstance(step, list):

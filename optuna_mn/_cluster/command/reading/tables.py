@@ -15,6 +15,7 @@ from optuna_mn._cluster.command.reading import (
     Watch,
     decoder,
     kind_of,
+    not_a_number,
     to_step,
     unclear,
 )
@@ -148,6 +149,7 @@ class TableReader:
             if _DECIMAL_COMMA.fullmatch(cell) and (self._delimiter == ";" or not is_unclear):
                 cell = cell.replace(",", ".")
             if (value := in_cell(cell)) is None:
+                yield from not_a_number(cell, text)
                 continue
             if is_unclear:
                 what = f"the comma in {is_unclear[0]} may mark decimals or thousands"

@@ -13,9 +13,11 @@ from optuna_mn._cluster.command.reading import (
     Found,
     Metric,
     Reading,
+    Unclear,
     Watch,
     decoder,
     kind_of,
+    not_a_number,
     quote,
     to_step,
     unclear,
@@ -82,13 +84,19 @@ class _Finder:
     def __init__(self, metric: Metric, *, is_step: bool = False) -> None:
         self._name = metric if isinstance(metric, str) else ""
         self._group: str | int = "number" if isinstance(metric, str) else 1
+        self._with_comma: re.Pattern[str] | None = None
         if isinstance(metric, str):
             name = re.escape(metric)
             value = f"(?!{_rest_of_longer_name(metric)}) {_after_name(VALUE)}"
             # The name comes first, so that the engine can skip to it.
             alone = rf"{name} (?<!{_ADJOINING}{name}) (?!{_ADJOINING})"
             metric = re.compile(alone + (_after_name(NUMBER) if is_step else value), re.VERBOSE)
+            self._with_comma = re.compile(rf"{alone} {_SEPARATOR} {_QUOTE} (-?\d+,\d+)", re.VERBOSE)
         self._pattern = metric
+
+    def decimal_comma(self, line: str) -> list[Unclear]:
+        match = self._with_comma and self._with_comma.search(line)
+        return not_a_number(match[1], line[match.start() :]) if match else []
 
     def may_be_in(self, text: str) -> bool:
         return self._name in text
@@ -204,6 +212,8 @@ class TextReader:
         self._overwrites = any(values) and is_overwritten and not is_bar
         found: list[Found] = []
         for index, matches in enumerate(values):
+            if not matches and stop == len(line) and not start:
+                found += self._metrics[index].decimal_comma(line)
             if not matches or (is_redrawn and self._is_as_before(index, matches)):
                 continue
             found += _warnings(self._watch.metrics[index], line, matches, is_bar)
