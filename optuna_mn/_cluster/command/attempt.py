@@ -112,9 +112,7 @@ class CommandAttempt(BaseAttempt):
                 self._outputs[rank] = message
             case messages.LoadedMpi(libraries) if self._plan.mpi_family not in libraries:
                 self._refuse_mpi(*next(iter(libraries.items())))
-            case messages.Unreadable(problem) if not (
-                self._first_cause or self._group.exits.signal
-            ):
+            case messages.Unreadable(problem) if not self._group.is_leaving:
                 self._problem = f"in trial {self.number}, the metric file {problem}"
                 self._end(Failed(Failure.of(MetricNotFoundError(self._problem), None)))
             case messages.Exited(status) if status != 0 and not self._group.is_leaving:

@@ -42,7 +42,7 @@ _SEPARATOR = rf"{_QUOTE} (?: \s*[=:|│]\s* | \s+ | (?=\*{{3}}) )"
 # A progress bar's own count may follow any text, so it is nobody's value.
 _LATER_VALUE = rf"{_QUOTE} {VALUE} (?! \s*%\s*\| | it\b )"
 # As in "AP 50: 0.38", where the name is not AP.
-_LAST_WORD_OF_NAME = rf"\s+ (?!{TIME}) \d+[\w-]* {_QUOTE} \s*[=:]\s* {_LATER_VALUE}"
+_LAST_WORD_OF_NAME = rf"\s+ (?!{TIME}) \d[\w-]* {_QUOTE} \s*[=:]\s* {_LATER_VALUE}"
 
 
 def _after_name(number: str) -> str:
@@ -265,6 +265,8 @@ def _warnings(metric: Metric, line: str, matches: list[_Match], is_bar: bool) ->
 
 
 def _around(line: str, match: _Match) -> str:
+    if len(line) <= 2 * _EXCERPT:
+        return line.strip()
     return line[max(0, match.start - _EXCERPT) : match.end + _EXCERPT].strip()
 
 
