@@ -119,6 +119,7 @@ def test_a_plain_torchrun_spans_two_hosts(how, hosts, tmp_path, request):
         (EXAMPLES / "train.py").read_text().replace("default=20", "default=os.environ['EPOCHS']")
     )
     note = "print(f'rank {rank} of {ranks} on {os.uname().nodename}\\n', end='')\n"
+    note += "assert not {'SLURM_PROCID', 'SLURM_NTASKS', 'PMI_RANK'} & set(os.environ)\n"
     write(tmp_path, "train.py", script.replace("torch.manual_seed", note + "torch.manual_seed"))
     shape, under = "--hosts node1:2,node2:2 --launcher ssh", hosts.on("node1")
     if how == "srun":
