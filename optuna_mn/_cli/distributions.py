@@ -45,20 +45,25 @@ class Range:
             low, high, step = int(self.low), int(self.high), int(self.step or 1)
             return str(trial.suggest_int(name, low, high, step=step, log=log))
         value = trial.suggest_float(name, self.low, self.high, step=self.step, log=log)
-        # Three steps of 0.1 are 0.30000000000000004.
-        nearest = self._nearest(value)
-        return to_text(float(nearest) if abs(nearest - value) < 1e-9 * (self.step or 0) else value)
+        on_step = self._on_step(value)
+        return to_text(value if on_step is None else float(on_step))
 
     def parse(self, text: str) -> float | None:
         """The parameter that `text` stands for, if it is one of the values."""
         number = _number(text)
-        if number is None or not self.low <= number <= self.high or self._nearest(number) != number:
+        if number is None or not self.low <= number <= self.high:
+            return None
+        if (number := self._on_step(number)) is None:
             return None
         return int(number) if self.kind.endswith("int") else float(number)
 
-    def _nearest(self, value: float) -> float:
-        step = self.step or (1 if self.kind.endswith("int") else None)
-        return _after_steps(self.low, step, round((value - self.low) / step)) if step else value
+    def _on_step(self, value: float) -> float | None:
+        """`value` as it would be typed, since three steps of 0.1 are 0.30000000000000004."""
+        if not (step := self.step or (1 if self.kind.endswith("int") else None)):
+            return value
+        count = round((_exact(value) - _exact(self.low)) / _exact(step))
+        nearest = _after_steps(self.low, step, count)
+        return nearest if abs(nearest - value) <= 1e-9 * step else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -180,8 +185,8 @@ def _range(kind: str, items: list[str]) -> Range:
         return Range(kind, low, high)
     [step] = steps_given
     count = (_exact(high) - _exact(low)) // _exact(step) if step > 0 else 0
-    if count == 0:
-        raise ValueError(f"the step, {step}, must be above 0 and at most high less low.")
+    if not 1 <= count <= 10**15:
+        raise ValueError(f"the step, {step}, must fit between low and high, 1 to 1e15 times.")
     return Range(kind, low, _after_steps(low, step, count), step)
 
 
@@ -193,7 +198,7 @@ def _after_steps(low: float, step: float, count: int) -> float:
 
 def _exact(number: float) -> Fraction:
     """The number as it was typed."""
-    return Fraction(repr(number))
+    return Fraction(str(number))
 
 
 def _unquoted(item: str) -> str:

@@ -96,6 +96,9 @@ def test_check_log_reads_a_metric_file_and_lists_its_names(here, tmp_path):
     assert (code, output.splitlines()[-1]) == (0, "The trial's top1 would be 61.5, from: 0,61.5")
     code, output = here("run --check-log a.csv --maximize Top1")
     assert (code, "names in it: epoch, top1." in output) == (2, True)
+    (tmp_path / "a.csv").write_text("epoch,top1\n0,61.5\n", encoding="utf-16")
+    code, output = here("run --check-log a.csv --maximize top1")
+    assert (code, "must be in UTF-8" in output) == (2, True)
 
 
 def test_check_log_may_be_piped_into_head(tmp_path):

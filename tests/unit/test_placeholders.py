@@ -88,8 +88,9 @@ def test_other_braces_stay_as_typed(text):
         ("--x~uniform(0,1)", "malformed"),
         ("{x~normal(0,1)}", "no distribution named normal"),
         ("{x~uniform(0)}", "two finite numbers"),
-        ("{x~uniform(0,1,2)}", "the step, 2, must be above 0 and at most"),
-        ("{x~int(0,9,0)}", "must be above 0"),
+        ("{x~uniform(0,1,2)}", "the step, 2, must fit between low and high"),
+        ("{x~int(0,9,0)}", "must fit"),
+        ("{x~uniform(0,1e308,1e-300)}", "1 to 1e15 times"),
         ("{x~int(0,9,1,1)}", "int(low,high,step)"),
         ("{x~loguniform(1,9,2)}", "with no step"),
         ("{x~flag()}", "as in flag(--option)"),
@@ -117,6 +118,7 @@ def test_a_mistake_is_refused_and_its_argument_quoted(argument, cause):
 
 def test_a_value_in_steps_is_written_as_it_would_be_typed():
     assert fill("{x~uniform(0,1,0.1)}", "{y~uniform(0,4,2)}", x=0.1 * 3, y=2.0) == ["0.3", "2.0"]
+    assert Template(["{x~uniform(0,1,0.1)}"]).space["x"].parse(repr(0.1 * 3)) == 0.3
 
 
 def test_a_flag_that_is_off_leaves_its_argument_out():

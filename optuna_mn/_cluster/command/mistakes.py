@@ -51,8 +51,8 @@ def not_in_file(watch: Watch, output: Output) -> str:
             f"nothing was written to {watch.file} on its host. Check that path against the files "
             "that the program writes. What a file held before the trial does not count."
         )
-    advice = "It has no name with a number in UTF-8. Does the file's name end as its format's does?"
-    if output.names:
+    advice = "No name in it can be read. It must be in UTF-8, with the ending of its format."
+    if output.names and "\ufffd" not in "".join(output.names):
         advice = (
             f"Check the spelling against the names in it: {shown(', '.join(output.names), None)}."
         )
