@@ -163,6 +163,9 @@ class Bench:
     def command(self):
         print(self.output(processes.command("alone", 1, HERE / "command.py")))
 
+    def metric_file(self):
+        print(self.output(processes.command("alone", 1, HERE / "metric_file.py")))
+
 
 def plot(ms, storages, floor):
     from matplotlib.figure import Figure
@@ -185,7 +188,7 @@ def plot(ms, storages, floor):
 
 
 def main():
-    everything = ["guard", "gather", "idle", "growth", "big", "groups", "command"]
+    everything = ["guard", "gather", "idle", "growth", "big", "groups", "command", "metric_file"]
     everything += ["cluster", "crowded", "recovery", "scale", "tail"]
     everything += ["search", "asynchronous", "synchronous"]
     parser = argparse.ArgumentParser(description=__doc__)
