@@ -9,16 +9,16 @@ from collections.abc import Iterator
 from optuna_mn._cli.usage import UsageError, warn
 from optuna_mn._cluster.command import Command
 from optuna_mn._cluster.command.mistakes import not_in_file
-from optuna_mn._cluster.command.reading import Found, Reading, Watch, shown
+from optuna_mn._cluster.command.reading import Found, Reading, shown
 from optuna_mn._cluster.command.reading.curve import Curve
 from optuna_mn._cluster.command.reading.files import MetricFiles
+from optuna_mn._cluster.command.workload import watch_for
 from optuna_mn._cluster.wire.messages import Output
 
 
 def execute(options: argparse.Namespace, command: Command) -> None:
     path, goals = os.path.expanduser(options.check_log), options.goals
-    best = goals[0].direction if command.value == "best" else None
-    watch = Watch(command.metrics, command.step, command.only, path, best=best)
+    watch = watch_for(command, path, goals[0].direction)
     files = MetricFiles(path, watch, skips_old=False, redraws=not command.metric_file)
     curve = Curve(watch)
     for found in _all_in(files):

@@ -13,8 +13,7 @@ from optuna_mn._cli.usage import UsageError
 from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.command import Command, paths
 from optuna_mn._cluster.command.arguments import to_argv
-from optuna_mn._cluster.command.reading import Watch
-from optuna_mn._cluster.command.workload import choose_reader
+from optuna_mn._cluster.command.workload import choose_reader, watch_for
 from optuna_mn._cluster.driver.config import slots_for
 from optuna_mn._cluster.driver.slots import shape
 
@@ -75,7 +74,7 @@ def check_sample(
         if not {os.path.basename(each) for each in sample.arguments[:2]} & set(line.file_names):
             raise
     if file := sample.paths.get("metric_file"):
-        paths.check_metric_file(Watch(command.metrics, command.step, command.only, file))
+        paths.check_metric_file(watch_for(command, file, options.goals[0].direction))
         is_own = template.varies("metric_file") or (
             template.varies("cwd") and not os.path.isabs(file)
         )

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import sys
 
 from harness import processes
 from harness.commands import CLI, run, trials_in, write
@@ -106,3 +107,11 @@ def test_check_log_may_be_piped_into_head(tmp_path):
     line = f"{shlex.join(CLI)} run --check-log a.log --minimize y | head -1"
 
     assert processes.run(["sh", "-c", line], tmp_path) == (0, "    step  value         line\n")
+
+
+def test_events_without_tensorboard_are_refused_with_the_extra(here, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
+
+    code, output = here(f"run --minimize y --metric-file {{trial}}/*tfevents* -- echo {X}")
+
+    assert (code, "pip install optuna-mn[tensorboard]" in output) == (2, True)

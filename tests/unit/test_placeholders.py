@@ -4,6 +4,7 @@ import argparse
 import random
 import struct
 import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ import pytest
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
 from optuna_mn._cli.placeholders import RESUMED, Template
-from optuna_mn._cluster.command import launchers
+from optuna_mn._cluster.command import launchers, paths
 from optuna_mn._cluster.command.arguments import to_argv, to_text
 
 BUILT_IN = {"trial": 7, "ranks": 2, "checkpoint_dir": Path("/a b/{trial}")}
@@ -241,3 +242,15 @@ def test_a_launcher_for_one_host_is_refused_on_several(line):
 
     with pytest.raises(ValueError, match="a whole job on each of a trial's 2 hosts"):
         launchers.check(line.split(), hosts=2)
+
+
+def test_a_commands_paths_hold_placeholders_only_as_text():
+    trial = types.SimpleNamespace(number=7, params={"a.b": 0.5}, checkpoint_dir=Path("/{x}"))
+
+    def filled(option):
+        return paths.fill("cwd", option, trial, 2)
+
+    assert filled("{checkpoint_dir}/{trial:03d}-{ranks}-{a.b}") == "/{x}/007-2-0.5"
+    assert filled(Path("{trial}")) == filled(lambda trial: "{trial}") == "{trial}"
+    with pytest.raises(ValueError, match=r"`cwd` holds \{lr\}, but there are only \{a.b\}, "):
+        filled("{lr}")

@@ -6,6 +6,7 @@ import dataclasses
 import os
 import weakref
 from collections.abc import Iterator, Sequence
+from typing import Literal
 
 import optuna
 
@@ -100,13 +101,13 @@ class CommandWorkload:
     def _plan(self, assignment: Assignment, hosts: int | None, file: str | None) -> Plan:
         command, study = self._command, assignment.running.trial.study
         attempts = assignment.running.spec.facts["system_attrs"].get(HISTORY_ATTR, [])
-        # A retry may resume, and its count of reports would then start in the middle of training.
-        watch = Watch(command.metrics, command.step, command.only, file, may_count=not attempts)
+        is_minimized = study.directions[0] == optuna.study.StudyDirection.MINIMIZE
+        watch = watch_for(command, file, "minimize" if is_minimized else "maximize")
         earlier_reports: dict[int, float] = {}
-        if command.value == "best":
-            is_minimized = study.direction == optuna.study.StudyDirection.MINIMIZE
-            watch = dataclasses.replace(watch, best="minimize" if is_minimized else "maximize")
-            for trial in study.get_trials(deepcopy=False) if attempts else ():
+        if attempts:
+            # A retry may resume, and its count would then start in the middle of training.
+            watch = dataclasses.replace(watch, may_count=False)
+            for trial in study.get_trials(deepcopy=False) if watch.best else ():
                 if trial.number in attempts:
                     earlier_reports |= trial.intermediate_values
         size = len(assignment.group.ranks)
@@ -152,6 +153,13 @@ class CommandWorkload:
         is_first = topic not in self._said
         self._said.add(topic)
         return is_first
+
+
+def watch_for(
+    command: Command, file: str | None, direction: Literal["minimize", "maximize"]
+) -> Watch:
+    best = direction if command.value == "best" else None
+    return Watch(command.metrics, command.step, command.only, file, best=best)
 
 
 def choose_reader(command: Command, runners: Sequence[int]) -> int:
