@@ -44,9 +44,10 @@ def formats():
 
 def follow(name, megabytes):
     """The seconds for the whole file and for rows that are added to it, and the peak memory."""
-    (header, row), watch, path = formats()[name], Watch(("loss",)), Path(name).absolute()
+    (header, row), path = formats()[name], Path(name).absolute()
+    watch = Watch(("loss",), file=str(path))
     files, curve, seconds, count = (
-        MetricFiles(str(path), watch, skips_old=True),
+        MetricFiles(watch, skips_old=True),
         Curve(watch),
         [],
         0,

@@ -19,7 +19,7 @@ from optuna_mn._cluster.wire.messages import Output
 def execute(options: argparse.Namespace, command: Command) -> None:
     path, goals = os.path.expanduser(options.check_log), options.goals
     watch = watch_for(command, path, goals[0].direction)
-    files = MetricFiles(path, watch, skips_old=False, redraws=not command.metric_file)
+    files = MetricFiles(watch, skips_old=False, redraws=not command.metric_file)
     curve = Curve(watch)
     for found in _all_in(files):
         is_first = not any(curve.values)

@@ -41,7 +41,9 @@ def print_best(study: MultiNodeStudy, line: Line, options: argparse.Namespace) -
         print("No trial has completed.")
         return False
     is_single = len(options.goals) == 1
-    for trial in (trials := [study.best_trial] if is_single else trials):
+    if is_single:
+        trials = [study.best_trial]
+    for trial in trials:
         pairs = zip(options.goals, trial.values, strict=True)
         values = ", ".join(f"{goal.metric}={value!r}" for goal, value in pairs)
         print(f"{'Best' if is_single else 'Pareto-optimal'} trial {trial.number}: {values}")

@@ -21,8 +21,8 @@ class Followed:
     """A trial that has begun to follow a path."""
 
     def __init__(self, path, metric="loss", **options):
-        watch = Watch(tuple(metric) if isinstance(metric, list) else (metric,), **options)
-        self.files, self.curve = MetricFiles(str(path), watch, skips_old=True), Curve(watch)
+        watch = Watch((metric,), file=str(path), **options)
+        self.files, self.curve = MetricFiles(watch, skips_old=True), Curve(watch)
         self.path, self.reports = path, {}
 
     def look(self, is_last=False):

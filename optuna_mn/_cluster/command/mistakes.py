@@ -31,14 +31,14 @@ def metric_not_found(
     who = f"{f'rank {reader}' if reader else 'the first rank'} of trial {trial}"
     if watch.file:
         return MetricNotFoundError(f"{who} exited, and {not_in_file(watch, own)}")
-    message = f"{who} exited without printing {missing_in(watch, own)}."
+    message = f"{who} exited without printing {_missing_in(watch, own)}."
     others = {rank: outputs[rank] for rank in runners if rank != reader and rank in outputs}
     if found := [rank for rank, output in others.items() if None not in output.values]:
         option = "last" if found[0] == runners[-1] else runners.index(found[0])
         return MetricNotFoundError(
             f"{message} It was printed by {name_ranks(found)}, so pass `--metric-rank {option}`."
         )
-    message += f" {advice_on(own.names)}"
+    message += f" {_advice_on(own.names)}"
     names = ((rank, ", ".join(each.names)) for rank, each in others.items() if each.names)
     if lines := by_rank(names).splitlines()[:_MOST_RANKS_SHOWN]:
         message = "\n".join([f"{message} The other ranks printed these names:", *lines, ""])
@@ -56,18 +56,17 @@ def not_in_file(watch: Watch, output: Output) -> str:
         advice = (
             f"Check the spelling against the names in it: {shown(', '.join(output.names), None)}."
         )
-    return f"{watch.file} has no {missing_in(watch, output)}. {advice}"
+    return f"{watch.file} has no {_missing_in(watch, output)}. {advice}"
 
 
-def missing_in(watch: Watch, output: Output) -> str:
+def _missing_in(watch: Watch, output: Output) -> str:
     pairs = zip(watch.metrics, output.values, strict=True)
     missing = " or ".join(quote(metric) for metric, reading in pairs if reading is None)
-    return f"{missing} with a number" + f" on a line that contains {watch.only!r}" * bool(
-        watch.only
-    )
+    where = f" on a line that contains {watch.only!r}" if watch.only else ""
+    return f"{missing} with a number{where}"
 
 
-def advice_on(names: Sequence[str]) -> str:
+def _advice_on(names: Sequence[str]) -> str:
     if not names:
         return (
             "It printed no name with a number. Have it print one, as in `val_loss=0.25`, or use "

@@ -29,7 +29,7 @@ class Watcher:
         self._send = send
         self._curve = Curve(watch)
         self._printed = TextReader(Watch(()) if watch.file else watch)
-        self._files = MetricFiles(watch.file, watch, skips_old=True) if watch.file else None
+        self._files = MetricFiles(watch, skips_old=True) if watch.file else None
         self._topics_sent: set[str] = set()
         self.look_at = 0.0 if watch.file else math.inf
         """When `look` is next due."""

@@ -34,18 +34,17 @@ _READERS: dict[str, Callable[[Watch], Reader]] = {
 
 
 class MetricFiles:
-    """In `pattern` only ``*`` is special, and a folder stands for TensorBoard's events within it.
+    """In `watch.file` only ``*`` is special, and a folder stands for the events within it.
 
     Args:
         skips_old: Whether what the files hold now is from before the trial.
         redraws: Whether text is a terminal's, where a carriage return starts the line again.
     """
 
-    def __init__(
-        self, pattern: str, watch: Watch, *, skips_old: bool, redraws: bool = False
-    ) -> None:
+    def __init__(self, watch: Watch, *, skips_old: bool, redraws: bool = False) -> None:
+        assert watch.file is not None
         self.pieces_read = 0
-        self._pattern = "*".join(map(glob.escape, pattern.split("*")))
+        self._pattern = "*".join(map(glob.escape, watch.file.split("*")))
         self._watch = watch
         self._redraws = redraws
         self._files: dict[str, EventFile | FollowedFile] = {}
