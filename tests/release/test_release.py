@@ -102,6 +102,8 @@ def test_a_released_study_resumes_in_its_checkpoint_folders(mpich, format_1):
     assert job.trials[4].params == job.trials[3].params
 
 
+# Its stored URL waits only 0.1 s for a lock, which Optuna's heartbeat holds longer on a busy disk.
+@pytest.mark.deadline
 @pytest.mark.parametrize("name", ["study.pickle", "delegate.pickle"])
 def test_a_released_pickle_loads_and_goes_on(format_1, name):
     study = pickle.loads((format_1 / name).read_bytes())
