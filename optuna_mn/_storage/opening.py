@@ -18,7 +18,8 @@ import optuna
 from optuna.exceptions import DuplicatedStudyError, ExperimentalWarning, StorageInternalError
 from optuna.storages import BaseStorage, InMemoryStorage, JournalStorage, RDBStorage
 
-from optuna_mn._storage import connections, internals, journal, urls
+from optuna_mn._storage import connections, internals, urls
+from optuna_mn._storage.journal import mending
 from optuna_mn._storage.retries import Retry
 
 if TYPE_CHECKING:
@@ -79,7 +80,7 @@ def server_of(storage: BaseStorage | None) -> Engine | None:
 
 def guard(storage: BaseStorage) -> None:
     """Ready a storage for silent servers and cut journals. Doing it again changes nothing."""
-    journal.mend_before_each_append(storage)
+    mending.mend_before_each_append(storage)
     if engine := server_of(storage):
         connections.prepare(engine)
 
