@@ -23,6 +23,7 @@ from optuna_mn import DatabaseOutageError
 from optuna_mn._outcome import Completed
 from optuna_mn._search.store import TrialStore
 from optuna_mn._storage import connections, heartbeats, opening
+from optuna_mn._storage.journal import mending
 from optuna_mn._storage.retries import Retry
 from optuna_mn._storage.write_behind import worker
 from optuna_mn._trial_spec import TrialCall
@@ -387,3 +388,17 @@ def test_a_journal_whose_last_line_was_cut_resumes(tmp_path, cut, when):
     assert states(study.trials) == ["COMPLETE"] * 4
     assert (tmp_path / "journal.log.cut").read_bytes() == cut.rstrip() + b"\n"
     assert sum("journal.log.cut" in line for line in log) == 1
+
+
+def test_mending_late_costs_no_line_that_was_added_meanwhile(tmp_path):
+    optimize(open_study(journal("journal.log")), lambda trial: 0, 1)
+    with open("journal.log", "ab") as file:
+        file.write(b'{"op_code":4,"wor')
+
+    def while_paused():
+        optimize(open_study(journal("journal.log")), lambda trial: 0, 2)
+
+    mending.mend("journal.log", while_paused)
+
+    study = optuna.load_study(study_name="test", storage=journal("journal.log"))
+    assert states(study.trials) == ["COMPLETE"] * 3

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import json
 import os
+from collections.abc import Callable
 from typing import Any, BinaryIO
 
 from optuna.storages import BaseStorage
@@ -35,7 +36,7 @@ class _MendingLock:
     def acquire(self) -> bool:
         acquired: bool = self._lock.acquire()
         try:
-            _mend(self._path)
+            mend(self._path)
         except BaseException:
             self._lock.release()
             raise
@@ -45,17 +46,23 @@ class _MendingLock:
         self._lock.release()
 
 
-def _mend(path: str) -> None:
-    with open(path, "rb") as journal:
+def mend(path: str, check_lock: Callable[[], None] = lambda: None) -> None:
+    """Move a cut last line to a file of its own, and overwrite it with spaces.
+
+    The next line then starts with those spaces, which JSON allows. Truncating the file would not be
+    safe: a process that was paused just before that would later cut off what others have added.
+    """
+    with open(path, "r+b") as journal:
         line = _last_line(journal)
-        start = journal.tell() - len(line)
-    if not line or _is_whole(line):
-        return
-    with open(f"{path}.cut", "ab") as kept:
-        kept.write(line.removesuffix(b"\n") + b"\n")
-        kept.flush()
-        os.fsync(kept.fileno())
-    os.truncate(path, start)
+        if not line.strip(b" ") or _is_whole(line):
+            return
+        journal.seek(-len(line), os.SEEK_CUR)
+        with open(f"{path}.cut", "ab") as kept:
+            kept.write(line.lstrip(b" ").removesuffix(b"\n") + b"\n")
+            kept.flush()
+            os.fsync(kept.fileno())
+        check_lock()
+        journal.write(b" " * len(line))
     logger.warning(
         f"The last line of the journal {path} was cut, by a kill or a full disk. "
         f"Its {len(line)} bytes are moved to {path}.cut."
