@@ -34,7 +34,7 @@ Direction = Literal["minimize", "maximize"] | StudyDirection
 
 def create_study(
     *,
-    storage: str | BaseStorage | None = None,
+    storage: str | os.PathLike[str] | BaseStorage | None = None,
     sampler: BaseSampler | None = None,
     pruner: BasePruner | None = None,
     study_name: str | None = None,
@@ -55,6 +55,8 @@ def create_study(
     are those of ``optuna.create_study``.
 
     Args:
+        storage: A database's URL, an Optuna storage, or the path of a journal file: an
+            ``os.PathLike``, or text that ends in ``.journal`` or ``.log``.
         comm: An mpi4py intracommunicator (by default ``COMM_WORLD``), a ChainerMN communicator, a
             torch process group, ``optuna_mn.torch.world()``, or a `Cluster`.
         ranks_per_trial: Split the job into groups of this many ranks, each with its own trials.
@@ -67,8 +69,8 @@ def create_study(
         keep_checkpoints: Delete the folders of finished trials other than this many best ones, or
             with several objectives the Pareto front. By default nothing is deleted.
         heartbeat_interval: Seconds between a running trial's heartbeats, or None for none. After
-            five intervals without one, the trial counts as lost. For a storage given as a URL.
-        max_retries: How often a lost trial is run again. For a storage given as a URL, and on a
+            five intervals without one, the trial counts as lost. For a URL or a path.
+        max_retries: How often a lost trial is run again. For a URL or a path, and on a
             `Cluster` for any storage that has no callback of its own for stale trials.
     """
     arguments = {
@@ -86,7 +88,7 @@ def create_study(
 def load_study(
     *,
     study_name: str | None,
-    storage: str | BaseStorage,
+    storage: str | os.PathLike[str] | BaseStorage,
     sampler: BaseSampler | None = None,
     pruner: BasePruner | None = None,
     comm: Any = None,
@@ -108,7 +110,7 @@ def load_study(
 
 def _open(
     make: Callable[[BaseStorage | None, dict[str, Any]], optuna.Study],
-    storage: str | BaseStorage | None,
+    storage: opening.Storage | None,
     arguments: dict[str, Any],
     comm: Any,
     ranks_per_trial: Any,
@@ -165,7 +167,7 @@ def _check_groups_can_share(study: optuna.Study, job: Transport, group: Transpor
     if group is not job and kind in opening.IN_MEMORY:
         raise ValueError(
             f"{job.size // group.size} groups cannot share an in-memory study. Pass a `storage`: "
-            "PostgreSQL, a journal file, or on one host 'sqlite:///study.db'."
+            "'study.journal', PostgreSQL, or on one host 'sqlite:///study.db'."
         )
     if kind == "sqlite" and len(set(job.hosts[:: group.size])) > 1:
         logger.warning(

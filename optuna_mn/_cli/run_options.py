@@ -144,7 +144,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("where things go").add_argument
     shown = "(default: %(default)s)"
-    add("--storage", metavar="URL", default="sqlite:///optuna-mn.db", help=shown)
+    add(
+        "--storage",
+        default="sqlite:///optuna-mn.db",
+        help=f"a database's URL, or a file such as study.journal {shown}",
+    )
     add("--study-name", metavar="NAME", help="(default: the script's name)")
     add("--checkpoint-dir", metavar="DIR", default="optuna-mn-checkpoints", help=shown)
     add(

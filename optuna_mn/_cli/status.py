@@ -28,7 +28,11 @@ def add_parser(subparsers: Any) -> None:
         description="Show a stored study, even while it runs. It changes nothing.",
     )
     add = parser.add_argument
-    add("--storage", metavar="URL", default="sqlite:///optuna-mn.db", help="(default: %(default)s)")
+    add(
+        "--storage",
+        default="sqlite:///optuna-mn.db",
+        help="a database's URL, or a journal file (default: %(default)s)",
+    )
     add("--study-name", metavar="NAME", help="needed if the storage holds several studies")
     add("--plot", metavar="FILE", type=Path, help="write slots against time to this HTML file")
     parser.set_defaults(execute=execute)

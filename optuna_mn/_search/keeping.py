@@ -25,7 +25,7 @@ from optuna_mn._log import logger
 from optuna_mn._search import checkpoints
 from optuna_mn._search.deleting import Deleter
 from optuna_mn._search.recovery import SAVED_ATTR
-from optuna_mn._storage import internals, retries
+from optuna_mn._storage import internals, opening, retries
 from optuna_mn._storage.follower import Follower
 from optuna_mn._storage.rescue import Rescue
 
@@ -102,7 +102,7 @@ class Keeper:
         self._study = study
         self._root = checkpoint_dir
         self._saved = saved
-        self._callback = internals.stale_callback(internals.storage_of(study)) or retry
+        self._callback = opening.callback_of(internals.storage_of(study)) or retry
         self._refresh = refresh
         self._ranking = Ranking(keep.count, study.directions)
         self._follower = Follower(study)

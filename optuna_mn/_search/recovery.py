@@ -14,7 +14,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from optuna_mn._failure import FAILURE_ATTR, Failure
 from optuna_mn._log import logger
-from optuna_mn._storage import internals, rescue, retries
+from optuna_mn._storage import internals, opening, rescue, retries
 from optuna_mn._storage.write_behind.backend import Backend
 from optuna_mn._storage.write_behind.buffer import Buffer
 from optuna_mn._storage.write_behind.commands import End, Write, writes_of
@@ -40,7 +40,7 @@ class Recovery:
         self._study = study
         self._study_id = internals.study_id(study)
         self._saved = saved
-        self._callback = internals.stale_callback(internals.storage_of(study)) or retry
+        self._callback = opening.callback_of(internals.storage_of(study)) or retry
         self._warned_of: set[Path] = set()
 
     def fail(self, trial_id: int, failure: Failure) -> None:

@@ -159,7 +159,7 @@ class TrialStore:
 
     def count_elsewhere(self, of_this_job: Collection[int]) -> int:
         """How many trials of other jobs will end or lapse."""
-        return len(self._census.beats(self._census.elsewhere(of_this_job)))
+        return len(self._census.with_heartbeats(self._census.elsewhere(of_this_job)))
 
     def points_left(self) -> float:
         """How many trials can start before an exhaustive sampler may repeat a point."""
@@ -186,7 +186,7 @@ class TrialStore:
 
     def retry_lapsed(self, of_this_job: Collection[int]) -> None:
         """Fail the trials whose heartbeat has lapsed, and have them run again."""
-        interval, now = internals.heartbeat_interval(self._original), time.monotonic()
+        interval, now = opening.interval_of(self._original), time.monotonic()
         if interval is None or now - self._checked_at < min(interval, 5.0):
             return
         # After an outage every heartbeat looks old, until its worker has got through again.

@@ -1,14 +1,16 @@
-"""Telling a dead worker's trial from a live one's, whatever their time zones."""
+"""Telling a dead worker's trial from a live one's, whatever their clocks and time zones."""
 
 from __future__ import annotations
 
-import datetime
-from collections.abc import Collection
-from typing import NamedTuple
+import math
+from collections.abc import Collection, Hashable, Mapping
+from typing import Generic, NamedTuple, TypeVar
 
-from optuna.storages import RDBStorage
+from optuna.storages import BaseStorage, RDBStorage
 
-from optuna_mn._storage import internals
+from optuna_mn._storage import internals, opening
+
+Key = TypeVar("Key", bound=Hashable)
 
 # Any two time zones differ by a multiple of a quarter of an hour, and by 26 hours at most.
 _ZONE_STEP = 900.0
@@ -18,10 +20,10 @@ _SKEW = 30.0
 
 
 class Beat(NamedTuple):
-    time: datetime.datetime
-    """As stored: on a server, in the time zone of the session that wrote it."""
-    age: float
-    """Seconds, which are off by the difference between that zone and ours."""
+    mark: object
+    """It changes with each beat: a server's time, or a counter. It is None if that is missing."""
+    age: float = 0.0
+    """Seconds by a server's clock, off by the gap between the writer's time zone and ours."""
 
 
 def read(storage: RDBStorage, trial_ids: Collection[int]) -> dict[int, Beat]:
@@ -37,28 +39,55 @@ def read(storage: RDBStorage, trial_ids: Collection[int]) -> dict[int, Beat]:
     }
 
 
-class Lapses:
-    """A heartbeat has lapsed if it is too old in every time zone, or was seen to stand still."""
+class _Seen(NamedTuple):
+    beat: Beat
+    first: float
+    """When it had been read for the first time."""
+    last: float
+    """When its latest reading began."""
+    beat_after: float
+    """The beat is known to have come after this time."""
 
-    def __init__(self, grace: float, *, has_zones: bool) -> None:
+
+class Watch(Generic[Key]):
+    """Follows heartbeats on this process's own monotonic clock.
+
+    One has lapsed if it is too old in every time zone, or was seen to stand still.
+    """
+
+    def __init__(self, grace: float, *, has_zones: bool = False) -> None:
         self._grace = grace
         self._has_zones = has_zones
-        self._first_seen: dict[tuple[int, datetime.datetime], float] = {}
+        self._seen: dict[Key, _Seen] = {}
 
     @classmethod
-    def of(cls, storage: RDBStorage) -> Lapses:
-        grace = storage.grace_period or 2 * (storage.heartbeat_interval or 0)
-        return cls(grace, has_zones=storage.engine.name != "sqlite")
+    def of(cls, storage: BaseStorage) -> Watch[Key]:
+        interval, direct = opening.interval_of(storage) or 0, internals.uncached(storage)
+        if not isinstance(direct, RDBStorage):
+            return cls(opening.BEATS_BEFORE_LAPSE * interval)
+        return cls(direct.grace_period or 2 * interval, has_zones=direct.engine.name != "sqlite")
 
-    def among(self, beats: dict[int, Beat], now: float) -> list[int]:
-        """The ids of the trials that have lapsed. `now` is the time on a monotonic clock."""
-        keys = [(trial_id, beat.time) for trial_id, beat in beats.items()]
-        self._first_seen = {key: self._first_seen.get(key, now) for key in keys}
-        return sorted(
-            trial_id
-            for (trial_id, _), seen in self._first_seen.items()
-            if now - seen > self._grace or self._is_too_old(beats[trial_id].age)
-        )
+    def note(self, beats: Mapping[Key, Beat], began: float, ended: float) -> None:
+        """These are all the heartbeats now. They were read at some point between the two times."""
+        before, self._seen = self._seen, {}
+        for key, beat in beats.items():
+            if (old := before.get(key)) is None:
+                self._seen[key] = _Seen(beat, ended, began, -math.inf)
+            elif beat.mark in (old.beat.mark, None):
+                self._seen[key] = old._replace(beat=old.beat._replace(age=beat.age), last=began)
+            else:
+                self._seen[key] = _Seen(beat, ended, began, old.last)
+
+    def lapsed(self) -> set[Key]:
+        return {
+            key
+            for key, seen in self._seen.items()
+            if seen.last - seen.first > self._grace or self._is_too_old(seen.beat.age)
+        }
+
+    def alive(self, since: float) -> set[Key]:
+        """Those that have been seen to beat since then, and have not lapsed."""
+        return {key for key, seen in self._seen.items() if seen.beat_after >= since} - self.lapsed()
 
     def _is_too_old(self, age: float) -> bool:
         if not self._has_zones:

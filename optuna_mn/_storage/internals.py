@@ -189,6 +189,19 @@ def journal_file(storage: BaseStorage) -> tuple[str, Any] | None:
     return None
 
 
+def journal_backend(storage: BaseStorage) -> object:
+    return storage._backend if isinstance(storage, JournalStorage) else None
+
+
+def set_journal_thread_lock(storage: Any, lock: Any) -> None:
+    storage._thread_lock = lock
+
+
+def catch_up(storage: Any) -> None:
+    """Have a journal read its new lines."""
+    storage._sync_with_backend()
+
+
 def set_journal_lock(storage: Any, lock: Any) -> None:
     storage._backend._lock = lock
 

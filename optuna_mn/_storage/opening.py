@@ -19,6 +19,7 @@ from optuna.exceptions import DuplicatedStudyError, ExperimentalWarning, Storage
 from optuna.storages import BaseStorage, InMemoryStorage, JournalStorage, RDBStorage
 
 from optuna_mn._storage import connections, internals, urls
+from optuna_mn._storage.journal import file as journal
 from optuna_mn._storage.journal import mending
 from optuna_mn._storage.retries import Retry
 
@@ -30,7 +31,9 @@ T = TypeVar("T")
 Kind = Literal["objects", "sqlite in memory", "sqlite", "server", "journal", "other"]
 IN_MEMORY = ("objects", "sqlite in memory")
 
-_BEATS_BEFORE_LAPSE = 5
+Storage = str | os.PathLike[str] | BaseStorage
+
+BEATS_BEFORE_LAPSE = 5
 _CREATION_ATTEMPTS = 12
 # So that a host that has gone silent is an error, where TCP alone would wait for many minutes.
 _LIBPQ_DEFAULTS = {
@@ -68,6 +71,8 @@ def home_of(study: optuna.Study) -> str:
         place = server if server_of(storage) else os.path.realpath(url.database or "")
     elif file := internals.journal_file(storage):
         place = os.path.realpath(file[0])
+    elif ours := journal.file_of(storage):
+        place = ours.path
     return hashlib.sha256(ascii((place, internals.study_id(study))).encode()).hexdigest()[:32]
 
 
@@ -76,6 +81,18 @@ def server_of(storage: BaseStorage | None) -> Engine | None:
     if isinstance(direct, RDBStorage) and direct.engine.name != "sqlite":
         return direct.engine
     return None
+
+
+def interval_of(storage: BaseStorage) -> float | None:
+    """The seconds between heartbeats, if the storage has them."""
+    file = journal.file_of(storage)
+    return file.heartbeat_interval if file else internals.heartbeat_interval(storage)
+
+
+def callback_of(storage: BaseStorage) -> internals.StaleCallback | None:
+    """What the storage wants done with a lost trial."""
+    file = journal.file_of(storage)
+    return file.retry if file else internals.stale_callback(storage)
 
 
 def guard(storage: BaseStorage) -> None:
@@ -124,22 +141,26 @@ def load(storage: BaseStorage | None, arguments: dict[str, Any]) -> optuna.Study
 
 
 def open_storage(
-    storage: str | BaseStorage | None,
+    storage: Storage | None,
     heartbeat_interval: float | None,
     max_retries: int,
     *,
     must_exist: bool,
 ) -> BaseStorage | None:
-    """Open a URL, with heartbeats and retries. A storage object keeps its own settings."""
+    """Open a URL or a journal with heartbeats and retries. An object keeps its own settings."""
     if storage is None:
         return None
     if isinstance(storage, BaseStorage):
         guard(storage)
         return storage
+    if path := journal.path_in(storage):
+        return journal.open_journal(
+            path, heartbeat_interval, Retry(max_retries), must_exist=must_exist
+        )
     if not isinstance(storage, str):
         raise TypeError(
-            "`storage` must be a URL such as 'sqlite:///study.db' or an Optuna storage object, "
-            f"not {type(storage).__name__}."
+            "`storage` must be a URL such as 'sqlite:///study.db', a journal's path or an Optuna "
+            f"storage object, not {type(storage).__name__}."
         )
     text = urls.with_installed_driver(storage)
     url = urls.parse(text)
@@ -148,7 +169,7 @@ def open_storage(
         _check_file(url, must_exist)
     if heartbeat_interval is not None and not _is_in_memory(url):
         settings["heartbeat_interval"] = heartbeat_interval
-        settings["grace_period"] = _BEATS_BEFORE_LAPSE * heartbeat_interval
+        settings["grace_period"] = BEATS_BEFORE_LAPSE * heartbeat_interval
     settings["heartbeat_stale_trial_callback"] = Retry(max_retries)
 
     def connect() -> RDBStorage:
@@ -161,13 +182,16 @@ def open_storage(
 
 
 def open_existing(storage: str) -> BaseStorage | None:
-    """Open a URL without making a file or a table. Return None if it has no tables of Optuna's."""
+    """Open a storage without making a file or a table. Return None if it lacks Optuna's tables."""
     import sqlalchemy
 
+    if journal.path_in(storage):
+        return open_storage(storage, None, 0, must_exist=True)
     text = urls.with_installed_driver(storage)
     url = urls.parse(text)
     if url.get_backend_name() == "sqlite" and not os.path.isfile(url.database or ""):
-        others = "".join(f" There is sqlite:///{name}." for name in sorted(glob.glob("*.db"))[:5])
+        found = [*(f"sqlite:///{name}" for name in glob.glob("*.db")), *glob.glob("*.journal")]
+        others = "".join(f" There is {name}." for name in sorted(found)[:5])
         raise FileNotFoundError(f"The SQLite file {url.database} does not exist.{others}")
     _check_connection(text, url, engine_kwargs := _engine_kwargs(url))
     engine = sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool, **engine_kwargs)

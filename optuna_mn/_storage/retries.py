@@ -15,6 +15,7 @@ from optuna_mn._log import logger
 from optuna_mn._storage import internals
 
 HISTORY_ATTR = "retry_history"
+HEARTBEAT_ATTR = "optuna_mn:heartbeat"
 DEFAULT_MAX_RETRIES = 3
 
 
@@ -36,7 +37,7 @@ class Retry:
         attrs = {
             key: value
             for key, value in lost.system_attrs.items()
-            if not key.startswith(internals.CONSTRAINTS_KEY)
+            if not key.startswith((internals.CONSTRAINTS_KEY, HEARTBEAT_ATTR))
         }
         # `GridSampler` gives no point to a trial that has this attribute, even an empty one.
         if lost.params:

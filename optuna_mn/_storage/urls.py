@@ -46,7 +46,8 @@ def parse(text: str) -> URL:
     if url is None or "@" in (url.host or ""):
         raise ValueError(
             "`storage` is not a database URL. It should look like 'sqlite:///study.db' or "
-            f"'postgresql://user:password@host:5432/database'. {_ESCAPE}"
+            "'postgresql://user:password@host:5432/database', or be the path of a journal, which "
+            f"ends in .journal or .log. {_ESCAPE}"
         )
     for password in (url.password, *url.normalized_query.get("password", ())):
         _passwords.remember(password or "")

@@ -65,7 +65,7 @@ def test_the_table_answers_as_a_plain_list_does(seed):
 @pytest.mark.parametrize(
     ("kind", "earlier"),
     # In memory, it is Optuna that walks through the waiting trials.
-    [("memory", EARLIER), *itertools.product(["sqlite", "journal"], [EARLIER, QUEUED])],
+    [("memory", EARLIER), *itertools.product(["sqlite", "journal", "path"], [EARLIER, QUEUED])],
     ids=lambda value: value.state.name if isinstance(value, FrozenTrial) else value,
 )
 def test_a_trial_takes_no_more_steps_in_a_bigger_study(kind, earlier, tmp_path):
@@ -85,6 +85,7 @@ def test_a_trial_takes_no_more_steps_in_a_bigger_study(kind, earlier, tmp_path):
             "memory": None,
             "sqlite": f"sqlite:///{size}.db",
             "journal": journal(f"{size}.log"),
+            "path": f"{size}.journal",
         }
         study = open_study(storages[kind])
         if kind == "sqlite":

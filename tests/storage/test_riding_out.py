@@ -316,9 +316,10 @@ def test_jobs_in_different_time_zones_fail_only_dead_trials(server, database, mo
 def test_a_heartbeat_lapses_alike_at_any_offset_such_as_a_change_of_clocks(offset):
     def lapsed(age, time, now):
         beat = heartbeats.Beat(datetime.datetime.fromtimestamp(time), age + offset)
-        return lapses.among({7: beat}, now) == [7]
+        watch.note({7: beat}, now, now)
+        return watch.lapsed() == {7}
 
-    lapses = heartbeats.Lapses(150, has_zones=True)
+    watch = heartbeats.Watch(150, has_zones=True)
     assert not any(lapsed(age, now, now) for now, age in enumerate([-2, 0, 30, 149] * 100))
     assert all(lapsed(age, age, 0) for age in (151, 869, 1200, 3 * 86_400))
     # This one could be a live trial's in another zone, until it is seen to stand still.

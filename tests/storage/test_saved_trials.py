@@ -40,7 +40,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture(params=["sqlite", *extended("journal", "postgresql", "subclass")])
+@pytest.fixture(params=["sqlite", "path", *extended("journal", "postgresql", "subclass")])
 def reopen(request):
     """Opens the same study, as another job would."""
     kind = request.param
@@ -48,6 +48,7 @@ def reopen(request):
     url = url or "sqlite:///study.db"
     storages = {
         "journal": lambda: journal("journal.log"),
+        "path": lambda: "study.journal",
         "subclass": lambda: Subclass(url, heartbeat_stale_trial_callback=Retry(3)),
     }
     return lambda **arguments: open_study(storages.get(kind, lambda: url)(), **arguments)

@@ -10,6 +10,7 @@ from harness.searching import extended, journal
 from optuna.storages import BaseStorage
 from optuna.testing.pytest_storages import StorageTestCase
 
+from optuna_mn._storage import opening
 from optuna_mn._storage.rescue import Rescue
 from optuna_mn._storage.write_behind.buffer import Buffer
 
@@ -70,11 +71,13 @@ def empty_tables(tmp_path_factory):
 
 
 class TestWriteBehind(StorageTestCase):
-    @pytest.fixture(params=["sqlite", *extended("postgresql", "journal")])
+    @pytest.fixture(params=["sqlite", "path", *extended("postgresql", "journal")])
     def storage(self, request, tmp_path, monkeypatch):
         monkeypatch.chdir(tmp_path)
         if request.param == "journal":
             real = journal("journal.log")
+        elif request.param == "path":
+            real = opening.open_storage("study.journal", None, 0, must_exist=False)
         elif request.param == "postgresql":
             real = optuna.storages.RDBStorage(with_driver(request.getfixturevalue("database")))
         else:
@@ -83,5 +86,5 @@ class TestWriteBehind(StorageTestCase):
         buffers = Buffers(real)
         yield buffers
         buffers.close()
-        if request.param != "journal":
+        if request.param in ("sqlite", "postgresql"):
             real.engine.dispose()

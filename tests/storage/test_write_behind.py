@@ -16,13 +16,14 @@ from optuna.exceptions import StorageInternalError, UpdateFinishedTrialError
 from optuna.trial import TrialState
 
 from optuna_mn._search.store import TrialStore
+from optuna_mn._storage import opening
 from optuna_mn._storage.write_behind import buffer as buffer_module
 from optuna_mn._storage.write_behind import worker
 from optuna_mn._storage.write_behind.sql import SqlBackend
 from optuna_mn.exceptions import DatabaseOutageError
 
 
-@pytest.fixture(params=["sqlite", "postgresql", "journal", "subclass"])
+@pytest.fixture(params=["sqlite", "postgresql", "journal", "path", "subclass"])
 def connect(request, tmp_path):
     """Opens one more connection to the same storage."""
     kind, opened = request.param, []
@@ -34,6 +35,8 @@ def connect(request, tmp_path):
         if kind == "journal":
             backend = optuna.storages.journal.JournalFileBackend(str(tmp_path / "journal.log"))
             return optuna.storages.JournalStorage(backend)
+        if kind == "path":
+            return opening.open_storage(tmp_path / "journal.log", None, 0, must_exist=False)
         opened.append((Subclass if kind == "subclass" else optuna.storages.RDBStorage)(url))
         return opened[-1]
 

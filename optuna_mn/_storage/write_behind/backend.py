@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from optuna.exceptions import StorageInternalError, UpdateFinishedTrialError
 from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState
 
-from optuna_mn._storage import internals, table
+from optuna_mn._storage import internals, opening, table
 from optuna_mn._storage.write_behind import errors
 from optuna_mn._storage.write_behind.commands import Claim, Create, End, Write
 
@@ -24,7 +24,7 @@ class Backend:
         self.cached = storage
         self.direct = internals.uncached(storage)
         self.study_id = study_id
-        self.heartbeat_interval = internals.heartbeat_interval(storage)
+        self.heartbeat_interval = opening.interval_of(storage)
         self._study_name = study_name
         self._last_id = -1
         """The highest id of the trials that have been read."""
@@ -44,6 +44,10 @@ class Backend:
         self.verify()
         self._note_as_read([internals.trial_id(trial) for trial in trials])
         return trials, attrs
+
+    def ended(self, trial_ids: Sequence[int]) -> list[int]:
+        """Those of the trials that have finished."""
+        return [each for each in trial_ids if self.direct.get_trial(each).state.is_finished()]
 
     def verify(self) -> None:
         """Raise if the study has been deleted, even if another one now has its id."""
@@ -103,6 +107,16 @@ class Backend:
                 command.won = internals.journal_claim(self.direct) == command.trial_id
         return command.won
 
+    def change_study_attr(self, key: str, change: Callable[[Any], Any]) -> Any:
+        """Replace a system attribute with `change` of it, and return the new value.
+
+        On SQL and on a journal of ours, no other change comes between the read and the write.
+        """
+        before = self.direct.get_study_system_attrs(self.study_id).get(key)
+        if (after := change(before)) != before:
+            self.direct.set_study_system_attr(self.study_id, key, after)
+        return after
+
     def beat(self, trial_ids: Sequence[int]) -> None:
         self.verify()
         for trial_id in trial_ids:
@@ -110,6 +124,9 @@ class Backend:
 
     def disconnect(self) -> None:
         self.direct.remove_session()
+
+    def close(self) -> None:
+        """The buffer is closed, and sends no more heartbeats."""
 
     def may_pass(self, error: BaseException) -> bool:
         return errors.may_pass(error, None)

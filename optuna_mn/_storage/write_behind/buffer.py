@@ -20,7 +20,8 @@ from optuna_mn._failure import FAILURE_ATTR
 from optuna_mn._storage import internals, opening, rescue
 from optuna_mn._storage.mirror import Mirror
 from optuna_mn._storage.values import as_json
-from optuna_mn._storage.write_behind.backend import Attrs, Backend
+from optuna_mn._storage.write_behind.backend import Attrs
+from optuna_mn._storage.write_behind.backends import backend_for
 from optuna_mn._storage.write_behind.commands import Claim, Create, End, Write
 from optuna_mn._storage.write_behind.errors import StudyDeletedError
 from optuna_mn._storage.write_behind.worker import Worker
@@ -45,12 +46,7 @@ class Buffer(Mirror):
     def __init__(self, study: optuna.Study, saved: rescue.Rescue) -> None:
         super().__init__(internals.study_id(study), study.study_name, study.directions)
         storage = internals.storage_of(study)
-        kind: type[Backend] = Backend
-        if isinstance(internals.uncached(storage), RDBStorage):
-            from optuna_mn._storage.write_behind.orm import OrmBackend
-
-            kind = OrmBackend
-        self.backend = kind(storage, self._study_id, self._name)
+        self.backend = backend_for(study)
         self.worker = Worker(
             self._routine,
             self.backend.may_pass,
@@ -75,6 +71,7 @@ class Buffer(Mirror):
 
     def close(self) -> None:
         self.worker.close()
+        self.backend.close()
         self._own.clear()
 
     def call(self, function: Callable[[], T]) -> T:
@@ -111,7 +108,7 @@ class Buffer(Mirror):
         return trial_id
 
     def add_once(self, trial: FrozenTrial, unique_attr: str) -> bool:
-        """Add a trial, unless a SQL database has one with the same value of a system attribute."""
+        """Add a trial, unless the back end finds one with the same value of a system attribute."""
         return self._create(Create(trial, unique_attr=unique_attr)) is not None
 
     def end_with(self, trial_id: int, writes: Sequence[Write], end: End) -> None:

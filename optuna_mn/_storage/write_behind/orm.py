@@ -9,7 +9,8 @@ from __future__ import annotations
 import contextlib
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import sqlalchemy as sa
 from optuna.exceptions import StorageInternalError
@@ -43,6 +44,12 @@ class OrmBackend(Backend):
         self._anchor = next(started, None)
         self.verify()
         return trials, attrs
+
+    def ended(self, trial_ids: Sequence[int]) -> list[int]:
+        trials = _MODELS.TrialModel.__table__.c
+        is_over = trials.trial_id.in_(trial_ids), trials.state != TrialState.RUNNING
+        with self._session() as session:
+            return list(session.scalars(sa.select(trials.trial_id).where(*is_over)))
 
     def verify(self) -> None:
         super().verify()
@@ -100,6 +107,18 @@ class OrmBackend(Backend):
                 won = command.sent and row.datetime_start == start
         command.won = bool(won)
         return command.won
+
+    def change_study_attr(self, key: str, change: Callable[[Any], Any]) -> Any:
+        studies, attrs = _MODELS.StudyModel.__table__, _MODELS.StudySystemAttributeModel
+        update = studies.update().where(studies.c.study_id == self.study_id)
+        with self._session() as session:
+            # This takes the row's lock on SQLite too, which ignores FOR UPDATE.
+            session.execute(update.values(study_name=studies.c.study_name))
+            row = session.query(attrs).filter_by(study_id=self.study_id, key=key).one_or_none()
+            row = row or attrs(study_id=self.study_id, key=key, value_json="null")
+            row.value_json = json.dumps(after := change(json.loads(row.value_json)))
+            session.add(row)
+        return after
 
     def disconnect(self) -> None:
         super().disconnect()

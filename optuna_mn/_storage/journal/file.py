@@ -1,0 +1,195 @@
+"""Reading and appending to a journal that was given by its path."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import json
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO, TypeVar
+
+from optuna.exceptions import StorageInternalError
+from optuna.storages import BaseStorage, JournalStorage
+from optuna.storages.journal import BaseJournalBackend, JournalFileBackend
+
+from optuna_mn._storage import internals
+from optuna_mn._storage.journal import mending
+from optuna_mn._storage.journal.lock import Lock, LockLost
+
+T = TypeVar("T")
+Log = dict[str, Any]
+
+_SUFFIXES = (".journal", ".log")
+_START = b'{"op_code":'
+
+
+def path_in(storage: object) -> str | None:
+    """The journal's real path, if `storage` is a path and not a URL."""
+    is_text = isinstance(storage, str) and "://" not in storage
+    if isinstance(storage, os.PathLike) or (is_text and str(storage).lower().endswith(_SUFFIXES)):
+        return os.path.realpath(os.path.expanduser(os.fsdecode(storage)))  # type: ignore[arg-type]
+    return None
+
+
+def check(path: str, *, must_exist: bool) -> None:
+    """Raise unless a journal is at `path`, or can be made there. It changes nothing."""
+    if not os.path.isdir(os.path.dirname(path)):
+        raise FileNotFoundError(
+            f"The folder of the journal {path} does not exist. Create it, or fix the path."
+        )
+    if not os.path.exists(path):
+        if must_exist:
+            raise FileNotFoundError(f"The journal {path} does not exist. Check its path.")
+        return
+    if not os.path.isfile(path):
+        raise ValueError(f"{path} is not a file. Name the journal itself, such as study.journal.")
+    with open(path, "rb") as file:
+        head = file.read(4096).lstrip(b" ")
+    # A kill may have cut the very first line.
+    if not (head.startswith(_START) or _START.startswith(head)):
+        fix = f"Pass 'sqlite:///{path}'" if head.startswith(b"SQLite") else "Choose another name"
+        raise ValueError(f"{path} exists, but is not an Optuna journal. It is left alone. {fix}.")
+
+
+def open_journal(
+    path: str, heartbeat_interval: float | None, retry: internals.StaleCallback, *, must_exist: bool
+) -> JournalStorage:
+    check(path, must_exist=must_exist)
+    if not os.path.exists(path):
+        open(path, "ab").close()
+    file = JournalFile(path, heartbeat_interval, retry)
+    storage = JournalStorage(file)
+    internals.set_journal_thread_lock(storage, file.thread_lock)
+    return storage
+
+
+def file_of(storage: BaseStorage) -> JournalFile | None:
+    """It is None for a journal that the user has opened."""
+    backend = internals.journal_backend(storage)
+    return backend if isinstance(backend, JournalFile) else None
+
+
+class JournalFile(BaseJournalBackend):
+    """The same format as Optuna's ``JournalFileBackend``, with transactions.
+
+    The storage above it holds `thread_lock` during each of its calls, and reads before or after it.
+    """
+
+    def __init__(
+        self, path: str, heartbeat_interval: float | None, retry: internals.StaleCallback
+    ) -> None:
+        self.path = path
+        self.heartbeat_interval = heartbeat_interval
+        self.retry = retry
+        self.lock = Lock(path)
+        self.thread_lock = threading.RLock()
+        self._lines = self._offset = 0
+        """How far the file has been read."""
+        self._first_line = b""
+        self._is_locked = False
+        self._is_read: bool | None = None
+        """Within `one_view`, whether there is no more need to read."""
+        self._batch: list[Log] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickled study should load without optuna-mn.
+        return JournalFileBackend, (self.path,)
+
+    @contextlib.contextmanager
+    def one_view(self) -> Iterator[None]:
+        """Read the file only at the storage's first call, and after each append."""
+        with self.thread_lock:
+            self._is_read = False
+            try:
+                yield
+            finally:
+                self._is_read = None
+
+    def exclusively(self, function: Callable[[], T]) -> T:
+        """Call `function` while no other process writes. It starts again if the lock is broken."""
+        with self.thread_lock:
+            if self._is_locked:
+                return function()
+            while True:
+                self.lock.acquire()
+                try:
+                    self._is_locked = True
+                    with self.one_view(), contextlib.suppress(LockLost):
+                        return function()
+                finally:
+                    self._is_locked = False
+                    self.lock.release()
+
+    @contextlib.contextmanager
+    def in_one_append(self) -> Iterator[list[Log]]:
+        """Collect the storage's writes. It does not see them before its next read."""
+        batch: list[Log] = []
+        self._batch = batch
+        try:
+            yield batch
+        finally:
+            self._batch = None
+        self.append_logs(batch)
+
+    def append_logs(self, logs: list[Log]) -> None:
+        if self._batch is not None:
+            self._batch += logs
+        elif logs:
+            lines = "".join(json.dumps(log, separators=(",", ":")) + "\n" for log in logs)
+            self.exclusively(lambda: self._append(lines.encode()))
+
+    def read_logs(self, log_number_from: int) -> Iterator[Log]:
+        if self._is_read:
+            return
+        if log_number_from < self._lines:
+            self._lines = self._offset = 0
+        with self._opened() as file:
+            file.seek(self._offset)
+            for line in file:
+                if (log := self._parse(line, file)) is None:
+                    break
+                self._first_line = self._first_line or line
+                self._lines, self._offset = self._lines + 1, self._offset + len(line)
+                if self._lines > log_number_from:
+                    yield log
+        if self._is_read is not None:
+            self._is_read = True
+
+    def _parse(self, line: bytes, rest: BinaryIO) -> Log | None:
+        """None stands for a last line that is still being written, or was cut."""
+        if not line.endswith(b"\n"):
+            return None
+        try:
+            log: Log = json.loads(line)
+            return log
+        except ValueError:
+            if not rest.read(1):
+                return None
+        # This error is tried again for a while, since NFS can show a write half done.
+        raise OSError(
+            errno.EIO,
+            f"Line {self._lines + 1} of the journal {self.path} is damaged. Keep a copy of the "
+            "file. With every job stopped, remove that line and all that follow it",
+        )
+
+    def _append(self, lines: bytes) -> None:
+        self._is_read = False
+        self._opened().close()
+        mending.mend(self.path, self.lock.check)
+        # NFS finds the end of a file when it is opened, so that too happens under the lock.
+        with open(self.path, "ab") as file:
+            self.lock.check()
+            file.write(lines)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def _opened(self) -> BinaryIO:
+        """The first line holds a random id, which tells this journal from a new one of its name."""
+        with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as undo:
+            file: BinaryIO = undo.enter_context(open(self.path, "rb"))
+            if file.read(len(self._first_line)) == self._first_line:
+                undo.pop_all()
+                return file
+        raise StorageInternalError(f"The journal {self.path} was deleted while it was in use.")
