@@ -70,8 +70,9 @@ def create_study(
             with several objectives the Pareto front. By default nothing is deleted.
         heartbeat_interval: Seconds between a running trial's heartbeats, or None for none. After
             five intervals without one, the trial counts as lost. For a URL or a path.
-        max_retries: How often a lost trial is run again. For a URL or a path, and on a
-            `Cluster` for any storage that has no callback of its own for stale trials.
+        max_retries: How often a trial is run again that was lost before it reported a new step.
+            With 0, no trial is. For a URL or a path, and on a `Cluster` for any storage that has
+            no callback of its own for stale trials.
     """
     arguments = {
         "study_name": study_name,

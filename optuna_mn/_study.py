@@ -30,7 +30,7 @@ from optuna_mn._options import Callback, Limits, Objective, Work, check_number
 from optuna_mn._ranks import results
 from optuna_mn._ranks.context import StudyContext
 from optuna_mn._ranks.snapshot import share_snapshot
-from optuna_mn._search import checkpoints, lookup
+from optuna_mn._search import checkpoints, lookup, resumed
 from optuna_mn._search.rerun import Rerun
 from optuna_mn._search.store import TrialStore
 from optuna_mn._stack import is_in_a_call_out
@@ -320,6 +320,7 @@ class MultiNodeStudy(optuna.Study):
             # The heartbeat that it warns of is our default, not the caller's choice.
             warnings.filterwarnings("ignore", "Heartbeat of storage")
             trial = store.study.ask(fixed_distributions)
+        resumed.continue_curve(trial)
         store.count_as_own()
         if folder := store.assign_folder(internals.trial_id(trial)):
             folder.mkdir(parents=True, exist_ok=True)

@@ -196,7 +196,7 @@ class Keeper:
         """Without a callback that is known here, a later job may still do it."""
         callback = self._callback
         if isinstance(callback, retries.Retry):
-            return len(lost.system_attrs.get(retries.HISTORY_ATTR, ())) < callback.max_retries
+            return callback.allows(lost)
         if callback is None or not retries.only_retries(callback):
             return True
         return retries.retry_from(callback, lost) is not None

@@ -56,7 +56,7 @@ def state_and_values(outcome: Outcome) -> tuple[TrialState, list[float] | None]:
 def as_ended(running: FrozenTrial, outcome: Outcome, reports: Mapping[int, float]) -> FrozenTrial:
     """The trial as it would be stored, with no word from the sampler."""
     trial = copy.copy(running)
-    trial.intermediate_values = {**reports, **running.intermediate_values}
+    trial.intermediate_values = {**running.intermediate_values, **reports}
     trial.state, trial.values = state_and_values(outcome)
     if isinstance(outcome, Failed):
         trial.user_attrs = trial.user_attrs | {FAILURE_ATTR: outcome.failure.record()}

@@ -21,7 +21,7 @@ from optuna.trial import FrozenTrial, Trial, TrialState
 from optuna_mn._failure import FAILURE_ATTR, Failure
 from optuna_mn._log import logger
 from optuna_mn._outcome import Completed, Failed, Outcome, Pruned
-from optuna_mn._search import checkpoints, exhaustive
+from optuna_mn._search import checkpoints, exhaustive, resumed
 from optuna_mn._search.census import Census
 from optuna_mn._search.keeping import Keep, Keeper
 from optuna_mn._search.pending import Arrival, PendingEnd, as_ended, state_and_values
@@ -220,6 +220,7 @@ class TrialStore:
         folder = self.assign_folder(trial_id)
         study = exhaustive.view_of(self.study) if self._is_exhaustive else self.study
         trial = self._open[trial_id].trial = call_out(Trial, study, trial_id)
+        resumed.continue_curve(trial)
         if in_turn:
             is_enqueued = "fixed_params" in self._storage.get_trial_system_attrs(trial_id)
             if self._samples_with(QMCSampler) and not is_enqueued:
@@ -354,7 +355,7 @@ class TrialStore:
             opened = self._open.get(trial_id)
             if opened and opened.arrival and isinstance(outcome, Completed):
                 for step, value in opened.arrival.reports.items():
-                    if step not in held.intermediate_values:
+                    if held.intermediate_values.get(step) != value:
                         self._storage.set_trial_intermediate_value(trial_id, step, value)
             if failure:
                 # This goes first, since a finished trial takes no more attributes.

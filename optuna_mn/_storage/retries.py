@@ -16,6 +16,7 @@ from optuna_mn._storage import internals
 
 HISTORY_ATTR = "retry_history"
 HEARTBEAT_ATTR = "optuna_mn:heartbeat"
+RESUMED_ATTR = "optuna_mn:resumed"
 DEFAULT_MAX_RETRIES = 3
 
 
@@ -25,12 +26,16 @@ class Retry:
 
     max_retries: int
 
+    def allows(self, lost: FrozenTrial) -> bool:
+        return self.max_retries > 0 and _stalls(lost) <= self.max_retries
+
     def __call__(self, study: optuna.Study, lost: FrozenTrial) -> None:
         history = [*lost.system_attrs.get(HISTORY_ATTR, ()), lost.number]
-        if len(history) > self.max_retries:
+        if not self.allows(lost):
+            count = f"{_stalls(lost)} time(s) with no new step" if self.max_retries else "once"
             logger.warning(
-                f"Trial {lost.number} is given up: its parameters were lost {len(history)} "
-                f"time(s), and max_retries={self.max_retries}."
+                f"Trial {lost.number} is given up: it was lost {count}, and "
+                f"max_retries={self.max_retries}."
             )
             return
         # A constraint can be set only once, so the retry must start without any.
@@ -44,12 +49,30 @@ class Retry:
             attrs["fixed_params"] = attrs.get("fixed_params", {}) | lost.params
         attrs["failed_trial"] = history[0]
         attrs[HISTORY_ATTR] = history
+        attrs[RESUMED_ATTR] = {"last_step": lost.last_step, "stalls": _stalls(lost)}
         study.add_trial(
             optuna.create_trial(
-                state=TrialState.WAITING, user_attrs=lost.user_attrs, system_attrs=attrs
+                state=TrialState.WAITING,
+                user_attrs=lost.user_attrs,
+                system_attrs=attrs,
+                intermediate_values=lost.intermediate_values,
             )
         )
         logger.info(f"Trial {lost.number} was interrupted. It will be run again.")
+
+
+def has_advanced(trial: FrozenTrial) -> bool:
+    """Whether this attempt has reported a step beyond those that it inherited."""
+    inherited = trial.system_attrs.get(RESUMED_ATTR, {}).get("last_step")
+    return trial.last_step is not None and (inherited is None or trial.last_step > inherited)
+
+
+def _stalls(lost: FrozenTrial) -> int:
+    """How many attempts, up to this one, were lost before they reached a new step."""
+    attrs = lost.system_attrs
+    # Releases up to 0.2.0 counted every attempt.
+    before: int = attrs.get(RESUMED_ATTR, {}).get("stalls", len(attrs.get(HISTORY_ATTR, ())))
+    return before + (not has_advanced(lost))
 
 
 class _Collector(list[FrozenTrial]):
@@ -87,10 +110,7 @@ def lacking_a_retry(
     retried = retried_numbers(retries)
 
     def is_owed_one(lost: FrozenTrial) -> bool:
-        attempts = len(lost.system_attrs.get(HISTORY_ATTR, ())) + 1
-        if lost.number in retried or (
-            isinstance(callback, Retry) and attempts > callback.max_retries
-        ):
+        if lost.number in retried or (isinstance(callback, Retry) and not callback.allows(lost)):
             return False
         # Trials that were copied from another study have new numbers, but the same parameters.
         later = (retry for retry in retries if retry.number > lost.number)

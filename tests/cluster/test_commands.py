@@ -134,7 +134,7 @@ def test_each_fault_costs_one_trial_and_leaves_no_grandchild(framework, tmp_path
 
     assert states(trials) == ["FAIL"] * 5 + ["COMPLETE"]
     assert [trial.system_attrs.get("retry_history") for trial in trials] == [None, [0]] + [None] * 4
-    assert (trials[0].intermediate_values, trials[1].intermediate_values) == ({0: 5}, {})
+    assert (trials[0].intermediate_values, trials[1].intermediate_values) == ({0: 5}, {0: 5})
     died, _, exited, hung, _ = map(failure_of, trials[:5])
     assert (
         (died["type"], died["rank"]) == (exited["type"], exited["rank"]) == ("WorkerLostError", 1)

@@ -6,9 +6,10 @@ import dataclasses
 import os
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import Literal, cast
 
 import optuna
+from optuna.trial import FrozenTrial
 
 from optuna_mn._cluster.command import Command, paths
 from optuna_mn._cluster.command.arguments import to_argv
@@ -30,6 +31,7 @@ from optuna_mn._options import Limits
 from optuna_mn._outcome import Pruned
 from optuna_mn._search.search import RunningTrial
 from optuna_mn._stack import call_out
+from optuna_mn._storage import internals
 from optuna_mn._storage.retries import HISTORY_ATTR
 from optuna_mn._trial import MultiNodeTrial, TrialContext
 
@@ -100,20 +102,17 @@ class CommandWorkload:
 
     def _plan(self, assignment: Assignment, hosts: int | None, file: str | None) -> Plan:
         command, study = self._command, assignment.running.trial.study
-        attempts = assignment.running.spec.facts["system_attrs"].get(HISTORY_ATTR, [])
+        frozen = cast(FrozenTrial, internals.held_by(assignment.running.trial))
         is_minimized = study.directions[0] == optuna.study.StudyDirection.MINIMIZE
         watch = watch_for(command, file, "minimize" if is_minimized else "maximize")
-        earlier_reports: dict[int, float] = {}
-        if attempts:
+        if HISTORY_ATTR in frozen.system_attrs:
             # A retry may resume, and its count would then start in the middle of training.
             watch = dataclasses.replace(watch, may_count=False)
-            for trial in study.get_trials(deepcopy=False) if watch.best else ():
-                if trial.number in attempts:
-                    earlier_reports |= trial.intermediate_values
+        inherited = dict(frozen.intermediate_values) if watch.best else {}
         size = len(assignment.group.ranks)
         runners = range(0, size, size // hosts if hosts else 1)
         reader = choose_reader(command, runners)
-        return Plan(watch, hosts, runners, reader, self._mpi_family, earlier_reports)
+        return Plan(watch, hosts, runners, reader, self._mpi_family, inherited)
 
     def _starts(
         self, assignment: Assignment, argv: list[str], cwd: str, plan: Plan
