@@ -138,6 +138,10 @@ class Search:
         self._running.add(running.spec.number)
         return running
 
+    def was_taken(self, running: RunningTrial) -> bool:
+        """Whether another worker has ended the trial, as after a long pause of this one."""
+        return self._store.was_taken(running.spec.trial_id)
+
     def expect(self, running: RunningTrial, outcome: Outcome, reports: Mapping[int, float]) -> None:
         """From any thread: the trial has ended like this, and `finish` may take a while to come."""
         if not isinstance(outcome := self.acceptable(outcome), Failed):
@@ -166,7 +170,9 @@ class Search:
             return EndedTrial(frozen, None, is_retried)
         # A call that was refused because another worker ended the trial is not the user's error.
         was_refused = stored is None and outcome.failure.is_a(UpdateFinishedTrialError)
-        return EndedTrial(frozen, None if was_refused else outcome.failure)
+        if was_refused:
+            return EndedTrial(frozen, None, will_be_retried=retries.was_lost(frozen))
+        return EndedTrial(frozen, outcome.failure)
 
     def acceptable(self, outcome: Outcome) -> Outcome:
         """`outcome`, or a caught failure if it holds a value that Optuna would refuse."""

@@ -181,6 +181,10 @@ class TrialStore:
         unfinished = map(self._census.unfinished, (TrialState.WAITING, TrialState.RUNNING))
         return any(number in retries.retried_numbers(trials) for trials in unfinished)
 
+    def was_taken(self, trial_id: int) -> bool:
+        opened, buffer = self._open.get(trial_id), self._buffer
+        return bool(opened and buffer and buffer.has_ended(trial_id) and not opened.proposed)
+
     def has_running_trials(self) -> bool:
         return bool(self._census.unfinished(TrialState.RUNNING))
 

@@ -4,11 +4,13 @@ import signal
 import sys
 import time
 
+import psutil
 import pytest
 from harness import processes
 from harness.commands import trials_in, write
 from harness.jobs import read_notes, states, stored_trials
 from harness.processes import wait_until
+from harness.searching import open_study
 
 
 def saved_files(folder):
@@ -94,3 +96,37 @@ def test_a_command_that_exits_during_a_slow_callback_is_complete(tmp_path, end):
     trials = trials_in(tmp_path)
     assert (states(trials), saved_files(tmp_path)) == (["COMPLETE"] * 2, [])
     assert (trials[1].value, trials[1].intermediate_values[0]) == (2, 3)
+
+
+@pytest.mark.parametrize("storage", ["study.journal", "postgresql"])
+def test_a_driver_that_wakes_to_find_its_trial_taken_kills_the_workers(storage, tmp_path, request):
+    storage = request.getfixturevalue("database") if storage == "postgresql" else storage
+    # The first attempt is quiet, and would ignore a request to stop.
+    script = """
+        import sys, optuna_mn
+
+        def line(trial):
+            trial.suggest_float("x", 0, 1)
+            hang = "trap '' TERM; echo $$ > new; mv new pid; sleep 600"
+            return ["sh", "-c", hang if trial.number == 0 else "echo y=1"]
+
+        optuna_mn.create_study(
+            study_name="test", storage=sys.argv[1], load_if_exists=True, heartbeat_interval=0.4,
+            comm=optuna_mn.Cluster("torch", ranks=1),
+        ).optimize(optuna_mn.Command(line, metric="y"), total_trials=1, failure_timeout=600)
+    """
+    write(tmp_path, "tune.py", script)
+    line = [sys.executable, "tune.py", storage]
+
+    with processes.Launched(line, tmp_path) as paused:
+        wait_until((tmp_path / "pid").exists)
+        paused.process.send_signal(signal.SIGSTOP)
+        code, output = processes.run(line, tmp_path)
+        assert code == 0, output
+        assert psutil.pid_exists(int((tmp_path / "pid").read_text()))
+        paused.process.send_signal(signal.SIGCONT)
+        assert paused.wait(120) == 0, paused.output
+
+    trials = open_study(tmp_path / storage if "://" not in storage else storage).trials
+    assert states(trials) == ["FAIL", "COMPLETE"]
+    assert "Trial 0 was marked FAIL by another worker" in paused.output

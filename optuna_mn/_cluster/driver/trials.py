@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import optuna
+from optuna.exceptions import UpdateFinishedTrialError
 
 from optuna_mn._cluster.driver.results import (
     CommandFailed,
@@ -162,6 +163,10 @@ class Trials:
     def expect(self, trial: ScheduledTrial, outcome: Outcome, reports: Mapping[int, float]) -> None:
         self._search.expect(trial.running, outcome, reports)
 
+    def taken(self) -> set[int]:
+        """The numbers of the open trials that another job has ended."""
+        return {n for n, trial in self.open.items() if self._search.was_taken(trial.running)}
+
     def count_report(self, number: int) -> None:
         self._policy.tell(events.Reported(number, self.open[number].hosts))
 
@@ -169,13 +174,16 @@ class Trials:
         """End a trial with an error that was raised in the driver."""
         failure = Failure.of(error, None, catch=self._catch if catch is None else catch)
         is_pruned = isinstance(error, optuna.TrialPruned)
-        if not (is_pruned or failure.caught):
+        if not (is_pruned or failure.caught or self._search.was_taken(trial.running)):
             self.stop(error)
         self.finish(trial, Finished(Pruned(str(error)) if is_pruned else Failed(failure)))
 
     def finish(self, trial: ScheduledTrial, result: Finished | Loss) -> None:
         running, lifecycle = trial.running, self._lifecycle
         del self.open[running.spec.number]
+        if not isinstance(result, Finished) and self._search.was_taken(running):
+            # Its workers were killed here, which is no fault of theirs or of their host.
+            result = Finished(Failed(Failure.of(UpdateFinishedTrialError(), None)))
         if isinstance(result, Died):
             result = dataclasses.replace(result, failure=_retried_once(running, result.failure))
         outcome = result.outcome if isinstance(result, Finished) else Failed(result.failure)

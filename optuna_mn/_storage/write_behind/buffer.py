@@ -59,7 +59,7 @@ class Buffer(Mirror):
         """The running trials that were started here, each with the first error in storing it."""
         self._ending: dict[int, FrozenTrial] = {}
         self._distributions: dict[str, BaseDistribution] = {}
-        self._read_at = self._beat_at = time.monotonic()
+        self._read_at = self._beat_at = self._asked_at = time.monotonic()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A callback may pickle the study, and should get an ordinary one.
@@ -96,6 +96,12 @@ class Buffer(Mirror):
         if not self.worker.in_trouble:
             with contextlib.suppress(Exception), self.worker.at_most(patience):
                 self.worker.call(self._refresh)
+
+    def has_ended(self, trial_id: int) -> bool:
+        """Whether a trial that was started here is known to have been ended since."""
+        return trial_id not in self._own or isinstance(
+            self._own.get(trial_id), UpdateFinishedTrialError
+        )
 
     def create_new_trial(self, study_id: int, template_trial: FrozenTrial | None = None) -> int:
         if study_id != self._study_id:
@@ -352,9 +358,17 @@ class Buffer(Mirror):
                 self._beat_at = now
             if now - self._read_at >= _READ_INTERVAL or self.worker.in_trouble:
                 self._refresh()
+            if interval is not None and now - self._asked_at >= _READ_INTERVAL:
+                self._find_taken()
+                self._asked_at = now
         except Exception as error:
             self._keep_error(list(self._own), error)
         return _INTERVAL
+
+    def _find_taken(self) -> None:
+        """A quiet trial makes no write that the database could refuse."""
+        if (own := list(self._own)) and (ended := self.backend.ended(own)):
+            self._keep_error(ended, UpdateFinishedTrialError("Another worker has ended the trial."))
 
     def _flush(self, ending: int | None = None, end: End | None = None) -> None:
         """Store the queue. Its last writes to the trial that is `ending` go with its `end`."""
