@@ -21,6 +21,8 @@ from optuna_mn._storage.write_behind.commands import End, Write, writes_of
 from optuna_mn.exceptions import DatabaseOutageError
 
 SAVED_ATTR = "optuna_mn:result_of"
+_SECOND_ATTR = "optuna_mn:second_result"
+_RESULTS = (TrialState.COMPLETE, TrialState.PRUNED)
 
 # The failures that are the database's fault. Release 0.1.0 called an outage "Outage".
 _OF_THE_DATABASE = ("Outage", "DatabaseOutageError", "StorageInternalError")
@@ -118,23 +120,41 @@ class Recovery:
         if row.state == TrialState.RUNNING:
             self._finish(row, saved)
             return True
-        if saved.state == TrialState.FAIL or row.state != TrialState.FAIL:
+        if saved.state == TrialState.FAIL:
             return False
-        later = [trial for trial in self._trials() if trial.number > row.number]
-        is_new = not any(_holds_result(trial, saved) for trial in later)
+        # The job that has failed the trial may be about to queue its retry.
+        self.queue_missing_retries()
+        attempts = _attempts_of(row, trials := self._trials())
+        is_new = not any(_holds_result(t, saved) for t in trials if t.number > row.number)
+        if done := next((t for t in attempts if t.state in _RESULTS), None):
+            if is_new and done.values != saved.values:
+                self._keep_aside(saved, done)
+            return False
         result = copy.copy(saved)
         result.system_attrs = saved.system_attrs | {SAVED_ATTR: row.number}
-        # The row is closed for good, so a retry that still waits takes the result in its place.
-        if (retry_id := self._claim_retry(row, later)) is None:
+        # The row is closed for good, so an unfinished retry takes the result in its place.
+        if (retry := next((t for t in attempts if not t.state.is_finished()), None)) is None:
             result.datetime_start = row.datetime_start
             result.datetime_complete = _end_time(row, saved)
             return is_new and self._add_once(result, SAVED_ATTR)
+        retry_id = internals.trial_id(retry)
+        if retry.state == TrialState.WAITING:
+            internals.storage_of(self._study).set_trial_state_values(retry_id, TrialState.RUNNING)
         if is_new:
             result.system_attrs.pop(retries.HISTORY_ATTR, None)
             self._end(retry_id, writes_of(result, retry_id), End(saved.state, saved.values))
         else:
             self.fail(retry_id, _NOT_NEEDED)
         return is_new
+
+    def _keep_aside(self, saved: FrozenTrial, done: FrozenTrial) -> None:
+        """A second result of one trial must not count towards the total, nor be thrown away."""
+        key = f"{_SECOND_ATTR}:{saved.number}"
+        internals.storage_of(self._study).set_study_system_attr(self._study_id, key, saved.values)
+        logger.warning(
+            f"Trial {saved.number} came to {saved.values}, but trial {done.number} has that "
+            f"trial's result already. The values are kept in the study's system attribute {key!r}."
+        )
 
     def _finish(self, row: FrozenTrial, saved: FrozenTrial) -> None:
         trial_id = internals.trial_id(row)
@@ -145,16 +165,6 @@ class Recovery:
         self._end(trial_id, writes_of(saved, trial_id), end)
         if retries.was_lost(saved):
             self.retry(trial_id)
-
-    def _claim_retry(self, row: FrozenTrial, later: Sequence[FrozenTrial]) -> int | None:
-        storage = internals.storage_of(self._study)
-        for trial in later:
-            is_retry = row.number in trial.system_attrs.get(retries.HISTORY_ATTR, ())
-            if is_retry and trial.state == TrialState.WAITING:
-                trial_id = internals.trial_id(trial)
-                if storage.set_trial_state_values(trial_id, TrialState.RUNNING):
-                    return trial_id
-        return None
 
     def _end(self, trial_id: int, writes: Sequence[Write], end: End) -> None:
         if isinstance(storage := internals.storage_of(self._study), Buffer):
@@ -170,6 +180,17 @@ class Recovery:
 
     def _trials(self) -> list[FrozenTrial]:
         return self._study.get_trials(deepcopy=False)
+
+
+def _attempts_of(row: FrozenTrial, trials: Sequence[FrozenTrial]) -> list[FrozenTrial]:
+    """The trial, its retries, and the trials that were added for their saved results."""
+    retried = (t for t in trials if row.number in t.system_attrs.get(retries.HISTORY_ATTR, ()))
+    numbers = {row.number, *retries.retried_numbers([row]), *(t.number for t in retried)}
+    return [
+        trial
+        for trial in trials
+        if trial.number in numbers or trial.system_attrs.get(SAVED_ATTR) in numbers
+    ]
 
 
 def _end_time(row: FrozenTrial, saved: FrozenTrial) -> datetime.datetime:

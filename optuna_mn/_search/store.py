@@ -25,7 +25,7 @@ from optuna_mn._search import checkpoints, exhaustive, resumed
 from optuna_mn._search.census import Census
 from optuna_mn._search.keeping import Keep, Keeper
 from optuna_mn._search.pending import Arrival, PendingEnd, as_ended, state_and_values
-from optuna_mn._search.recovery import Recovery
+from optuna_mn._search.recovery import SAVED_ATTR, Recovery
 from optuna_mn._stack import call_out
 from optuna_mn._storage import internals, opening, rescue, retries
 from optuna_mn._storage.values import advise_on_choices
@@ -425,12 +425,13 @@ class TrialStore:
         return note
 
     def _was_taken_for_lost(self, trial: Trial) -> bool:
-        """Whether the worker that ended the trial meant to have it run again."""
+        """Whether another worker meant to have the trial run again, or gave it a saved result."""
         if not self._lasts:
             return False
         self.refresh()
         retried = retries.retried_numbers(self.study.get_trials(deepcopy=False))
-        return trial.number in retried or retries.was_lost(self.frozen(trial))
+        row = self.frozen(trial)
+        return trial.number in retried or retries.was_lost(row) or SAVED_ATTR in row.system_attrs
 
     def _reseed_if_shared(self) -> None:
         """A seed would repeat the points of whoever else has used it on this study."""

@@ -346,6 +346,32 @@ def test_the_result_of_a_trial_that_was_taken_for_dead_is_kept():
     assert (files(), states(study.trials), results(study)) == ([], ["FAIL", "COMPLETE"], [1])
 
 
+@pytest.mark.parametrize("reopen", ["sqlite", "path", *extended("postgresql")], indirect=True)
+@pytest.mark.parametrize("retry_is", ["running", "complete", "lost too"])
+def test_a_late_result_finishes_its_trial_once(reopen, retry_is):
+    with searching(reopen()) as (store, paused), searching(reopen()) as (_, other):
+        late = paused.start()
+        result = Completed(train(late.trial))
+        store.flush()
+        fail_as_lost(reopen())
+        retry = other.start()
+        train(retry.trial)
+        if retry_is != "running":
+            other.finish(retry, Completed(8.0) if retry_is == "complete" else Failed(LOST))
+
+        paused.finish(late, result)
+
+        if retry_is == "running":
+            other.finish(retry, Completed(8.0))
+
+    study = reopen()
+    values = {"running": [None, 7], "complete": [None, 8], "lost too": [None, None, 7]}[retry_is]
+    aside = {"running": {"1": [8]}, "complete": {"0": [7]}, "lost too": {}}[retry_is]
+    attrs = study._storage.get_study_system_attrs(study._study_id)
+    assert ([trial.value for trial in study.trials], files()) == (values, [])
+    assert {key.removeprefix("optuna_mn:second_result:"): v for key, v in attrs.items()} == aside
+
+
 def test_a_storage_without_a_buffer_has_its_results_saved_too():
     class Remote(optuna.storages.BaseStorage):
         def __getattribute__(self, name):
