@@ -33,14 +33,16 @@ class Census:
     def count(self, states: tuple[TrialState, ...]) -> int:
         if isinstance(storage := internals.storage_of(self._study), Buffer):
             return storage.get_n_trials(self._study_id, states)
-        self._table.catch_up(storage, self._study_id)
-        return self._table.count(states)
+        return self._caught_up().count(states)
 
     def unfinished(self, state: TrialState) -> list[FrozenTrial]:
         if isinstance(storage := internals.storage_of(self._study), Buffer):
             return storage.get_all_trials(self._study_id, deepcopy=False, states=(state,))
-        self._table.catch_up(storage, self._study_id)
-        return self._table.select((state,))
+        return self._caught_up().select((state,))
+
+    def waiting_retries(self) -> list[int]:
+        storage = internals.storage_of(self._study)
+        return (storage if isinstance(storage, Buffer) else self._caught_up()).waiting_retries()
 
     def elsewhere(self, of_this_job: Collection[int]) -> dict[int, int]:
         """The numbers of other jobs' running trials, by their ids."""
@@ -62,6 +64,10 @@ class Census:
             return sorted(self.watch.lapsed())
         stale = internals.stale_trial_ids(storage, self._study_id)
         return sorted(set(stale).intersection(trial_ids))
+
+    def _caught_up(self) -> TrialTable:
+        self._table.catch_up(internals.storage_of(self._study), self._study_id)
+        return self._table
 
     def _beats(self, trial_ids: Collection[int]) -> dict[int, heartbeats.Beat]:
         storage, sql, file = internals.storage_of(self._study), self._sql, self._journal

@@ -207,8 +207,8 @@ class TrialStore:
                 self._recovery.fail(trial_id, _LAPSED)
 
     def claim(self) -> int:
-        """Take a waiting trial or add a new one, and return its id. `prepare` comes next."""
-        trial_id = internals.claim_or_create_trial(self.study)
+        """Take a retry, another waiting trial or a new one, and return its id, for `prepare`."""
+        trial_id = internals.claim_or_create_trial(self.study, self._census.waiting_retries())
         opened = self._open[trial_id] = PendingEnd()
         self.count_as_own()
         if self._buffer is None:

@@ -84,6 +84,10 @@ class TrialTable:
             return list(self._trials.values())
         return [trial for trial in self._trials.values() if trial.state in states]
 
+    def waiting_retries(self) -> list[int]:
+        """Their ids, with the oldest first."""
+        return sorted(self._queue.retries)
+
     def to_read_again(self) -> Iterator[list[FrozenTrial]]:
         """The trials that another worker may have changed, in one or more batches.
 
@@ -143,7 +147,7 @@ class _Queue:
     def __init__(self) -> None:
         self._trials: dict[int, FrozenTrial] = {}
         self._is_in_order = True
-        self._retries: set[int] = set()
+        self.retries: set[int] = set()
         self._not_looked_at: list[int] = []
 
     def __contains__(self, trial_id: int) -> bool:
@@ -155,11 +159,11 @@ class _Queue:
             self._is_in_order &= next(reversed(self._trials.values())).number < trial.number
         self._trials[trial_id] = trial
         if HISTORY_ATTR in trial.system_attrs:
-            self._retries.add(trial_id)
+            self.retries.add(trial_id)
 
     def discard(self, trial_id: int) -> None:
         self._trials.pop(trial_id, None)
-        self._retries.discard(trial_id)
+        self.retries.discard(trial_id)
 
     def in_order(self) -> Iterable[FrozenTrial]:
         if not self._is_in_order:
@@ -175,7 +179,7 @@ class _Queue:
         self._not_looked_at = self._not_looked_at or list(self._trials)
         some = self._not_looked_at[-_WAITING_AT_ONCE:]
         del self._not_looked_at[-_WAITING_AT_ONCE:]
-        return [self._trials[key] for key in (*self._retries, *some) if key in self._trials]
+        return [self._trials[key] for key in (*self.retries, *some) if key in self._trials]
 
 
 def read_changes(

@@ -130,10 +130,10 @@ def test_what_another_job_does_to_a_long_queue_is_seen(kind):
     with searching(connect()) as (ours, _):
         ours.study.add_trials([*[QUEUED] * 30, retry, *[QUEUED] * 30])
         with searching(connect()) as (theirs, search):
+            end_out_of_turn(30)
             for _ in range(19):
                 search.finish(search.start(), Completed(1))
             search.start()
-            end_out_of_turn(30)
             ours.refresh()
             expected = ["COMPLETE"] * 19 + ["RUNNING"] + ["WAITING"] * 10 + ["FAIL"]
             assert states(ours.study.trials) == expected + ["WAITING"] * 30

@@ -111,3 +111,15 @@ def test_ask_gives_a_retry_that_goes_on_likewise(tmp_path):
 
     assert not trial.should_prune()
     assert study.tell(trial, 0).intermediate_values == {0: 1, 1: 5}
+
+
+def test_a_retry_goes_ahead_of_the_enqueued_trials(storage):
+    study = open_study(storage)
+    for x in (0.1, 0.2, 0.3):
+        study.enqueue_trial({"x": x})
+    interrupt_after(study, [0])
+    order = []
+
+    optimize(study, lambda trial: order.append(trial.suggest_float("x", 0, 1)) or 0, 3)
+
+    assert order == [0.1, 0.2, 0.3]
