@@ -93,7 +93,7 @@ class Lifecycle:
     def start(self, *, in_turn: bool = False) -> RunningTrial | None:
         """Start a trial for which there is `room`, unless the trials since have used it up."""
         with self.keeping_errors():
-            if self._search.has_a_point:
+            if self._search.still_has_room():
                 return self._search.begin(in_turn=in_turn)
         return None
 

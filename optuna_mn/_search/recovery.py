@@ -15,6 +15,7 @@ from optuna.trial import FrozenTrial, TrialState
 from optuna_mn._failure import FAILURE_ATTR, Failure
 from optuna_mn._log import logger
 from optuna_mn._storage import internals, opening, rescue, retries
+from optuna_mn._storage.follower import Follower
 from optuna_mn._storage.write_behind.backend import Backend
 from optuna_mn._storage.write_behind.buffer import Buffer
 from optuna_mn._storage.write_behind.commands import End, Write, writes_of
@@ -44,6 +45,7 @@ class Recovery:
         self._saved = saved
         self._callback = opening.callback_of(internals.storage_of(study)) or retry
         self._warned_of: set[Path] = set()
+        self._follower = Follower(study)
 
     def fail(self, trial_id: int, failure: Failure) -> None:
         """End a trial whose worker is gone, and have it run again if it was interrupted."""
@@ -72,6 +74,13 @@ class Recovery:
         for lost in retries.lacking_a_retry(trials, self._callback):
             if lost.number not in results:
                 self.retry(internals.trial_id(lost))
+
+    def follow(self) -> None:
+        """Queue the retry of a trial that another job has just failed, before a new one starts."""
+        news = self._follower.news()
+        retried = retries.retried_numbers(news)
+        if any(retries.was_lost(trial) and trial.number not in retried for trial in news):
+            self.queue_missing_retries()
 
     def add_saved(self, numbers: Collection[int] | None = None) -> None:
         """Add the study's saved trials, or only those with these numbers."""

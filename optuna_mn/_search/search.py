@@ -66,7 +66,7 @@ class Search:
         self._callbacks = callbacks
         self._rank = rank
         self._running: set[int] = set()
-        self._has_had_points = False
+        self._has_had_points = self._has_begun_since_room = False
         self._warnings: set[str] = set()
 
     @property
@@ -82,9 +82,15 @@ class Search:
     def has_progress(self) -> bool:
         return self._store.has_progress()
 
-    @property
-    def has_a_point(self) -> bool:
-        """Whether `room` still holds, since a trial's suggestions may reveal a small space."""
+    def still_has_room(self) -> bool:
+        """Whether `room` holds for one more trial.
+
+        Other jobs may have used it since, and a trial's suggestions may reveal a small space.
+        """
+        if self._total is not None and self._has_begun_since_room:
+            self._store.refresh()
+            if sum(self._store.count(self._running)) >= self._total:
+                return False
         return not self._running or self._store.points_left() > 0
 
     def room(self, beside: Collection[int] = ()) -> float | None:
@@ -93,7 +99,7 @@ class Search:
         An exhaustive sampler's points are such a total too. `beside` holds the numbers of the
         trials that other searches of the same job are running.
         """
-        ours = self._running.union(beside)
+        ours, self._has_begun_since_room = self._running.union(beside), False
         self._store.refresh()
         self._store.retry_lapsed(ours)
         if not (most := self._points(ours)):
@@ -136,6 +142,7 @@ class Search:
             self._store.abandon_after(error, self._rank, trial_id)
             raise
         self._running.add(running.spec.number)
+        self._has_begun_since_room = True
         return running
 
     def was_taken(self, running: RunningTrial) -> bool:

@@ -37,6 +37,7 @@ RECORD_TIME = 2.5
 SAVE_AFTER = 1.0
 """The seconds after its arrival at which a result that is not stored is saved to a file."""
 COUNTED = (TrialState.COMPLETE, TrialState.PRUNED)
+_LOOK_EVERY = 5.0
 _STARTED = (*COUNTED, TrialState.FAIL, TrialState.RUNNING)
 _LAPSED = Failure(
     rank=None,
@@ -191,7 +192,9 @@ class TrialStore:
     def retry_lapsed(self, of_this_job: Collection[int]) -> None:
         """Fail the trials whose heartbeat has lapsed, and have them run again."""
         interval, now = opening.interval_of(self._original), time.monotonic()
-        if interval is None or now - self._checked_at < min(interval, 5.0):
+        if interval is not None and self._buffer:
+            self._recovery.follow()
+        if interval is None or now - self._checked_at < min(interval, _LOOK_EVERY):
             return
         # After an outage every heartbeat looks old, until its worker has got through again.
         if self._buffer and now - self._buffer.worker.recovered_at < interval + 1:

@@ -15,7 +15,10 @@ from harness.processes import wait_until
 from harness.searching import NoTrial, journal, logged, open_study, optimize, searching
 from optuna.exceptions import StorageInternalError
 
-from optuna_mn._outcome import Completed
+from optuna_mn._failure import Failure
+from optuna_mn._outcome import Completed, Failed
+from optuna_mn._search.lifecycle import Lifecycle
+from optuna_mn._search.placements import Period
 from optuna_mn._storage import heartbeats, opening
 from optuna_mn._storage.journal import lock
 from optuna_mn._storage.journal.file import file_of
@@ -261,3 +264,24 @@ def test_a_reader_that_is_paused_takes_no_heartbeat_for_lapsed_or_for_new():
 
     watch.note({"a": beat(2), "b": beat(None)}, 2005, 2005)
     assert (watch.lapsed(), watch.alive(1005), watch.alive(1006)) == ({"b"}, {"a"}, set())
+
+
+def test_jobs_with_many_slots_do_not_each_use_up_the_same_room():
+    with searching(open_study(PATH), 6) as (_, a), searching(open_study(PATH), 6) as (_, b):
+        jobs = [Lifecycle(search, Period(0, 6), None, bool) for search in (a, b)]
+        assert [job.room() for job in jobs] == [6, 6]
+        for job in jobs * 6:
+            job.start()
+
+    assert states(open_study(PATH).trials) == ["RUNNING"] * 6
+
+
+def test_a_retry_that_a_killed_job_did_not_queue_is_run_by_one_that_goes_on():
+    with searching(open_study(PATH), 1) as (_, search):
+        assert search.room() == 1
+        with searching(open_study(PATH, max_retries=0)) as (_, killed):
+            running = killed.start()
+            x = draw(running.trial)
+            killed.finish(running, Failed(Failure.of(KeyboardInterrupt(), 0)))
+
+        assert search.start().spec.facts["system_attrs"]["fixed_params"] == {"x": x}
