@@ -27,8 +27,7 @@ class Census:
         direct = internals.uncached(internals.storage_of(study))
         self._sql = direct if isinstance(direct, RDBStorage) else None
         self._journal = file_of(direct)
-        self.watch = heartbeats.Watch[int].of(direct)
-        """What `look_at` has seen of the trials' heartbeats, by their ids."""
+        self._watch = heartbeats.Watch[int].of(direct)
 
     def count(self, states: tuple[TrialState, ...]) -> int:
         if isinstance(storage := internals.storage_of(self._study), Buffer):
@@ -49,41 +48,51 @@ class Census:
         running = self.unfinished(TrialState.RUNNING)
         return {internals.trial_id(t): t.number for t in running if t.number not in of_this_job}
 
-    def with_heartbeats(self, trial_ids: Collection[int]) -> Collection[int]:
-        """Those of the trials that will lapse if their worker is dead."""
-        return self._heartbeat_names(trial_ids) if self._journal else self._beats(trial_ids)
+    def count_with_heartbeats(self, trial_ids: Collection[int]) -> int:
+        """How many of the trials will lapse if their worker is dead."""
+        storage = internals.storage_of(self._study)
+        if not (trial_ids and isinstance(storage, Buffer) and storage.backend.heartbeat_interval):
+            return 0
+        if self._journal:
+            return sum(beats.name_in(storage.get_trial(each)) is not None for each in trial_ids)
+        return len(storage.call(lambda: self._beats(storage, trial_ids)))
 
-    def look_at(self, trial_ids: Collection[int]) -> None:
-        began = time.monotonic()
-        self.watch.note(self._beats(trial_ids), began, time.monotonic())
+    def follow(self, buffer: Buffer) -> None:
+        """A journal's heartbeat has no age, so it must be watched while this job is busy too."""
+        if self._journal:
+            buffer.at_each_beat.append(lambda: self._look(buffer))
 
     def lapsed(self, trial_ids: Collection[int]) -> list[int]:
         storage = internals.storage_of(self._study)
         if isinstance(storage, Buffer):
-            self.look_at(trial_ids)
-            return sorted(self.watch.lapsed())
+            storage.call(lambda: self._look(storage))
+            return sorted(self._watch.lapsed().intersection(trial_ids))
         stale = internals.stale_trial_ids(storage, self._study_id)
         return sorted(set(stale).intersection(trial_ids))
+
+    def seen_to_beat(self, since: float) -> list[bool]:
+        """For each running trial that has a heartbeat, whether it has beaten since that time."""
+        storage = internals.storage_of(self._study)
+        assert isinstance(storage, Buffer)
+        trial_ids = storage.call(lambda: self._look(storage))
+        alive = self._watch.alive(since)
+        return [each in alive for each in trial_ids]
+
+    def _look(self, buffer: Buffer) -> Collection[int]:
+        """On the buffer's thread: read the running trials' heartbeats, and return their ids."""
+        running = buffer.get_all_trials(self._study_id, False, (TrialState.RUNNING,))
+        began = time.monotonic()
+        found = self._beats(buffer, list(map(internals.trial_id, running)))
+        self._watch.note(found, began, time.monotonic())
+        return found
 
     def _caught_up(self) -> TrialTable:
         self._table.catch_up(internals.storage_of(self._study), self._study_id)
         return self._table
 
-    def _beats(self, trial_ids: Collection[int]) -> dict[int, heartbeats.Beat]:
-        storage, sql, file = internals.storage_of(self._study), self._sql, self._journal
-        if not (trial_ids and isinstance(storage, Buffer) and storage.backend.heartbeat_interval):
-            return {}
-        if sql:
-            return storage.call(lambda: heartbeats.read(sql, list(trial_ids)))
-        if not file:
-            return {}
-        names = self._heartbeat_names(trial_ids)
-        marks = storage.call(lambda: {n: beats.read(file.path, n) for n in set(names.values())})
-        return {trial_id: heartbeats.Beat(marks[name]) for trial_id, name in names.items()}
-
-    def _heartbeat_names(self, trial_ids: Collection[int]) -> dict[int, str]:
-        if not (self._journal and self._journal.heartbeat_interval):
-            return {}
-        storage = internals.storage_of(self._study)
-        names = {each: beats.name_in(storage.get_trial(each)) for each in trial_ids}
-        return {trial_id: name for trial_id, name in names.items() if name}
+    def _beats(self, buffer: Buffer, trial_ids: Collection[int]) -> dict[int, heartbeats.Beat]:
+        if self._journal is None:
+            return heartbeats.read(self._sql, list(trial_ids)) if self._sql and trial_ids else {}
+        names = {each: beats.name_in(buffer.get_trial(each)) for each in trial_ids}
+        marks = {name: beats.read(self._journal.path, name) for name in {*names.values()} if name}
+        return {each: heartbeats.Beat(marks[name]) for each, name in names.items() if name}

@@ -122,6 +122,7 @@ class TrialStore:
                 buffer = Buffer(self.study, self._saved)
                 undo.callback(buffer.close)
                 buffer.open()
+                self._census.follow(buffer)
                 self._buffer = buffer
                 undo.callback(setattr, self, "_buffer", None)
                 internals.set_storage(self.study, buffer)
@@ -160,7 +161,7 @@ class TrialStore:
 
     def count_elsewhere(self, of_this_job: Collection[int]) -> int:
         """How many trials of other jobs will end or lapse."""
-        return len(self._census.with_heartbeats(self._census.elsewhere(of_this_job)))
+        return self._census.count_with_heartbeats(self._census.elsewhere(of_this_job))
 
     def points_left(self) -> float:
         """How many trials can start before an exhaustive sampler may repeat a point."""
@@ -185,6 +186,9 @@ class TrialStore:
     def was_taken(self, trial_id: int) -> bool:
         opened, buffer = self._open.get(trial_id), self._buffer
         return bool(opened and buffer and buffer.has_ended(trial_id) and not opened.proposed)
+
+    def seen_to_beat(self, since: float) -> list[bool]:
+        return self._census.seen_to_beat(since)
 
     def has_running_trials(self) -> bool:
         return bool(self._census.unfinished(TrialState.RUNNING))

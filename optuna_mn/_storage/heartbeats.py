@@ -52,7 +52,8 @@ class _Seen(NamedTuple):
 class Watch(Generic[Key]):
     """Follows heartbeats on this process's own monotonic clock.
 
-    One has lapsed if it is too old in every time zone, or was seen to stand still.
+    One has lapsed if it is too old in every time zone, or was seen to stand still. One thread
+    calls `note`, and any may ask.
     """
 
     def __init__(self, grace: float, *, has_zones: bool = False) -> None:
@@ -69,14 +70,15 @@ class Watch(Generic[Key]):
 
     def note(self, beats: Mapping[Key, Beat], began: float, ended: float) -> None:
         """These are all the heartbeats now. They were read at some point between the two times."""
-        before, self._seen = self._seen, {}
+        seen = {}
         for key, beat in beats.items():
-            if (old := before.get(key)) is None:
-                self._seen[key] = _Seen(beat, ended, began, -math.inf)
+            if (old := self._seen.get(key)) is None:
+                seen[key] = _Seen(beat, ended, began, -math.inf)
             elif beat.mark in (old.beat.mark, None):
-                self._seen[key] = old._replace(beat=old.beat._replace(age=beat.age), last=began)
+                seen[key] = old._replace(beat=old.beat._replace(age=beat.age), last=began)
             else:
-                self._seen[key] = _Seen(beat, ended, began, old.last)
+                seen[key] = _Seen(beat, ended, began, old.last)
+        self._seen = seen
 
     def lapsed(self) -> set[Key]:
         return {

@@ -285,3 +285,13 @@ def test_a_retry_that_a_killed_job_did_not_queue_is_run_by_one_that_goes_on():
             killed.finish(running, Failed(Failure.of(KeyboardInterrupt(), 0)))
 
         assert search.start().spec.facts["system_attrs"]["fixed_params"] == {"x": x}
+
+
+def test_a_busy_job_has_watched_a_dead_ones_trial_by_the_time_it_has_room():
+    with searching(open_study(PATH, heartbeat_interval=0.1)) as (_, dead):
+        dead.start()
+
+    with searching(open_study(PATH, heartbeat_interval=0.1)) as (store, search):
+        wait_until(store._census._watch.lapsed, 60)
+
+        assert search.start().spec.facts["system_attrs"]["retry_history"] == [0]

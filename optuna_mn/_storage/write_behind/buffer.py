@@ -53,6 +53,8 @@ class Buffer(Mirror):
             lambda: self.backend.disconnect(),
             opening.server_of(storage),
         )
+        self.at_each_beat: list[Callable[[], object]] = []
+        """The worker's thread calls these once in each heartbeat interval."""
         self._saved = saved
         self._queue: list[Write] = []
         self._own: dict[int, Exception | None] = {}
@@ -355,6 +357,8 @@ class Buffer(Mirror):
             if interval is not None and now - self._beat_at >= interval - _INTERVAL:
                 if own := list(self._own):
                     self.backend.beat(own)
+                for task in list(self.at_each_beat):
+                    task()
                 self._beat_at = now
             if now - self._read_at >= _READ_INTERVAL or self.worker.in_trouble:
                 self._refresh()
