@@ -103,6 +103,19 @@ def test_a_journal_whose_first_line_was_cut_is_used(cut):
     assert states(open_study(PATH).trials) == ["COMPLETE"]
 
 
+def test_a_reader_that_is_paused_while_a_cut_line_is_mended_reads_on():
+    optimize(study := open_study(PATH), draw, 1)
+    with open(PATH, "ab") as file:
+        file.write(b'{"op_code":4,"wor')
+    lines = file_of(study._storage).read_logs(0)
+    next(lines)
+
+    optimize(open_study(PATH), draw, 2)
+
+    assert all("op_code" in log for log in lines)
+    assert states(study.trials) == ["COMPLETE"] * 3
+
+
 def test_a_damaged_line_is_named_and_never_skipped():
     optimize(open_study(PATH), draw, 1)
     lines = Path(PATH).read_bytes().splitlines(keepends=True)

@@ -146,9 +146,12 @@ class JournalFile(BaseJournalBackend):
         if log_number_from < self._lines:
             self._lines = self._offset = 0
         with self._opened() as file:
+            # A cut line that has been read must not be joined to what replaces it meanwhile.
+            end = file.seek(0, os.SEEK_END)
             file.seek(self._offset)
-            for line in file:
-                if (log := self._parse(line, file)) is None:
+            while (left := end - self._offset) > 0:
+                line = file.readline(left)
+                if (log := self._parse(line, is_last=len(line) == left)) is None:
                     break
                 self._first_line = self._first_line or line
                 self._lines, self._offset = self._lines + 1, self._offset + len(line)
@@ -157,7 +160,7 @@ class JournalFile(BaseJournalBackend):
         if self._is_read is not None:
             self._is_read = True
 
-    def _parse(self, line: bytes, rest: BinaryIO) -> Log | None:
+    def _parse(self, line: bytes, *, is_last: bool) -> Log | None:
         """None stands for a last line that is still being written, or was cut."""
         if not line.endswith(b"\n"):
             return None
@@ -165,7 +168,7 @@ class JournalFile(BaseJournalBackend):
             log: Log = json.loads(line)
             return log
         except ValueError:
-            if not rest.read(1):
+            if is_last:
                 return None
         # This error is tried again for a while, since NFS can show a write half done.
         raise OSError(
