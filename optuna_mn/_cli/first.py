@@ -5,12 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from optuna.trial import FrozenTrial, TrialState
+import optuna
+from optuna.trial import TrialState
 
 from optuna_mn._cli.distributions import Flag
 from optuna_mn._cli.placeholders import Template
 from optuna_mn._cli.usage import UsageError
+from optuna_mn._storage import opening
+from optuna_mn._storage.write_behind.backends import backend_for
+from optuna_mn._storage.write_behind.commands import Create
 from optuna_mn._study import MultiNodeStudy
+
+FIRST_ATTR = "optuna_mn:first"
 
 
 def parse(assignments: Sequence[str], template: Template) -> dict[str, Any]:
@@ -36,12 +42,14 @@ def parse(assignments: Sequence[str], template: Template) -> dict[str, Any]:
 
 
 def enqueue(study: MultiNodeStudy, params: dict[str, Any]) -> None:
-    if params and not _has_been_run(study.get_trials(deepcopy=False), params):
-        study.enqueue_trial(params)
-
-
-def _has_been_run(trials: Sequence[FrozenTrial], params: dict[str, Any]) -> bool:
-    """While every trial has failed, the line was probably wrong, so none of them counts."""
-    if all(trial.state == TrialState.FAIL for trial in trials):
-        return False
-    return any(trial.system_attrs.get("fixed_params") == params for trial in trials)
+    assert study.delegate is not None
+    trials = study.get_trials(deepcopy=False)
+    earlier = [trial for trial in trials if trial.system_attrs.get("fixed_params") == params]
+    # While every trial has failed, the line was probably wrong, so none of them counts.
+    if not params or (earlier and any(trial.state != TrialState.FAIL for trial in trials)):
+        return
+    # Jobs that start together give it the same mark, so only one of them adds it.
+    attrs = {"fixed_params": params, FIRST_ATTR: f"{len(earlier)} {sorted(params.items())}"}
+    trial = optuna.create_trial(state=TrialState.WAITING, system_attrs=attrs)
+    backend, command = backend_for(study.delegate), Create(trial, unique_attr=FIRST_ATTR)
+    opening.in_bounded_time(backend.direct, lambda: backend.create(command))

@@ -12,7 +12,6 @@ from typing import Any
 
 import optuna
 from optuna.distributions import check_distribution_compatibility
-from optuna.exceptions import DuplicatedStudyError
 from optuna.trial import BaseTrial, TrialState
 
 from optuna_mn._cli.placeholders import Template
@@ -72,9 +71,11 @@ def open_study(
 
     `sample` is a trial that the line has been filled with.
     """
+    directions = [goal.direction for goal in goals]
     try:
-        study = create_study(directions=[goal.direction for goal in goals], **arguments)
-    except DuplicatedStudyError:
+        study = create_study(directions=directions, load_if_exists=True, **arguments)
+    except ValueError:
+        # If the directions differ, `_claim` says so in the line's terms. Other errors come again.
         study = load_study(**arguments)
     assert study.delegate is not None
     _claim(study.delegate, goals, asked, sample)
@@ -83,6 +84,8 @@ def open_study(
 
 def _claim(study: optuna.Study, goals: Sequence[Goal], asked: Purpose, sample: BaseTrial) -> None:
     storage, study_id = internals.storage_of(study), internals.study_id(study)
+    # This is read first, since another job that is just starting stores its purpose first.
+    is_in_use = _is_in_use(study, sample)
     attrs, wanted = storage.get_study_system_attrs(study_id), dataclasses.asdict(asked)
     # Release 0.2.0 had none of the other options, and did not note its step.
     reading = attrs.get(READING_ATTR, {"step": asked.step, "options": ""})
@@ -91,7 +94,7 @@ def _claim(study: optuna.Study, goals: Sequence[Goal], asked: Purpose, sample: B
     if directions != [goal.direction for goal in goals]:
         made_for = stored["goals"] if stored else " ".join(f"--{each}" for each in directions)
         raise _differs(study, "direction or number of metrics", made_for, asked.goals)
-    if stored != wanted and _is_in_use(study, sample):
+    if stored != wanted and is_in_use:
         if stored is None:
             raise UsageError(
                 f"The study {study.study_name!r} has trials that `optuna-mn run` did not make. "

@@ -15,6 +15,8 @@ from harness.processes import wait_until
 from harness.searching import NoTrial, journal, logged, open_study, optimize, searching
 from optuna.exceptions import StorageInternalError
 
+import optuna_mn
+from optuna_mn._cli import first
 from optuna_mn._failure import Failure
 from optuna_mn._outcome import Completed, Failed
 from optuna_mn._search.lifecycle import Lifecycle
@@ -259,9 +261,9 @@ def test_a_job_that_waits_for_the_lock_goes_on_beating():
         holder.acquire()
         draw(trial)
         (waiting := threading.Thread(target=store.flush)).start()
-        first = int(beat.read_text())
+        before = int(beat.read_text())
         try:
-            wait_until(lambda: int(beat.read_text()) > first + 2, 20)
+            wait_until(lambda: int(beat.read_text()) > before + 2, 20)
             assert waiting.is_alive()
         finally:
             holder.release()
@@ -308,3 +310,14 @@ def test_a_busy_job_has_watched_a_dead_ones_trial_by_the_time_it_has_room():
         wait_until(store._census._watch.lapsed, 60)
 
         assert search.start().spec.facts["system_attrs"]["retry_history"] == [0]
+
+
+@pytest.mark.parametrize("storage", [PATH, "sqlite:///study.db"])
+def test_jobs_that_start_together_enqueue_the_first_trial_once(storage):
+    cluster = optuna_mn.Cluster("torch", ranks=1)
+    arguments = {"storage": storage, "study_name": "test", "load_if_exists": True, "comm": cluster}
+
+    for study in [optuna_mn.create_study(**arguments) for _ in range(3)]:
+        first.enqueue(study, {"x": 0.5})
+
+    assert [t.system_attrs["fixed_params"] for t in open_study(storage).trials] == [{"x": 0.5}]
