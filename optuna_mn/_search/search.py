@@ -71,7 +71,7 @@ class Search:
 
     @property
     def was_stopped(self) -> bool:
-        """Whether a sampler or a callback has called ``study.stop()``."""
+        """Whether ``study.stop()`` has been called."""
         return internals.was_stopped(self._store.study)
 
     @property
@@ -92,6 +92,9 @@ class Search:
             if sum(self._store.count(self._running)) >= self._total:
                 return False
         return not self._running or self._store.points_left() > 0
+
+    def stop(self) -> None:
+        internals.stop(self._store.study)
 
     def room(self, beside: Collection[int] = ()) -> float | None:
         """How many more trials `total_trials` allows for now, or None if it has been reached.

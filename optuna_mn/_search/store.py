@@ -78,7 +78,8 @@ class TrialStore:
             refresh = functools.partial(self.try_refresh, patience=5.0)
             self._keeper = Keeper(study, checkpoint_dir, keep, self._saved, retry, refresh)
         self._home = opening.home_of(study) if checkpoint_dir else ""
-        self._lasts = opening.kind_of(study) not in opening.IN_MEMORY
+        self.kind = opening.kind_of(study)
+        self._lasts = self.kind not in opening.IN_MEMORY
         self.is_exhausted = False
         """Whether the sampler has found every point of its search space finished or running."""
         opening.guard(self._original)
@@ -118,7 +119,7 @@ class TrialStore:
             undo.callback(self._forget_open_trials)
             self._original, self._checked_at = self._storage, -math.inf
             self.is_exhausted = False
-            if opening.kind_of(self.study) in ("sqlite", "server", "journal"):
+            if self.kind in ("sqlite", "server", "journal"):
                 buffer = Buffer(self.study, self._saved)
                 undo.callback(buffer.close)
                 buffer.open()

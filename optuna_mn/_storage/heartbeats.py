@@ -39,6 +39,14 @@ def read(storage: RDBStorage, trial_ids: Collection[int]) -> dict[int, Beat]:
     }
 
 
+def grace_of(storage: BaseStorage) -> float:
+    """The seconds without a beat after which a worker counts as dead."""
+    interval, direct = opening.interval_of(storage) or 0, internals.uncached(storage)
+    if isinstance(direct, RDBStorage):
+        return direct.grace_period or 2 * interval
+    return opening.BEATS_BEFORE_LAPSE * interval
+
+
 class _Seen(NamedTuple):
     beat: Beat
     first: float
@@ -63,10 +71,7 @@ class Watch(Generic[Key]):
 
     @classmethod
     def of(cls, storage: BaseStorage) -> Watch[Key]:
-        interval, direct = opening.interval_of(storage) or 0, internals.uncached(storage)
-        if not isinstance(direct, RDBStorage):
-            return cls(opening.BEATS_BEFORE_LAPSE * interval)
-        return cls(direct.grace_period or 2 * interval, has_zones=direct.engine.name != "sqlite")
+        return cls(grace_of(storage), has_zones=opening.server_of(storage) is not None)
 
     def note(self, beats: Mapping[Key, Beat], began: float, ended: float) -> None:
         """These are all the heartbeats now. They were read at some point between the two times."""

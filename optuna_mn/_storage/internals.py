@@ -87,6 +87,11 @@ def with_storage(study: optuna.Study, storage: BaseStorage) -> optuna.Study:
     return view
 
 
+def stop(study: optuna.Study) -> None:
+    """As ``study.stop()``, from any thread."""
+    study._stop_flag = True
+
+
 def was_stopped(study: optuna.Study) -> bool:
     return study._stop_flag
 

@@ -59,6 +59,13 @@ def kind_of(study: optuna.Study) -> Kind:
     return "journal" if isinstance(storage, JournalStorage) else "other"
 
 
+def kind_of_url(text: str) -> Kind:
+    url = urls.parse(urls.with_installed_driver(text))
+    if url.get_backend_name() != "sqlite":
+        return "server"
+    return "sqlite in memory" if _is_in_memory(url) else "sqlite"
+
+
 def home_of(study: optuna.Study) -> str:
     """A hash of where the study is stored, which tells it from its copies."""
     storage = internals.uncached(internals.storage_of(study))

@@ -18,6 +18,7 @@ class Heartbeat:
     """One counter stands for all the trials that one call of ``optimize`` runs in a process."""
 
     def __init__(self, journal: str) -> None:
+        self.journal = journal
         self.name = uuid.uuid4().hex
         self._file = _folder(journal) / self.name
         self._count = 0
