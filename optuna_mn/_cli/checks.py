@@ -54,20 +54,28 @@ def check_search(options: argparse.Namespace, line: Line) -> None:
 
 
 def check_sample(
-    options: argparse.Namespace, line: Line, sample: Filled, command: Command, cluster: Cluster
+    options: argparse.Namespace,
+    line: Line,
+    sample: Filled,
+    command: Command,
+    cluster: Cluster,
+    jobs: int | None,
 ) -> None:
-    """Apply to a sample what each trial's command must pass."""
+    """Apply to a sample what each trial's command must pass.
+
+    Each of `jobs` jobs is taken to run one trial on one host, and checks its own hosts later.
+    """
     template, size = line.template, line.template.smallest_size
     cwd = os.path.abspath(sample.paths.get("cwd", os.curdir))
     if not template.varies("cwd"):
         paths.check_folder(cwd)
-    counts = [size]
-    if command.per_host or command.metric_file:
+    counts = [size] * (jobs or 1)
+    if jobs is None and (command.per_host or command.metric_file):
         counts = list(slots_for(cluster, template.fixed_size or template.size)[0].slots.values())
     fewest = (shape(size, counts) or (1,))[0]
     # The slots that are left over on several hosts may make up one more trial.
     most = (shape(size, [count % size for count in counts]) or (1,))[0]
-    choose_reader(command, range(fewest if command.per_host else size))
+    choose_reader(command, range(fewest if command.per_host and jobs is None else size))
     try:
         to_argv(sample.arguments, cwd, most if command.per_host else None)
     except FileNotFoundError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import shlex
 import signal
 import sys
@@ -11,10 +12,12 @@ from typing import Any
 
 import optuna
 from optuna.exceptions import OptunaError
-from optuna.trial import TrialState
+from optuna.samplers import BaseSampler
+from optuna.trial import BaseTrial, TrialState
 
 from optuna_mn._cli import check_log, checks, first, purpose, run_options, summary
 from optuna_mn._cli.line import Line
+from optuna_mn._cli.placeholders import Filled
 from optuna_mn._cli.usage import UsageError, users_input, warn, with_options
 from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.command import Command
@@ -50,56 +53,81 @@ def add_parser(subparsers: Any) -> None:
     parser.set_defaults(execute=execute)
 
 
+@dataclasses.dataclass(frozen=True)
+class Checked:
+    """A line that has passed every check which needs no storage."""
+
+    line: Line
+    command: Command
+    cluster: Cluster
+    study_name: str
+    sampler: BaseSampler
+    first_params: dict[str, Any]
+    sample: BaseTrial
+    filled: Filled
+    """The line for `sample`."""
+
+
 def execute(options: argparse.Namespace) -> int:
     # Nothing is started or written until the whole line has been checked.
     with users_input():
-        line = Line(options)
-        template = line.template
-        checks.check_goals(options)
-        command = line.to_command()
         if options.check_log is not None:
-            check_log.execute(options, command)
+            check_log.execute(options, _read_line(options)[1])
             return 0
-        checks.check_search(options, line)
-        first_params = first.parse(options.first, template)
-        name = options.study_name or run_options.default_study_name(line.words)
-        sampler = run_options.make_sampler(options.sampler, options.seed)
-        with quietly():
-            sample = optuna.create_study(sampler=optuna.samplers.RandomSampler(options.seed)).ask()
-        filled = line.fill(sample, 0, Path(options.checkpoint_dir, name, "trial-0"))
-        cluster = Cluster(
-            options.framework,
-            ranks=options.ranks,
-            hosts=options.hosts,
-            backend=options.backend,
-            launcher=options.launcher,
-            launcher_args=options.launcher_args,
-            log_dir=options.log_dir,
-        )
-        checks.check_sample(options, line, filled, command, cluster)
-        for warning in template.warnings:
-            warn(warning)
+        checked = check(options)
+        line, template = checked.line, checked.line.template
         if options.dry_run:
-            summary.print_plan(cluster, template, filled)
+            summary.print_plan(checked.cluster, template, checked.filled)
             return 0
         study = purpose.open_study(
             options.goals,
             purpose.Purpose.of(options, template),
-            sample,
+            checked.sample,
             storage=options.storage,
-            study_name=name,
-            sampler=sampler,
+            study_name=checked.study_name,
+            sampler=checked.sampler,
             pruner=run_options.PRUNERS[options.pruner](),
-            comm=cluster,
+            comm=checked.cluster,
             ranks_per_trial=template.fixed_size or template.size,
             checkpoint_dir=options.checkpoint_dir if template.uses("checkpoint_dir") else None,
             keep_checkpoints=options.keep_checkpoints,
         )
-        first.enqueue(study, first_params)
-    code = _search(study, command, options)
+        first.enqueue(study, checked.first_params)
+    code = _search(study, checked.command, options)
     has_result = summary.print_best(study, line, options)
     print(f"To see every trial: optuna-dashboard {_dashboard_url(options.storage)}")
     return code or int(not has_result and bool(study.get_trials(False, [TrialState.FAIL])))
+
+
+def check(options: argparse.Namespace, jobs: int | None = None) -> Checked:
+    """With `jobs`, the line is for that many jobs, whose hosts are not known yet."""
+    line, command = _read_line(options)
+    checks.check_search(options, line)
+    first_params = first.parse(options.first, line.template)
+    name = options.study_name or run_options.default_study_name(line.words)
+    sampler = run_options.make_sampler(options.sampler, options.seed)
+    with quietly():
+        sample = optuna.create_study(sampler=optuna.samplers.RandomSampler(options.seed)).ask()
+    filled = line.fill(sample, 0, Path(options.checkpoint_dir, name, "trial-0"))
+    cluster = Cluster(
+        options.framework,
+        ranks=options.ranks,
+        hosts=options.hosts,
+        backend=options.backend,
+        launcher=options.launcher,
+        launcher_args=options.launcher_args,
+        log_dir=options.log_dir,
+    )
+    checks.check_sample(options, line, filled, command, cluster, jobs)
+    for warning in line.template.warnings:
+        warn(warning)
+    return Checked(line, command, cluster, name, sampler, first_params, sample, filled)
+
+
+def _read_line(options: argparse.Namespace) -> tuple[Line, Command]:
+    line = Line(options)
+    checks.check_goals(options)
+    return line, line.to_command()
 
 
 def _search(study: MultiNodeStudy, command: Command, options: argparse.Namespace) -> int:

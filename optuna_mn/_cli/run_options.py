@@ -100,7 +100,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--cwd", metavar="DIR", help="the program's working directory; may hold placeholders")
 
     add = parser.add_argument_group("how to search").add_argument
-    add("--trials", type=_count, metavar="N", help="the study's total, so the same line resumes")
+    add("--trials", type=count, metavar="N", help="the study's total, so the same line resumes")
     time: dict[str, Any] = {"type": _duration, "metavar": "TIME"}
     add("--timeout", help="start no trial after this: 90, 30m, 2h or 1:30:00", **time)
     add("--trial-timeout", help="fail a trial that takes longer", **time)
@@ -117,7 +117,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=_seed, metavar="N", help="the sampler's seed")
 
     add = parser.add_argument_group("where to run").add_argument
-    add("--ranks", type=_count, metavar="N", help="the slots to use (default: all GPUs, or cores)")
+    add("--ranks", type=count, metavar="N", help="the slots to use (default: all GPUs, or cores)")
     add("--ranks-per-trial", metavar="N", default="1", help="or a placeholder (default: 1)")
     add(
         "--hosts",
@@ -153,7 +153,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--checkpoint-dir", metavar="DIR", default="optuna-mn-checkpoints", help=shown)
     add(
         "--keep-checkpoints",
-        type=_count,
+        type=count,
         metavar="K",
         help="delete the folders of all but the K best trials (default: keep all)",
     )
@@ -212,7 +212,7 @@ def _whole(text: str) -> int:
     return int(text.replace(",", "")) if is_whole else -1
 
 
-def _count(text: str) -> int:
+def count(text: str) -> int:
     if _whole(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return _whole(text)
