@@ -10,11 +10,11 @@ import os
 import sys
 from collections.abc import Sequence
 
-from optuna_mn._cli import run, status
+from optuna_mn._cli import run, status, submit
 from optuna_mn._cli.usage import Parser, UsageError, attach_values
 from optuna_mn._passwords import scrub
 
-_SUBCOMMANDS = (run, status)
+_SUBCOMMANDS = (run, submit, status)
 
 
 def execute(argv: Sequence[str], version: str) -> int:

@@ -26,12 +26,20 @@ class UsageError(Exception):
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, **settings: Any) -> None:
+    """With `passes_on`, unknown options go to `passed_on`, and what follows ``--`` to `line`."""
+
+    def __init__(self, *, passes_on: bool = False, **settings: Any) -> None:
+        self._passes_on = passes_on
         formatter = argparse.RawDescriptionHelpFormatter
         super().__init__(allow_abbrev=False, formatter_class=formatter, **settings)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         """A subcommand refuses unknown options itself, since only it knows the right ones."""
+        if self._passes_on:
+            split = [*args, "--"].index("--")
+            options, unknown = super().parse_known_args(args[:split], namespace)
+            vars(options).update(passed_on=unknown, line=args[split + 1 :])
+            return options, []
         options, unknown = super().parse_known_args(args, namespace)
         if unknown:
             typed = unknown[0].partition("=")[0].lower().replace("_", "-").lstrip("-")

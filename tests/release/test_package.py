@@ -26,7 +26,7 @@ PUBLIC = {
 }
 LAYERS = (
     "exceptions _passwords _log _stack _failure _outcome _placement _trial_spec _options "
-    "_host_names _comm _evaluation _storage _search _lockstep _trial _ranks _job _cluster "
+    "_host_names _submit _comm _evaluation _storage _search _lockstep _trial _ranks _job _cluster "
     "_plot _study _creation _chainermn _cli chainer torch lightning transformers __init__ __main__"
 )
 
@@ -102,7 +102,7 @@ def test_a_signal_may_raise_only_in_the_folders_that_are_known_to_allow_it():
     """A new folder must be put on one side or the other."""
     folders = {path.parent.name for path in (ROOT / "optuna_mn").glob("_*/__init__.py")}
 
-    assert folders ^ set(_stack._UNINTERRUPTIBLE_PARTS) == {"_cli", "_evaluation"}
+    assert folders ^ set(_stack._UNINTERRUPTIBLE_PARTS) == {"_cli", "_evaluation", "_submit"}
     assert set(roll_call._PARTS_THAT_WAIT) < set(_stack._UNINTERRUPTIBLE_PARTS)
 
 

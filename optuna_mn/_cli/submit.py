@@ -1,0 +1,140 @@
+"""``optuna-mn submit``: one search in several Slurm jobs."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import shlex
+import shutil
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from optuna_mn._cli import run, run_options
+from optuna_mn._cli.usage import Parser, UsageError, attach_values, users_input, warn
+from optuna_mn._cluster.command.launchers import python_module
+from optuna_mn._passwords import scrub
+from optuna_mn._storage import opening
+from optuna_mn._storage.journal import file as journal
+from optuna_mn._submit import slurm
+from optuna_mn._submit.submission import Submission
+
+_EPILOG = """\
+Every other option goes to sbatch as typed, except --array, --wrap and --signal. The line is a
+script with a Cluster, or `optuna-mn run`. Submit it again to add jobs to the same search.
+
+example:
+
+  optuna-mn submit --jobs 8 --nodes 1 --gpus-per-node 4 --time 4:00:00 -- python tune.py
+"""
+_REFUSED = {
+    "--array": "The jobs are one array already. Give their number with --jobs.",
+    "--wrap": "Put the line after `--`.",
+    "--signal": "Each job stops its trials before its time limit, and is queued again, by itself.",
+}
+# sbatch takes any beginning of an option that fits no other.
+_SHORTEST = len("--ar")
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "submit",
+        help="run one search in several Slurm jobs",
+        usage="%(prog)s [--jobs N] [--dry-run] [sbatch's options] -- PROGRAM [ARGUMENT ...]",
+        description="Run one search in several Slurm jobs, which outlast their time limits.",
+        epilog=_EPILOG,
+        passes_on=True,
+    )
+    add = parser.add_argument
+    add("--jobs", type=run_options.count, default=1, metavar="N", help="(default: 1)")
+    add("--dry-run", action="store_true", help="check the line, and show what would be submitted")
+    parser.set_defaults(execute=execute)
+
+
+def execute(options: argparse.Namespace) -> int:
+    if not options.line:
+        raise UsageError("The line is missing. Put it after `--`, as in `optuna-mn submit --help`.")
+    _check_options(options.passed_on)
+    with users_input():
+        submission = Submission.of(options.jobs, options.passed_on, options.line)
+        with _working_in(submission.directory):
+            _check_line(options.line, options.jobs)
+        if options.dry_run:
+            print(scrub(f"{shlex.join(submission.command)}\n\n{submission.script}"), end="")
+            return 0
+        try:
+            array = submission.send()
+        except slurm.SlurmError as refusal:
+            raise UsageError(str(refusal)) from None
+    if array:
+        print(f"Submitted job {array}, an array of {options.jobs}.")
+        print(f"Its output goes to {submission.output_of(array)}")
+        with contextlib.suppress(slurm.SlurmError):
+            if not slurm.may_be_requeued(array):
+                warn(
+                    "Slurm will not queue these jobs again (Requeue=0), so each ends at its time "
+                    "limit. Leave --no-requeue out, or submit the line again to carry on."
+                )
+    return 0
+
+
+def _check_options(options: Sequence[str]) -> None:
+    for before, word in zip(["=", *options], options, strict=False):
+        name = "--array" if word.startswith("-a") else word.partition("=")[0]
+        for refused, fix in _REFUSED.items():
+            if len(name) >= _SHORTEST and refused.startswith(name):
+                raise UsageError(f"submit takes no {refused}. {fix}")
+        # sbatch would take such a word for the script.
+        if not word.startswith("-") and ("=" in before or not before.startswith("-")):
+            raise UsageError(f"{word!r} is no option of sbatch's. Put the line after `--`.")
+
+
+def _check_line(line: Sequence[str], jobs: int) -> None:
+    if not shutil.which(line[0]):
+        raise UsageError(
+            f"There is no program {line[0]!r} to run. Start the line with one, as in "
+            "`-- python tune.py`, and do not put the whole line in quotes."
+        )
+    if os.path.basename(line[0]) == "optuna-mn":
+        _check_run(line[1:], jobs)
+    elif python_module(line) == "optuna_mn" and "optuna_mn" in line:
+        _check_run(line[line.index("optuna_mn") + 1 :], jobs)
+    elif os.path.basename(line[0]).startswith("python") and line[1:2] and line[1].endswith(".py"):
+        open(line[1], "rb").close()
+
+
+def _check_run(arguments: Sequence[str], jobs: int) -> None:
+    parser = Parser(prog="optuna-mn")
+    run.add_parser(parser.add_subparsers(required=True, dest="subcommand"))
+    options = parser.parse_args(attach_values(arguments, "--launcher-arg"))
+    if options.dry_run or options.check_log is not None:
+        raise UsageError(
+            "This line runs no search. To try it out, give --dry-run to submit itself."
+        )
+    checked = run.check(options, jobs)
+    if options.trials is None:
+        raise UsageError("Jobs that share a search need its total. Add --trials to the line.")
+    if path := journal.path_in(options.storage):
+        journal.check(path, must_exist=False)
+    elif (kind := opening.kind_of_url(options.storage)) in opening.IN_MEMORY or (
+        kind == "sqlite" and jobs > 1
+    ):
+        raise UsageError(
+            f"Jobs cannot share {options.storage}. Add `--storage study.journal` to the line, or "
+            "the URL of a database server."
+        )
+    if checked.line.template.uses("checkpoint_dir") and not (options.step or options.metric_file):
+        warn(
+            "Without --step, a trial that resumes makes no reports. It is then not pruned, and is "
+            "given up at its fifth time limit."
+        )
+
+
+@contextlib.contextmanager
+def _working_in(directory: str) -> Iterator[None]:
+    before = os.getcwd()
+    os.chdir(directory)
+    try:
+        yield
+    finally:
+        os.chdir(before)
