@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from optuna.storages import BaseStorage
 from optuna.study import StudyDirection
 
 from optuna_mn._cluster.cluster import Cluster
+from optuna_mn._cluster.driver import submitted
 from optuna_mn._cluster.driver.config import configure, with_growth
 from optuna_mn._comm import Transport, or_default, transport_for
 from optuna_mn._comm.alone import Alone
@@ -124,6 +126,7 @@ def _open(
     config = configure(comm, ranks_per_trial) if isinstance(comm, Cluster) else None
     if config:
         config = with_growth(config, grow_to, has_checkpoints=checkpoint_dir is not None)
+        config = dataclasses.replace(config, may_exist=arguments.get("load_if_exists", True))
     job = Alone() if config else transport_for(comm)
     group = job if config else groups.split(job, ranks_per_trial, grow_to)
     choices = {"sampler": arguments["sampler"], "pruner": arguments["pruner"]}
@@ -138,7 +141,8 @@ def _open(
         check_number("max_retries", max_retries, whole=True, optional=False)
         keep = Keep.checked(keep_checkpoints, has_checkpoints=checkpoint_dir is not None)
         folder = None if checkpoint_dir is None else checkpoints.made(checkpoint_dir)
-        first = make(connect(must_exist=make is opening.load), arguments)
+        with submitted.opening_a_study():
+            first = make(connect(must_exist=make is opening.load), arguments)
         _check_groups_can_share(first, job, group)
         # A driver sees its workers die, so it needs no heartbeats to run their trials again.
         retry = Retry(max_retries) if config else None

@@ -20,6 +20,7 @@ from optuna.trial import FrozenTrial, Trial, TrialState
 
 from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.command import NEEDS_CLUSTER, Command
+from optuna_mn._cluster.driver import submitted
 from optuna_mn._cluster.driver.config import ClusterConfig, config_for_rerun, configure
 from optuna_mn._cluster.driver.run import ClusterRun
 from optuna_mn._cluster.objective.results import SendingResult, sent_result
@@ -216,6 +217,8 @@ class MultiNodeStudy(optuna.Study):
             run = ClusterRun(self, self._context, config, check_work(), limits.check(), in_worker)
         elif isinstance(func, Command):
             raise TypeError(NEEDS_CLUSTER)
+        elif not self._context.copy_of and (job := submitted.job_to_share()):
+            submitted.refuse(job, "It needs a `Cluster`. Pass one as `comm`, under plain `python`.")
         else:
             run = JobRun(self, self._context, check_work, limits)
         self._on_stop = run.stop

@@ -26,6 +26,7 @@ from optuna_mn._log import quietly
 from optuna_mn._passwords import scrub
 from optuna_mn._storage import urls
 from optuna_mn._study import MultiNodeStudy
+from optuna_mn._submit import notes
 
 EXAMPLE = """\
 example: 50 trials of a script that works under torchrun and prints "val_loss=0.25"
@@ -142,6 +143,9 @@ def _search(study: MultiNodeStudy, command: Command, options: argparse.Namespace
             show_progress_bar=bool(options.trials or options.timeout),
         )
     except (KeyboardInterrupt, SystemExit) as stop:
+        if notes.this_job():
+            # The search is not over. Its last job prints the result.
+            raise
         print("The search was stopped. Run the same line again to carry on.", file=sys.stderr)
         return 128 + (signal.SIGINT if isinstance(stop, KeyboardInterrupt) else signal.SIGTERM)
     except (CommandError, FileNotFoundError) as mistake:

@@ -98,9 +98,12 @@ class Postgres:
         wanted = [("on" if is_read_only else "off",)]
         wait_until(lambda: self.query("SHOW transaction_read_only") == wanted, 10)
 
-    def new_database(self):
+    def new_database(self, by_socket=False):
+        """The server's socket is a file, which other network namespaces reach too."""
         name = f"optuna_{next(self._names)}"
         self.query(f"CREATE DATABASE {name}")
+        if by_socket:
+            return f"postgresql://tester@/{name}?host={self._home}&port={self.port}"
         return f"postgresql://tester:{PASSWORD}@{self._address}:{self.port}/{name}"
 
 

@@ -37,9 +37,9 @@ class Slurm(contextlib.ExitStack):
         self.hosts, self._home = hosts, home
         self.env = {"SLURM_CONF": str(home / "slurm.conf")}
 
-    def start(self, cores="CPUs=4", gpus=2, gpu_flags=""):
+    def start(self, cores="CPUs=4", gpus=2, gpu_flags="", more=""):
         home = self._home
-        (home / "slurm.conf").write_text(CONFIG.format(home=home, cores=cores, gpus=gpus))
+        (home / "slurm.conf").write_text(CONFIG.format(home=home, cores=cores, gpus=gpus) + more)
         # Nothing here uses cgroups, and this version's plugin starts without them.
         (home / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         (home / "gres.conf").write_text(f"Name=gpu File={home}/gpu[0-{gpus - 1}] {gpu_flags}\n")

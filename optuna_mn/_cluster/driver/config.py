@@ -29,6 +29,8 @@ class ClusterConfig:
     log_dir: Path
     ranks_per_trial: int | Callable[[Any], int]
     grow_to: int | None = None
+    may_exist: bool = True
+    """Whether the script opens its study in a way that also loads an existing one."""
 
 
 def configure(cluster: Cluster, ranks_per_trial: Any) -> ClusterConfig:

@@ -267,6 +267,7 @@ class WorkerGroup:
         if not (self.exits.signal or self.exits.has_failure or isinstance(self.state, Killing)):
             self.exits.signal, self.exits.settled_at = (rank, signum), self._now + SETTLE_SECONDS
             self.await_exits(self._grace)
+            self.notify(states.WasSignalled())
 
     def _on_exit(self, rank: int, status: int | None) -> None:
         if status in (-signal.SIGINT, -signal.SIGTERM):

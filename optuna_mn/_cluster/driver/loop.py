@@ -10,7 +10,7 @@ import signal
 from optuna.trial import TrialState
 
 from optuna_mn._cluster.cluster import memory_of
-from optuna_mn._cluster.driver import growth, states
+from optuna_mn._cluster.driver import growth, states, submitted
 from optuna_mn._cluster.driver.attempt import Assignment, is_interruption
 from optuna_mn._cluster.driver.backend import Backend
 from optuna_mn._cluster.driver.config import ClusterConfig
@@ -254,7 +254,9 @@ class Driver:
                 case states.Reported() if group.attempt:
                     self._trials.count_report(group.attempt.number)
                 case states.AskedToStop():
-                    self._trials.stop()
+                    self._trials.stop_search()
+                case states.WasSignalled():
+                    submitted.tell_runner("signalled")
                 case states.AttemptEnded(result, keeps_group) if group.attempt:
                     trial = self._trials.open[group.attempt.number]
                     self._end(group, trial, result, keeps_group=keeps_group)

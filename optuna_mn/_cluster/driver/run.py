@@ -10,6 +10,7 @@ import optuna
 from optuna_mn._cluster.cluster import memory_of
 from optuna_mn._cluster.command import Command
 from optuna_mn._cluster.command.workload import CommandWorkload
+from optuna_mn._cluster.driver import submitted
 from optuna_mn._cluster.driver.backend import Backend
 from optuna_mn._cluster.driver.config import ClusterConfig
 from optuna_mn._cluster.driver.loop import Driver
@@ -26,10 +27,13 @@ from optuna_mn._options import Limits, Work
 from optuna_mn._ranks.context import StudyContext
 from optuna_mn._ranks.snapshot import Identity
 from optuna_mn._search.budget import Budget
+from optuna_mn._search.membership import Membership, SharedSearch
 from optuna_mn._search.policy import FailurePolicy
 from optuna_mn._search.progress import Progress
 from optuna_mn._search.store import RECORD_TIME
+from optuna_mn._storage import internals
 from optuna_mn._storage.folders import study_folder
+from optuna_mn.exceptions import DatabaseOutageError
 
 
 class ClusterRun:
@@ -47,7 +51,13 @@ class ClusterRun:
         self._snapshot = context.snapshot
         self._config = config
         self._limits = limits
-        self._search = context.make_search(store, limits.total_trials, work.callbacks, None)
+        self._make_search = context.make_search
+        self._callbacks = work.callbacks
+        self._is_rerun = bool(context.copy_of)
+        self._job = None if self._is_rerun else submitted.job_to_share()
+        """The submitted job, if this search is shared with others."""
+        if self._job:
+            submitted.check(self._job, store.study, limits, may_exist=config.may_exist)
         self._catch = work.catch
         self._budget = Budget(limits, time.monotonic())
         cluster, identity = config.cluster, Identity.of(store.study)
@@ -77,14 +87,33 @@ class ClusterRun:
         self._workload = ObjectiveWorkload(load, store, limits, memory_of(cluster).versions)
 
     def run(self) -> None:
+        try:
+            membership = self._run()
+        except DatabaseOutageError:
+            submitted.tell_runner("lost")
+            raise
+        if self._job and membership:
+            submitted.act_on(self._job, membership)
+
+    def stop(self) -> None:
+        internals.stop(self._store.study)
+        self._budget.stop()
+
+    def _run(self) -> Membership | None:
         store, snapshot, limits = self._store, self._snapshot, self._limits
         logger.info(f"{self._config.allocation.describe()} Logs go to {self._log_folder}")
         publisher, progress = snapshot.publisher(store.study), Progress(store, limits)
-        with StopSignals(store) as signals, store.optimizing():
+        with StopSignals(store) as signals, store.optimizing(), contextlib.ExitStack() as undo:
+            membership = None
+            if self._job and (total := limits.total_trials) is not None:
+                part = submitted.taking_part(self._job, store, int(total), signals.has_come)
+                membership = undo.enter_context(part)
             with snapshot.reading_live(), contextlib.closing(progress):
                 progress.open()
-                error = self._drive(progress, signals)
+                error = self._drive(progress, signals, membership)
             if error is None and signals.failure is None:
+                if membership:
+                    membership.leave(signals.has_come)
                 store.refresh()
             else:
                 store.try_refresh(RECORD_TIME)
@@ -93,22 +122,28 @@ class ClusterRun:
             raise signals.failure.rebuild() from None
         if error is not None:
             raise error
+        return membership
 
-    def stop(self) -> None:
-        self._budget.stop()
-
-    def _drive(self, progress: Progress, signals: StopSignals) -> BaseException | None:
+    def _drive(
+        self, progress: Progress, signals: StopSignals, membership: Membership | None
+    ) -> BaseException | None:
         config, slots = self._config, sum(self._config.allocation.slots.values())
         policy = FailurePolicy(memory_of(config.cluster).hosts)
+        search = (
+            SharedSearch(self._store, membership, self._callbacks)
+            if membership
+            else self._make_search(self._store, self._limits.total_trials, self._callbacks, None)
+        )
         trials = Trials(
-            self._search,
+            search,
             self._budget,
             policy,
             progress,
             self._catch,
             slots,
-            lambda: bool(signals.failure),
+            signals.has_come,
             time.monotonic,
+            submitted.ProgressNotes(is_shared=bool(membership), is_rerun=self._is_rerun),
         )
         timeout = self._limits.failure_timeout
         try:
@@ -117,4 +152,6 @@ class ClusterRun:
             self._store.abandon_after(error, None)
             raise
         trials.log_share()
+        if trials.has_lost_slots:
+            submitted.tell_runner("lost")
         return trials.error

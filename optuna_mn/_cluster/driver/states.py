@@ -162,6 +162,11 @@ class Reported:
 
 
 @dataclasses.dataclass(frozen=True)
+class WasSignalled:
+    """Its processes have had Ctrl-C or SIGTERM from outside."""
+
+
+@dataclasses.dataclass(frozen=True)
 class AskedToStop:
     """The objective has called ``study.stop()``."""
 
@@ -179,4 +184,4 @@ class Vanished:
     """The state is now `Gone`."""
 
 
-Event = BecameReady | Reported | AskedToStop | AttemptEnded | Vanished
+Event = BecameReady | Reported | AskedToStop | WasSignalled | AttemptEnded | Vanished

@@ -41,6 +41,9 @@ class StopSignals:
         self._signals.close()
         self._take_deferred()
 
+    def has_come(self) -> bool:
+        return self.failure is not None
+
     def _on_stop(self, signum: int) -> None:
         if self.failure is None:
             self.signum, self.failure = signum, Failure.of_signal(signum, None)

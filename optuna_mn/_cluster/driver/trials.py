@@ -7,10 +7,11 @@ import dataclasses
 import numbers
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import optuna
 from optuna.exceptions import UpdateFinishedTrialError
+from optuna.trial import FrozenTrial
 
 from optuna_mn._cluster.driver.results import (
     CommandFailed,
@@ -34,6 +35,7 @@ from optuna_mn._search.progress import Progress
 from optuna_mn._search.search import EndedTrial, RunningTrial, Search
 from optuna_mn._search.store import COUNTED
 from optuna_mn._stack import call_out
+from optuna_mn._storage import internals
 
 DIED_ATTR = "optuna_mn:died"
 GROW_TO_ATTR = "optuna_mn:grow_to"
@@ -59,7 +61,10 @@ class ScheduledTrial:
 
 
 class Trials:
-    """`is_interrupted()` tells whether the driver has been signalled."""
+    """`is_interrupted()` tells whether the driver has been signalled.
+
+    `on_progress` is shown each trial that has reported or ended.
+    """
 
     def __init__(
         self,
@@ -71,8 +76,12 @@ class Trials:
         slots: int,
         is_interrupted: Callable[[], bool],
         clock: Callable[[], float],
+        on_progress: Callable[[FrozenTrial], None] = lambda trial: None,
     ) -> None:
         self.open: dict[int, ScheduledTrial] = {}
+        self.has_lost_slots = False
+        """Whether the search has ended for want of hosts."""
+        self._on_progress = on_progress
         self._search = search
         self._budget = budget
         self._policy = policy
@@ -111,6 +120,11 @@ class Trials:
         if error is not None:
             self._lifecycle.fail(error)
 
+    def stop_search(self) -> None:
+        """An objective has called ``study.stop()``."""
+        self._search.stop()
+        self.stop()
+
     def announce_ending(self) -> None:
         """Once an error has ended the search, say once which trials it still waits for."""
         if not self._has_announced and (ending := self._lifecycle.ending):
@@ -120,6 +134,7 @@ class Trials:
     def give_up(self, error: Exception) -> None:
         """End the search while no trial runs. Those that wait for slots are left to the next."""
         self.stop(error)
+        self.has_lost_slots = True
         failure = Failure.of(error, None, interrupted=True)
         for trial in list(self.open.values()):
             self.finish(trial, Finished(Failed(failure)))
@@ -168,7 +183,9 @@ class Trials:
         return {n for n, trial in self.open.items() if self._search.was_taken(trial.running)}
 
     def count_report(self, number: int) -> None:
-        self._policy.tell(events.Reported(number, self.open[number].hosts))
+        trial = self.open[number]
+        self._policy.tell(events.Reported(number, trial.hosts))
+        self._on_progress(cast(FrozenTrial, internals.held_by(trial.running.trial)))
 
     def fail(self, trial: ScheduledTrial, error: BaseException, catch: Catch | None = None) -> None:
         """End a trial with an error that was raised in the driver."""
@@ -191,6 +208,7 @@ class Trials:
         if ended := lifecycle.finish(running, outcome, differing_call):
             with lifecycle.keeping_errors():
                 self._progress.advance(ended.frozen.state)
+                self._on_progress(ended.frozen)
                 self._count_end(trial, result, ended)
                 lifecycle.call_back(ended)
         if lifecycle.failure or self._search.was_stopped:

@@ -1,0 +1,211 @@
+"""One search in several jobs of a real Slurm. Run by `make test-cluster`."""
+
+import json
+import sys
+
+import pytest
+from harness.commands import write
+from harness.hosts import OVER_TCP
+from harness.jobs import states
+from harness.processes import need
+from harness.slurm import Slurm
+from harness.submitting import Submitted
+
+pytestmark = pytest.mark.cluster
+STEPS = 9
+# The progress bar has "Best trial:".
+BEST = "Best trial "
+PREEMPTION = """
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+PartitionName=low Nodes=node1 PriorityTier=1 GraceTime={grace}
+PartitionName=high Nodes=node1 PriorityTier=2
+"""
+
+
+@pytest.fixture
+def search(slurm, tmp_path):
+    slurm.env |= OVER_TCP
+    return Submitted(slurm, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("line", "storage"), [("command", "journal"), ("script", "journal"), ("script", "postgresql")]
+)
+def test_four_jobs_outlast_a_cancel_a_kill_and_five_time_limits(search, line, storage, request):
+    if storage == "postgresql":
+        search.storage = request.getfixturevalue("server").new_database(by_socket=True)
+    tasks = 2 if (line, storage) == ("script", "journal") else 1
+    output = search.submit(
+        "--jobs=5", "--hold", "-N1", "-n", tasks, "--", *getattr(search, line)(6)
+    )
+    assert f"{search.folder}/slurm-{search.array}_*.out" in output
+
+    for index in range(4):
+        search.slurm("scontrol", "release", search.job(index))
+        search.wait_for_step(index, 0)
+    search.slurm("scancel", search.job(1))
+    search.kill(2)
+    search.wait(lambda: "WAITING" in states(search.trials()))
+    search.allow(1, trial=0)
+    search.allow(STEPS)
+
+    # It must not leave while the killed job's trial still looks alive.
+    assert search.end_of(3) == "COMPLETED", search.output(3)
+    assert states(search.trials()).count("COMPLETE") == 5
+    assert {(1, 3, 1), (2, 3, 1)} <= set(search.starts())
+    for step in range(1, 6):
+        search.allow(step + 1, trial=0)
+        search.wait_for_step(0, step)
+        search.signal_the_limit(0)
+        search.wait(lambda step=step: (0, 0, step + 1) in search.starts())
+    search.allow(STEPS, trial=0)
+
+    ends = [search.end_of(index) for index in range(5)]
+    assert ends == ["COMPLETED", "CANCELLED", "FAILED", "COMPLETED", "CANCELLED"], search.output()
+    assert search.field(0, "Restarts") == "5"
+    assert search.output().count(BEST) == search.output(0).count(BEST) == 1
+    complete = [trial for trial in search.trials() if trial.state.name == "COMPLETE"]
+    assert sorted(states(search.trials())) == ["COMPLETE"] * 6 + ["FAIL"] * 7
+    for trial in complete:
+        assert trial.intermediate_values == {n: trial.params["x"] + n for n in range(STEPS)}
+
+
+def test_a_real_time_limit_and_then_three_runs_with_no_new_step(search):
+    search.submit("--time=1", "--", *search.script(1))
+
+    for runs in (2, 3, 4):
+        search.wait(lambda runs=runs: len(search.starts()) == runs)
+        search.signal_the_limit(0)
+
+    assert (search.end_of(0), search.field(0, "Restarts")) == ("FAILED", "3"), search.output()
+    assert search.output().count("It is queued again") == 3
+    assert "A step must fit the time limit" in search.output()
+    assert "DUE TO TIME LIMIT" not in search.output()
+    assert states(search.trials()) == ["FAIL"] * 4 + ["WAITING"]
+
+
+def test_what_follows_starts_again_after_a_requeue_or_a_new_submission(search):
+    search.allow(STEPS)
+    (search.folder / "linger").touch()
+    search.submit("--jobs=2", "--hold", "--", *search.script(2))
+    queued = search.array
+    search.submit("--jobs=2", "--", *search.script(2))
+
+    search.wait(lambda: BEST in search.output())
+    last = int(BEST in search.output(1))
+    assert search.end_of(1 - last) == "COMPLETED"
+    assert [search.end_of(index, queued) for index in (0, 1)] == ["CANCELLED"] * 2
+    search.slurm("scontrol", "requeue", search.job(last))
+    search.wait(lambda: search.output(last).count(BEST) == 2)
+    search.slurm("scancel", search.job(last))
+    assert search.end_of(last) == "CANCELLED"
+    (search.folder / "linger").unlink()
+    before = search.trials()
+    search.submit("--jobs=2", "--", *search.script(2))
+
+    assert {search.end_of(0), search.end_of(1)} <= {"COMPLETED", "CANCELLED"}
+    assert search.output().count(BEST) == 1
+    assert search.trials() == before
+
+
+@pytest.mark.parametrize("grace", [0, 600])
+def test_a_job_is_preempted_twice(hosts, tmp_path, tmp_path_factory, grace):
+    need("slurmctld", "slurmd", "munged", "sbatch")
+    with Slurm(hosts, tmp_path_factory.mktemp("slurm")) as slurm:
+        slurm.start(more=PREEMPTION.format(grace=grace))
+        slurm.env |= OVER_TCP
+        search = Submitted(slurm, tmp_path)
+        search.submit("--partition=low", "-n2", "--", *search.script(1))
+
+        for step in range(2):
+            search.allow(step + 1)
+            search.wait_for_step(0, step)
+            slurm("sbatch", "--partition=high", "--exclusive", "--wrap=true", cwd=tmp_path)
+            search.wait(lambda step=step: search.field(0, "Restarts") == str(step + 1))
+        search.allow(STEPS)
+
+        assert search.end_of(0) == "COMPLETED", search.output()
+    last = search.trials()[-1]
+    assert last.system_attrs["retry_history"] == [0, 1], search.output()
+    assert list(last.intermediate_values) == list(range(STEPS))
+
+
+def test_mpi_starts_beside_what_the_ranks_of_an_earlier_run_have_left(search):
+    """MPICH names its shared memory after the job and the step, and a killed rank leaves it."""
+    program = (search.folder / "gated.py").read_text()
+    write(search.folder, "gated.py", f"from mpi4py import MPI\n{program}")
+    line = search.command(1, "--framework=mpi", "--ranks-per-trial=2")
+    search.submit("--nodelist=node1", "-n2", "--", *line)
+    search.wait_for_step(0, 0)
+
+    search.signal_the_limit(0)
+    search.wait(lambda: search.field(0, "Restarts") == "1")
+    search.allow(STEPS)
+
+    assert search.end_of(0) == "COMPLETED", search.output()
+    assert states(search.trials()) == ["FAIL", "COMPLETE"], search.output()
+
+
+def test_a_job_that_loses_its_storage_is_queued_again(search, server):
+    search.storage = server.new_database(by_socket=True)
+    script = (search.folder / "tune.py").read_text()
+    impatient = "import optuna_mn._storage.write_behind.worker as worker; worker.OUTAGE_LIMIT = 2\n"
+    write(search.folder, "tune.py", impatient + script)
+    search.submit("--", *search.script(1))
+    search.wait_for_step(0, 0)
+
+    server.stop()
+    try:
+        search.allow(STEPS)
+        search.wait(lambda: "lost its hosts or its storage" in search.output())
+    finally:
+        server.start()
+
+    assert search.end_of(0) == "COMPLETED", search.output()
+    assert states(search.trials()).count("COMPLETE") == 1
+
+
+def test_mistakes_and_slurms_refusals(search):
+    line = ["--", *search.script(1)]
+    for options, words in {
+        "--partition=none": ["invalid partition specified: none", "sinfo"],
+        "--jobs=5000": ["Invalid job array specification", "Lower --jobs"],
+        "--gpu-per-nod=1": ["unrecognized option", "man sbatch"],
+    }.items():
+        code, output = search.try_to_submit(options, *line)
+        assert (code, [each for each in words if each not in output]) == (2, []), output
+    code, output = search.try_to_submit("--test-only", *line)
+    assert (code, "to start at" in output, "Submitted" in output) == (0, True, False), output
+    assert not (search.folder / ".optuna-mn").exists()
+
+    assert "Requeue=0" in search.submit("--no-requeue", *line)
+    search.wait_for_step(0, 0)
+    search.signal_the_limit(0)
+    assert search.end_of(0) == "FAILED"
+    assert "operation is presently disabled" in search.output()
+    assert "Submit the line again" in search.output()
+
+    search.storage = "sqlite:///study.db"
+    search.submit("--jobs=3", "--hold", "--", *search.script(1))
+    search.slurm("scontrol", "release", search.job(0))
+    assert [search.end_of(index) for index in range(3)] == ["FAILED", "CANCELLED", "CANCELLED"]
+    assert (search.field(0, "Restarts"), "study.journal" in search.output()) == ("0", True)
+
+
+def test_the_line_stays_text(search):
+    words = [
+        "it's $(touch made); `a`  *",
+        "\n#SBATCH --partition=none\n#PBS -q none\n",
+        "",
+        "-é\udcff",
+    ]
+    show = "import json, sys; print(json.dumps(sys.argv[1:]))"
+
+    search.submit("-J", "a $name", "--output=out %A %a", "--", sys.executable, "-c", show, *words)
+
+    assert search.end_of(0) == "COMPLETED"
+    shown, warning = (search.folder / f"out {search.array} 0").read_text().splitlines()
+    assert json.loads(shown) == words
+    assert "without a shared search" in warning
+    assert not (search.folder / "made").exists()
