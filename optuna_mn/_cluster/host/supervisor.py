@@ -23,7 +23,7 @@ import psutil
 
 from optuna_mn._cluster.command import terminal
 from optuna_mn._cluster.command.rank import CommandRank
-from optuna_mn._cluster.host import cores, gpus
+from optuna_mn._cluster.host import cores, gpus, shared_memory
 from optuna_mn._cluster.wire import messages, tcp
 from optuna_mn._cluster.wire.outbox import Outbox
 
@@ -43,6 +43,7 @@ def main() -> None:
     group_id, rank_variables, port, *addresses = sys.argv[1:]
     key = bytes.fromhex(os.environ.pop(tcp.KEY_VARIABLE))
     rank = int(next(os.environ[name] for name in rank_variables.split(",") if name in os.environ))
+    shared_memory.clear_for_step(os.environ)
     try:
         driver = tcp.connect(addresses, int(port), key)
         link = tcp.connect([driver.socket.getpeername()[0]], int(port), key)
