@@ -68,7 +68,7 @@ class Membership:
         since = time.monotonic()
         while not is_interrupted():
             self._buffer.call(self._beat_and_look)
-            others = self.roster.others(self.me) - self._watch.lapsed()
+            others = self.roster.others(self.me)
             if not others or others & self._watch.alive(since):
                 return bool(others)
             time.sleep(_PAUSE)
@@ -79,7 +79,7 @@ class Membership:
         self._buffer.call(self._look)
         # A job stores its trials' ends before it leaves. So if the roster, which is read first,
         # shows no other job, the running trials are those of a worker that was not submitted.
-        is_alone = not self.roster.others(self.me) - self._watch.lapsed()
+        is_alone = not self.roster.others(self.me)
         self._store.refresh()
         if (alive := self._store.seen_to_beat(since)) and all(alive):
             self._try_to_leave(since, IfAlone(Verdict.LEAVE if is_alone else Verdict.STAY))
@@ -99,18 +99,22 @@ class Membership:
     def drop_out(self) -> None:
         """After a signal or an error. If it fails, the others wait for the heartbeat to lapse."""
         if self.verdict is Verdict.STAY:
+            self.verdict = Verdict.LEAVE
             with contextlib.suppress(Exception), self._buffer.worker.at_most(RECORD_TIME):
-                self._change(lambda roster: roster.without(self.me))
+                self._change(lambda roster: roster.without(self.me.name))
 
     def _try_to_leave(self, since: float, then: IfAlone) -> Verdict:
-        alive, dead = self._watch.alive(since), self._watch.lapsed()
+        alive = self._watch.alive(since)
 
         def leaving(roster: Roster) -> Roster:
-            return roster.leaving(self.me, alive, dead, then)
+            return roster.leaving(self.me, alive, then)
+
+        def leave() -> None:
+            self.verdict = self._change(leaving).verdict(self.me)
 
         # Most tries change nothing, and need no lock.
         if leaving(self.roster).verdict(self.me) is not Verdict.STAY:
-            self.verdict = self._change(leaving).verdict(self.me)
+            self._buffer.call(leave)
         return self.verdict
 
     def _change(self, change: Callable[[Roster], Roster]) -> Roster:
@@ -138,6 +142,15 @@ class Membership:
         self.roster = Roster.parse(attrs.get(ROSTER_ATTR))
         marks = {name: heartbeats.Beat(self._mark(name)) for name in self.roster.others(self.me)}
         self._watch.note(marks, began, time.monotonic())
+        # A job that starts later would have to watch the dead ones all over again. One that was
+        # only paused puts itself back.
+        dead = self._watch.lapsed()
+
+        def tidy(roster: Roster) -> Roster:
+            return roster.without(*dead).joining(self.me)
+
+        if self.verdict is Verdict.STAY and tidy(self.roster) != self.roster:
+            self._change(tidy)
 
     def _mark(self, name: str) -> object:
         if self._heartbeat:

@@ -93,7 +93,7 @@ class Roster:
     def joining(self, me: Member) -> Roster:
         """The job's own run from before a requeue is over, whatever its heartbeat looks like."""
         if (end := self.end_for(me)) and end.last:
-            return self.without(me)
+            return self.without(me.name)
         running = {name: entry for name, entry in self.running.items() if entry.task != me.task}
         running[me.name] = self.running.get(me.name, Entry(me.task))
         return Roster(running, tuple(sorted({*self.submissions, me.submission})), self.end)
@@ -104,8 +104,9 @@ class Roster:
         beaten = entry._replace(beats=entry.beats + 1)
         return dataclasses.replace(self, running={**self.running, me.name: beaten})
 
-    def without(self, me: Member) -> Roster:
-        return dataclasses.replace(self, running={n: self.running[n] for n in self.others(me)})
+    def without(self, *names: str) -> Roster:
+        running = {name: entry for name, entry in self.running.items() if name not in names}
+        return dataclasses.replace(self, running=running)
 
     def stopping(self, me: Member, queued: Collection[str]) -> Roster:
         """`queued` names the submissions that may have jobs in the queue."""
@@ -113,15 +114,15 @@ class Roster:
             return self
         return dataclasses.replace(self, end=self._end(me, queued, None))
 
-    def leaving(self, me: Member, alive: set[str], dead: set[str], then: IfAlone) -> Roster:
+    def leaving(self, me: Member, alive: set[str], then: IfAlone) -> Roster:
         """A job may leave the search to another that it has seen alive, since that leaves later."""
-        others = self.others(me) - dead
+        others = self.others(me)
         if others & alive or ((end := self.end_for(me)) and end.last):
-            return self.without(me)
+            return self.without(me.name)
         if others or then.verdict is Verdict.STAY:
             return self.joining(me)
         if then.verdict is Verdict.LEAVE:
-            return self.without(me)
+            return self.without(me.name)
         return Roster({}, self.submissions, self._end(me, then.queued, me.task))
 
     def _end(self, me: Member, queued: Collection[str], last: str | None) -> End:

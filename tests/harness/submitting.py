@@ -126,10 +126,18 @@ class Submitted:
         return [tuple(map(int, re.findall(r"\d+", line))) for line in lines]
 
     def trials(self):
+        return self._read(lambda study: study.trials)
+
+    def roster(self):
+        return self._read(lambda study: study._storage.get_study_system_attrs(study._study_id))[
+            "optuna_mn:jobs"
+        ]
+
+    def _read(self, read):
         where = self.storage if "://" in self.storage else self.folder / self.storage
         storage = opening.open_storage(where, None, 0, must_exist=True)
         try:
-            return optuna.load_study(study_name="gated", storage=storage).trials
+            return read(optuna.load_study(study_name="gated", storage=storage))
         finally:
             if engine := opening.server_of(storage):
                 engine.dispose()

@@ -60,17 +60,17 @@ GO_ON = IfAlone(Verdict.GO_ON, ["queued"])
 
 
 def ended():
-    return Roster().joining(A).leaving(A, set(), set(), GO_ON)
+    return Roster().joining(A).leaving(A, set(), GO_ON)
 
 
 def test_a_job_waits_until_it_knows_whether_another_is_alive():
     both = Roster().joining(A).joining(B)
 
-    assert both.leaving(A, set(), set(), GO_ON).verdict(A) is Verdict.STAY
-    assert both.leaving(A, set(), {"b"}, GO_ON).verdict(A) is Verdict.GO_ON
-    assert (after := both.leaving(A, {"b"}, set(), GO_ON)).verdict(A) is Verdict.LEAVE
+    assert both.leaving(A, set(), GO_ON).verdict(A) is Verdict.STAY
+    assert both.without("b").leaving(A, set(), GO_ON).verdict(A) is Verdict.GO_ON
+    assert (after := both.leaving(A, {"b"}, GO_ON)).verdict(A) is Verdict.LEAVE
     # B has seen A alive too, but that was before A left.
-    assert after.leaving(B, {"a"}, set(), GO_ON).verdict(B) is Verdict.GO_ON
+    assert after.leaving(B, {"a"}, GO_ON).verdict(B) is Verdict.GO_ON
 
 
 @pytest.mark.parametrize(
