@@ -25,6 +25,7 @@ from optuna_mn._cluster.command.mistakes import CommandError
 from optuna_mn._log import quietly
 from optuna_mn._passwords import scrub
 from optuna_mn._storage import urls
+from optuna_mn._storage.journal import file as journal
 from optuna_mn._study import MultiNodeStudy
 from optuna_mn._submit import notes
 
@@ -157,4 +158,4 @@ def _search(study: MultiNodeStudy, command: Command, options: argparse.Namespace
 
 
 def _dashboard_url(storage: str) -> str:
-    return shlex.quote(scrub(urls.with_installed_driver(storage)))
+    return shlex.quote(scrub(journal.path_in(storage) or urls.with_installed_driver(storage)))

@@ -375,3 +375,15 @@ def test_the_readmes_line_works_as_typed_once_installed(source, tmp_path):
     assert code == 0, output
     assert "Best trial" in output
     assert (site / "bin" / "optuna-mn").exists()
+
+
+def test_a_journal_serves_run_and_status(tmp_path, here):
+    line = "--storage ~/a.journal --ranks 1 --trials 2 --minimize y -- echo 'y={x~int(0,9)}'"
+
+    code, output = run(line, tmp_path, env={"HOME": str(tmp_path)})
+
+    assert (code, f"optuna-dashboard {tmp_path}/a.journal" in output) == (0, True), output
+    before = (tmp_path / "a.journal").read_bytes()
+    assert "Study echo: 2 complete" in here("status --storage a.journal")[1]
+    assert "There is a.journal." in here("status")[1]
+    assert (tmp_path / "a.journal").read_bytes() == before
