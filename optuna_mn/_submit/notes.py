@@ -26,7 +26,7 @@ class Job:
         self.folder = folder
         self.submission = folder.parent.name
         self.index = int(folder.name)
-        self.has_searched = False
+        self.is_past_search = False
         """Whether this process has called ``optimize``, of which only the first is shared."""
 
     def submissions(self) -> list[str]:
@@ -37,6 +37,10 @@ class Job:
         """The submissions of the same line, files and environment, which are of the same search."""
         fingerprint = self.submission.partition("-")[0]
         return [each for each in self.submissions() if each.startswith(f"{fingerprint}-")]
+
+    def has_any_searched(self) -> bool:
+        """Whether any run of any job of the submission has reached ``optimize``."""
+        return any(self.folder.parent.glob("*/searched"))
 
     def write(self, note: Note, value: Any = True) -> None:
         """A note that cannot be written is no reason to end a trial."""

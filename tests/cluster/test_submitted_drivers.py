@@ -156,3 +156,11 @@ def test_later_searches_are_the_last_jobs_own_and_a_rerun_advances_only_once(job
         assert (job.wait(), "went on" in job.output) == (0, True), job.output
         assert jobs.note("progress") is has_advanced
     assert states(open_study(jobs.folder / "study.journal").trials) == ["COMPLETE"]
+
+
+def test_a_server_that_is_away_is_lost_only_if_a_job_has_opened_it_before(jobs):
+    body = f'make(storage="postgresql://me@/db?host={jobs.folder}")'
+
+    assert (jobs.start(body).wait(), jobs.note("lost")) == (1, None)
+    assert jobs.start("make().optimize(until('.'), total_trials=1)", "a-1/1").wait() == 0
+    assert (jobs.start(body).wait(), jobs.note("lost")) == (1, True)

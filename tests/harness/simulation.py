@@ -253,6 +253,7 @@ class SimulatedCluster:
             timeout = limits.failure_timeout
             Driver(config, self, workload, trials, policy, timeout, self.signals).run()
         assert all(group.all_have_exited for group in self.groups)
+        self.has_lost_slots = trials.has_lost_slots
         return trials.error
 
     @property

@@ -151,6 +151,7 @@ def test_it_raises_with_the_cause_after_ten_minutes(outage, raises):
     error = cluster.optimize(train, total_trials=1)
 
     assert cluster.states == ["FAIL", "WAITING" if raises else "COMPLETE"]
+    assert cluster.has_lost_slots == raises
     if raises:
         assert type(error) is WorkerLostError
         assert "Too few slots are left" in str(error)

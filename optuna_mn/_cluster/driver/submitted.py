@@ -27,9 +27,9 @@ _NEEDS_LOADING = "Each job must find the study that the first has made. Pass `lo
 def job_to_share() -> notes.Job | None:
     """The submitted job, if this is its first ``optimize``."""
     job = notes.this_job()
-    if job is None or job.has_searched:
+    if job is None or job.is_past_search:
         return None
-    job.has_searched = True
+    job.is_past_search = True
     job.write("searched")
     # A program that a trial starts is no part of the search.
     del os.environ[notes.VARIABLE]
@@ -72,12 +72,12 @@ def opening_a_study() -> Iterator[None]:
     try:
         yield
     except DuplicatedStudyError:
-        if job and not job.has_searched:
+        if job and not job.is_past_search:
             job.cancel_queued([job.submission])
         raise
     except StorageInternalError:
-        # If it has worked in an earlier run, the storage is away and its URL is not wrong.
-        if job and job.read("searched"):
+        # If any job has opened it before, the storage is away and its URL is not wrong.
+        if job and job.has_any_searched():
             job.write("lost")
         raise
 
