@@ -43,6 +43,7 @@ soak: $(VENV)/.dev
 
 chaos: $(VENV)/.dev
 	$(BIN)/python benchmarks/chaos.py
+	$(BIN)/python benchmarks/journal_chaos.py
 
 $(VENV)/.created:
 	$(PYTHON) -m venv $(VENV)

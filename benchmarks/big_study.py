@@ -37,6 +37,12 @@ class ThroughOptuna(optuna.storages.RDBStorage):
 
 
 def fill(url, prior):
+    if url.endswith(".log"):
+        journal = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(url))
+        study = optuna.create_study(storage=journal, study_name="big")
+        x = optuna.distributions.FloatDistribution(0, 1)
+        trial = optuna.create_trial(value=1, params={"x": 0.5}, distributions={"x": x})
+        return study.add_trials([trial] * prior)
     storage = optuna.storages.RDBStorage(url)
     optuna.create_study(storage=storage, study_name="big")
     x = optuna.distributions.distribution_to_json(optuna.distributions.FloatDistribution(0, 1))

@@ -15,6 +15,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent / "tests"))
 
+import many_jobs  # noqa: E402
 import on_a_cluster  # noqa: E402
 from harness import postgres, processes  # noqa: E402
 
@@ -29,6 +30,8 @@ class Bench:
     search = on_a_cluster.search
     asynchronous = on_a_cluster.asynchronous
     synchronous = on_a_cluster.synchronous
+    drivers = many_jobs.drivers
+    queue = many_jobs.queue
 
     def __init__(self, server, folder, args):
         self.server, self.folder = server, folder
@@ -122,18 +125,24 @@ class Bench:
                 ratios = f"{old / ours:.1f} | {ours / floor:.2f}"
                 print(f"| {label} | {ours:.1f} | {old:.0f} | {floor:.1f} | {ratios} |", flush=True)
 
+    def in_a_big_study(self, part, url, *rest, ranks=2):
+        script = (HERE / "big_study.py", part, url, *rest)
+        return self.result(processes.command("mpich", ranks, *script))
+
+    def empty_trial(self, storage, prior):
+        url = self.url(storage)
+        self.output(processes.command("alone", 1, HERE / "big_study.py", "fill", url, prior))
+        return self.in_a_big_study("empty", url)
+
+    def journal(self):
+        rounds = [[self.empty_trial("Journal", n) for n in (500, 20_000)] for _ in range(5)]
+        small, big = map(statistics.median, zip(*rounds, strict=True))
+        print(f"Ms per trial: {small:.1f} among 500, {big:.1f} among 20,000, {big / small:.2f} x")
+
     def big(self):
-        def measure(part, url, *rest, ranks=2):
-            script = (HERE / "big_study.py", part, url, *rest)
-            return self.result(processes.command("mpich", ranks, *script))
-
-        def empty_trial(storage, prior):
-            url = self.url(storage)
-            self.output(processes.command("alone", 1, HERE / "big_study.py", "fill", url, prior))
-            return measure("empty", url)
-
+        measure = self.in_a_big_study
         for storage in ("PostgreSQL", "SQLite"):
-            small, big = (empty_trial(storage, prior) for prior in (500, 50_000))
+            small, big = (self.empty_trial(storage, prior) for prior in (500, 50_000))
             print(f"{storage}, ms per trial: {small:.1f} among 500, {big:.1f} among 50,000", end="")
             print(f", {big / small:.2f} x")
             ours, theirs = (
@@ -190,10 +199,11 @@ def plot(ms, storages, floor):
 def main():
     everything = ["guard", "gather", "idle", "growth", "big", "groups", "command", "metric_file"]
     everything += ["cluster", "crowded", "recovery", "scale", "tail"]
+    everything += ["journal", "drivers", "queue"]
     everything += ["search", "asynchronous", "synchronous"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=everything)
-    parser.add_argument("--rounds", type=int, default=2, help="for `idle`, `cluster` and `crowded`")
+    parser.add_argument("--rounds", type=int, default=2, help="for the parts that take medians")
     parser.add_argument("--seeds", type=int, default=4, help="for `search` and the two after it")
     parser.add_argument("--epoch", type=float, default=3.0, help="its seconds, for those three")
     args = parser.parse_args()
