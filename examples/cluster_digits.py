@@ -1,6 +1,10 @@
 """A DDP search in which a crash costs one trial. Run it again to resume it.
 
 python examples/cluster_digits.py
+
+Or under Slurm, in two jobs that outlast their time limits:
+
+optuna-mn submit --jobs 2 --gpus-per-node 2 --time 1:00:00 -- python examples/cluster_digits.py
 """
 
 import argparse
@@ -65,7 +69,7 @@ def objective(trial, comm):
 
 study = optuna_mn.create_study(
     study_name="digits",
-    storage="sqlite:///digits.db",
+    storage="digits.journal",
     load_if_exists=True,
     direction="maximize",
     pruner=optuna.pruners.MedianPruner(n_startup_trials=3),

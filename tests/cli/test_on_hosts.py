@@ -6,11 +6,12 @@ import sys
 import time
 
 import pytest
-from harness import processes
+from harness import docs, processes
 from harness.commands import CLI, failure_of, trials_in, write
 from harness.hosts import OVER_TCP
 from harness.jobs import states
 from harness.processes import BIN, ENV, ROOT, wait_until
+from harness.submitting import Submitted
 
 pytestmark = pytest.mark.cluster
 EXAMPLES = ROOT / "examples" / "command"
@@ -54,20 +55,21 @@ def wait_for_the_end(slurm, job):
     return wait_until(state)
 
 
-def test_the_batch_script(slurm, tmp_path):
+def test_the_manuals_line_for_submit(slurm, tmp_path):
     shutil.copytree(EXAMPLES, tmp_path, dirs_exist_ok=True)
-    # The checkout need not be installed. Without a seed, a trial could diverge and be replaced.
-    run = f'exec {sys.executable} -m optuna_mn run --seed 0 "$@"'
-    write(tmp_path, "optuna-mn", f"#!/bin/sh\nshift\n{run}\n")
+    # The checkout need not be installed.
+    write(tmp_path, "optuna-mn", f'#!/bin/sh\nexec {sys.executable} -m optuna_mn "$@"\n')
     (tmp_path / "optuna-mn").chmod(0o755)
-    slurm.env |= OVER_TCP | {"PATH": f"{tmp_path}:{ENV['PATH']}", "TRIALS": "2"}
+    slurm.env |= OVER_TCP | {"PATH": f"{tmp_path}:{ENV['PATH']}"}
+    typed = docs.snippet("submit.md", "# A command in two jobs", "sh").replace("\\\n", "")
+    search = Submitted(slurm, tmp_path, "train.journal")
 
-    job = slurm("sbatch", "--parsable", "tune.sbatch", cwd=tmp_path)
+    search.submit(*shlex.split(typed.replace("20", "2"), comments=True)[2:])
 
-    state = wait_for_the_end(slurm, job)
-    assert state == "COMPLETED", (tmp_path / f"slurm-{job}.out").read_text()
-    trials = trials_in(tmp_path)
-    assert [sorted(trial.intermediate_values) for trial in trials] == [list(range(21))] * 2
+    assert {search.end_of(0), search.end_of(1)} <= {"COMPLETED", "CANCELLED"}, search.output()
+    curves = [list(t.intermediate_values) for t in search.trials() if t.state.name == "COMPLETE"]
+    assert curves in ([list(range(21))] * 2, [list(range(21))] * 3)
+    assert search.output().count("Best trial ") == 1
 
 
 def test_a_cancelled_job_does_not_complete_a_command_that_exits_0(slurm, tmp_path):

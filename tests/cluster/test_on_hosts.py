@@ -10,8 +10,8 @@ import time
 import pytest
 from harness.growing import epochs, growing, sizes
 from harness.hosts import ADDRESSES, OVER_TCP
-from harness.jobs import read_notes, states, stored_trials
-from harness.processes import ROOT, wait_until
+from harness.jobs import read_notes
+from harness.processes import wait_until
 
 import optuna_mn
 
@@ -230,30 +230,6 @@ def test_slots_that_are_not_there_use_up_no_trial(across, how, arguments, words)
 
     assert words in job.error.message
     assert job.notes == [[]] * 6
-
-
-def test_the_batch_script_is_requeued_and_resumes(slurm, tmp_path):
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    submit = ["sbatch", "--parsable", "--export=ALL,GLOO_SOCKET_IFNAME=link0", "--gpus-per-node=1"]
-    job = slurm(*submit, "examples/slurm/cluster.sbatch", "--trials=3", cwd=tmp_path)
-    wait_until(lambda: list(tmp_path.glob("checkpoints/*/trial-1/latest.pt")))
-    slurm("scontrol", "requeue", job)
-
-    def has_ended():
-        time.sleep(0.5)
-        return slurm.field(job, "JobState") in ("COMPLETED", "FAILED")
-
-    wait_until(has_ended)
-    output = (tmp_path / f"slurm-{job}.out").read_text()
-    assert (slurm.field(job, "JobState"), slurm.field(job, "Restarts")) == ("COMPLETED", "1"), (
-        output
-    )
-    trials = stored_trials(f"sqlite:///{tmp_path}/digits.db")
-    [lost] = [trial for trial in trials if trial.state.name == "FAIL"]
-    assert lost.user_attrs["optuna_mn:failure"]["type"] == "SystemExit"
-    assert len(states(trials)) == 4
-    logs = "".join(log.read_text() for log in tmp_path.glob("optuna-mn-logs/*/*/rank-0.log"))
-    assert "Resuming at epoch" in logs
 
 
 def test_a_trial_grows_across_hosts(across):

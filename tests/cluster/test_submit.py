@@ -1,13 +1,14 @@
 """One search in several jobs of a real Slurm. Run by `make test-cluster`."""
 
 import json
+import re
 import sys
 
 import pytest
 from harness.commands import write
 from harness.hosts import OVER_TCP
 from harness.jobs import states
-from harness.processes import need
+from harness.processes import ROOT, need
 from harness.slurm import Slurm
 from harness.submitting import Submitted
 
@@ -148,6 +149,18 @@ def test_mpi_starts_beside_what_the_ranks_of_an_earlier_run_have_left(search):
     assert states(search.trials()) == ["FAIL", "COMPLETE"], search.output()
 
 
+def test_a_job_that_loses_a_node_is_queued_again(search):
+    search.submit("--nodes=2", "--ntasks-per-node=1", "--", *search.script(1))
+    search.wait_for_step(0, 0)
+
+    search.slurm("scontrol", "update", "NodeName=node2", "State=DOWN", "Reason=test")
+    search.wait(lambda: search.field(0, "Restarts") == "1")
+    search.allow(STEPS)
+
+    assert search.end_of(0) == "COMPLETED", search.output()
+    assert (states(search.trials()), search.starts()[-1]) == (["FAIL", "COMPLETE"], (0, 0, 1))
+
+
 def test_a_job_that_loses_its_storage_is_queued_again(search, server):
     search.storage = server.new_database(by_socket=True)
     script = (search.folder / "tune.py").read_text()
@@ -210,3 +223,21 @@ def test_the_line_stays_text(search):
     assert json.loads(shown) == words
     assert "without a shared search" in warning
     assert not (search.folder / "made").exists()
+
+
+def test_the_example_is_requeued_and_resumes(search):
+    (search.folder / "examples").symlink_to(ROOT / "examples")
+    [line] = re.findall(
+        "^optuna-mn submit (.*)", (ROOT / "examples/cluster_digits.py").read_text(), re.M
+    )
+    search.storage = "digits.journal"
+    search.submit(*line.replace("--jobs 2", "--jobs 1").split(), "--trials=2")
+    search.wait(lambda: list(search.folder.glob("checkpoints/*/trial-0/latest.pt")))
+
+    search.slurm("scontrol", "requeue", search.job(0))
+
+    assert (search.end_of(0), search.field(0, "Restarts")) == ("COMPLETED", "1"), search.output()
+    assert states(search.trials()) == ["FAIL", "COMPLETE", "COMPLETE"]
+    assert list(search.trials()[1].intermediate_values)[-1] == 19
+    logs = search.folder.glob("optuna-mn-logs/*/trial-1/rank-0.log")
+    assert "Resuming at epoch" in "".join(log.read_text() for log in logs)

@@ -137,7 +137,7 @@ class Submitted:
         where = self.storage if "://" in self.storage else self.folder / self.storage
         storage = opening.open_storage(where, None, 0, must_exist=True)
         try:
-            return read(optuna.load_study(study_name="gated", storage=storage))
+            return read(optuna.load_study(study_name=None, storage=storage))
         finally:
             if engine := opening.server_of(storage):
                 engine.dispose()
