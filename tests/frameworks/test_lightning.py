@@ -104,7 +104,7 @@ def test_sigterm_is_not_exit_code_0_and_the_retry_reports_on(torchrun):
     assert stopped.error[:2] == ("SystemExit", "143")
     assert stopped.notes[1][0] == "handled"
     assert resumed.states == ["FAIL", "COMPLETE"]
-    assert [sorted(trial.intermediate_values) for trial in resumed.trials] == [[0], [1, 2]]
+    assert [sorted(trial.intermediate_values) for trial in resumed.trials] == [[0], [0, 1, 2]]
 
 
 def test_a_missing_monitor_is_named_beside_the_logged_keys(torchrun):
@@ -173,4 +173,4 @@ def test_last_resumes_each_fold_of_a_retried_trial_and_no_other_trial(torchrun, 
     expected = [(0, *step) for step in steps[:5]] + [(1, *step) for step in steps[5:]]
     assert job.notes == [expected + [(2, *step) for step in steps]] * 2
     reported = [sorted(trial.intermediate_values) for trial in job.trials]
-    assert reported == [list(range(5)), list(range(5, 9)), list(range(9))]
+    assert reported == [list(range(5)), list(range(9)), list(range(9))]

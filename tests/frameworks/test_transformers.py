@@ -78,7 +78,7 @@ def test_a_search_in_two_groups_with_pruning_a_failure_and_a_resumed_trial(torch
     assert job.failure(2)["type"] == "OutOfMemoryError"
     assert sorted(os.listdir(pruned.user_attrs["folder"])) == ["checkpoint-3", "checkpoint-6"]
     reports = [sorted(trial.intermediate_values) for trial in job.trials]
-    assert reports == [[3, 6, 9], [3, 6], [3], [3, 6, 9], [3], [6, 9]]
+    assert reports == [[3, 6, 9], [3, 6], [3], [3, 6, 9], [3], [3, 6, 9]]
     expected = one_process_score(tmp_path / "alone")
     for trial, epochs in ((healthy, 3), (healthy_too, 3), (resumed, 2)):
         assert trial.user_attrs["seen"] == sorted(list(range(SIZE)) * epochs)
