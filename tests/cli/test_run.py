@@ -146,7 +146,7 @@ def test_times(text, seconds):
 
 @pytest.mark.parametrize("text", ["1000", "1_000", "1,000"])
 def test_counts(text):
-    assert run_options._count(text) == run_options._seed(text) == 1000
+    assert run_options.count(text) == run_options._seed(text) == 1000
 
 
 @pytest.mark.parametrize(
