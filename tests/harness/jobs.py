@@ -25,6 +25,7 @@ from harness.processes import LIMIT, Launched, command
 
 LAUNCHERS = {"torch": "torchrun", "torch-mpiexec": "mpich", "torch-alone": "alone"}
 LAUNCHERS |= dict.fromkeys(("cluster-mpi", "cluster-torch", "cluster-chainermn"), "alone")
+POOLED_JOBS = 4
 
 Error = collections.namedtuple("Error", "type message traceback")
 
@@ -195,10 +196,14 @@ class Job:
 
 
 class Pool:
+    """Keeps the jobs that were used last. Only a few, because an idle one can hold gigabytes."""
+
     def __init__(self):
         self._jobs = {}
 
     def run(self, kind, size, script, folder):
+        if (kind, size) not in self._jobs and len(self._jobs) == POOLED_JOBS:
+            self._close([next(iter(self._jobs))])
         job = self._jobs.pop((kind, size), None) or Job(kind, size)
         try:
             job.start(script, folder, is_last=False)
@@ -214,7 +219,10 @@ class Pool:
 
     def close(self, only=None):
         """End every job, or those of one kind."""
-        jobs = [self._jobs.pop(key) for key in list(self._jobs) if only in (None, key[0])]
+        self._close([key for key in self._jobs if only in (None, key[0])])
+
+    def _close(self, keys):
+        jobs = [self._jobs.pop(key) for key in keys]
         with contextlib.ExitStack() as stack:
             for job in jobs:
                 stack.callback(job.close)
