@@ -273,6 +273,7 @@ def test_a_search_of_two_objectives_ends_at_its_timeout_with_its_pareto_front(tm
 STOPPABLE = """
     trap 'exit 0' INT TERM
     echo "$1" >> folders-$RANK
+    if [ $(wc -l < folders-$RANK) = 3 ]; then echo loss=9; fi
     echo loss=$2
     if [ $(wc -l < folders-$RANK) = 2 ]; then
         echo $$ > pid.$RANK && mv pid.$RANK waiting-$RANK
@@ -315,7 +316,9 @@ def test_a_stopped_search_carries_on_though_its_command_exited_0(how, tmp_path):
     assert code == 0, output
     trials = trials_in(tmp_path)
     assert states(trials) == ["COMPLETE", "FAIL", "COMPLETE", "COMPLETE"]
-    assert (trials[2].params, trials[2].intermediate_values) == (trials[1].params, {})
+    assert trials[2].params == trials[1].params
+    # With no --step, the retry keeps the reports that it inherited, and its loss of 9 is not one.
+    assert trials[2].intermediate_values == trials[1].intermediate_values
     folders = (tmp_path / "folders-0").read_text().split()
     assert [folders.index(folder) for folder in folders] == [0, 1, 1, 3]
 
