@@ -419,7 +419,8 @@ def test_a_search_in_a_notebook_is_interrupted_and_run_again(tmp_path):
             return client.execute(cell, reply=True, timeout=60)["content"]
 
         assert run(NOTEBOOK[0])["status"] == "ok"
-        client.execute(NOTEBOOK[1])
+        # By default the kernel discards the cells that arrive just after it has reported an error.
+        client.execute(NOTEBOOK[1], stop_on_error=False)
         processes.wait_until((tmp_path / "running-1").exists)
         kernel.interrupt_kernel()
         assert client.get_shell_msg(timeout=60)["content"]["ename"] == "KeyboardInterrupt"
