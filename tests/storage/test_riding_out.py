@@ -236,7 +236,6 @@ def test_a_trial_that_is_added_outside_optimize_is_stored_once(kind, fault, requ
 @pytest.mark.parametrize("sign", [b"INSERT INTO trials", *extended(b"INSERT INTO study_user")])
 def test_one_connection_goes_silent(server, database, monkeypatch, driver, sign):
     monkeypatch.setattr(worker, "RECONNECT_AFTER", 1.0)
-    monkeypatch.setattr(connections, "ABANDONED_SECONDS", 1)
     with contextlib.closing(Proxy(server.port)) as proxy, logged() as log:
         storage = optuna.storages.RDBStorage(with_driver(proxy.url(database), driver), **SETTINGS)
         name = short_search(storage, arm=lambda: setattr(proxy, "fault", once(sign, Fault.SILENCE)))
@@ -247,7 +246,6 @@ def test_one_connection_goes_silent(server, database, monkeypatch, driver, sign)
 
 @pytest.mark.parametrize("kind", ["psycopg2", *extended("psycopg", "subclass", "mariadb")])
 def test_our_side_is_lost_between_begin_and_commit(kind, monkeypatch, request):
-    monkeypatch.setattr(connections, "ABANDONED_SECONDS", 1)
     monkeypatch.setattr(worker, "OUTAGE_LIMIT", 30.0)
     server = request.getfixturevalue("mariadb" if kind == "mariadb" else "server")
     database, inserted = server.new_database(), []
