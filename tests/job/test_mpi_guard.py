@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+import optuna_mn
+
 
 def collectives(comm):
     """A call of every blocking collective, by name."""
@@ -61,6 +63,28 @@ def test_it_is_a_real_intracomm_that_outlives_the_trial(either_mpi):
         return isinstance(kept[0], type(me.comm)), kept[0] is kept[1], kept[0].allreduce(1)
 
     assert either_mpi(script).value == (True, True, 3)
+
+
+def test_the_first_reduction_of_objects_does_not_duplicate_it(either_mpi):
+    """mpi4py would hold the GIL meanwhile, so a peer that was lost would stop the watchdog too."""
+
+    def script(me):
+        copies, counts = [], []
+
+        def objective(trial, comm):
+            key = comm.Create_keyval(copy_fn=lambda *_: copies.append(1))
+            comm.Set_attr(key, None)
+            for call in (lambda: comm.allreduce(1), lambda: comm.Dup().Free()):
+                call()
+                counts.append(len(copies))
+            return 0
+
+        fresh = me.comm.Dup()
+        optuna_mn.create_study(comm=fresh).optimize(objective, 1)
+        fresh.Free()
+        return counts
+
+    assert either_mpi(script).value == [0, 1]
 
 
 @pytest.mark.parametrize("leftover", ["message", "non-blocking collective"])

@@ -86,6 +86,12 @@ for _name in _ON_BUFFERS.split():
 class MpiTrialComm(ExportingComm):
     def __init__(self, group: MpiTransport, *, is_whole_job: bool) -> None:
         self._group = group
+        if not isinstance(group.for_objectives, GuardedComm):
+            # mpi4py duplicates a communicator at its first reduction of objects, and holds the GIL
+            # meanwhile. If a peer were lost at that moment of a trial, no watchdog could run.
+            # The barrier waits for late ranks without the GIL.
+            group.barrier()
+            group.for_objectives.allreduce(0)
         super().__init__(self._guarded(), group, is_whole_job=is_whole_job)
 
     def _guarded(self) -> GuardedComm:
