@@ -161,18 +161,30 @@ def test_a_job_that_loses_a_node_is_queued_again(search):
     assert (states(search.trials()), search.starts()[-1]) == (["FAIL", "COMPLETE"], (0, 0, 1))
 
 
+IMPATIENT_DURING_THE_OUTAGE = """
+import os, threading, time
+from optuna_mn._storage.write_behind import worker
+def shorten_the_limit():
+    while not os.path.exists("outage"):
+        time.sleep(0.05)
+    worker.OUTAGE_LIMIT = 2
+threading.Thread(target=shorten_the_limit, daemon=True).start()
+"""
+
+
 def test_a_job_that_loses_its_storage_is_queued_again(search, server):
     search.storage = server.new_database(by_socket=True)
     script = (search.folder / "tune.py").read_text()
-    impatient = "import optuna_mn._storage.write_behind.worker as worker; worker.OUTAGE_LIMIT = 2\n"
-    write(search.folder, "tune.py", impatient + script)
+    write(search.folder, "tune.py", IMPATIENT_DURING_THE_OUTAGE + script)
     search.submit("--", *search.script(1))
     search.wait_for_step(0, 0)
 
     server.stop()
     try:
+        (search.folder / "outage").touch()
         search.allow(STEPS)
         search.wait(lambda: "lost its hosts or its storage" in search.output())
+        (search.folder / "outage").unlink()
     finally:
         server.start()
 

@@ -288,7 +288,6 @@ def test_abandoning_saves_every_trial_while_the_main_thread_waits_to_store_one()
 
 
 def test_an_outage_replaces_no_result_that_has_arrived_with_its_running_trial(monkeypatch):
-    monkeypatch.setattr(worker, "OUTAGE_LIMIT", 0.5)
     with searching(open_study(SQLITE)) as (store, search):
         started = [search.start() for _ in range(12)]
         for running in started:
@@ -296,9 +295,11 @@ def test_an_outage_replaces_no_result_that_has_arrived_with_its_running_trial(mo
         store.save_arrivals(older_than=0)
         with contextlib.closing(sqlite3.connect("study.db")) as dashboard:
             dashboard.execute("BEGIN EXCLUSIVE")
+            monkeypatch.setattr(worker, "OUTAGE_LIMIT", 0.5)
             with pytest.raises(DatabaseOutageError, match="So are 4 more"):
                 store.refresh()
 
+    monkeypatch.setattr(worker, "OUTAGE_LIMIT", OUTAGE_LIMIT)
     optimize(study := open_study(SQLITE), train, 0)
     assert (files(), states(study.trials)) == ([], ["COMPLETE"] * 12)
 
