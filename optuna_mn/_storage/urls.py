@@ -16,6 +16,12 @@ _ESCAPE = (
     "In a password, characters such as @ (%40), / (%2F), ? (%3F) and & (%26) must be "
     "percent-encoded: `urllib.parse.quote(password, safe='')` does that."
 )
+# An example with a password would be masked like a real one.
+_NO_URL = (
+    "`storage` is not a database URL. It should look like 'sqlite:///study.db' or "
+    "'postgresql://user@host:5432/database', or be the path of a journal, which ends in .journal "
+    "or .log."
+)
 _CREDENTIALS = re.compile(r"(?P<user>[^:/]*):(?P<password>[^@]*)@(?P<rest>.*)", re.DOTALL)
 _IN_QUERY = re.compile(r"[?&]\w*(?:password|passwd|pwd)=(.*)", re.DOTALL | re.IGNORECASE)
 
@@ -44,11 +50,7 @@ def parse(text: str) -> URL:
     except Exception:
         url = None
     if url is None or "@" in (url.host or ""):
-        raise ValueError(
-            "`storage` is not a database URL. It should look like 'sqlite:///study.db' or "
-            "'postgresql://user:password@host:5432/database', or be the path of a journal, which "
-            f"ends in .journal or .log. {_ESCAPE}"
-        )
+        raise ValueError(_NO_URL + f" {_ESCAPE}" * ("://" in text))
     for password in (url.password, *url.normalized_query.get("password", ())):
         _passwords.remember(password or "")
     return url

@@ -1,11 +1,13 @@
 """No part of a password reaches a message, a log or an attribute."""
 
+import ast
 import random
 import traceback
 import urllib.parse
 
 import pytest
 from harness.postgres import free_port
+from harness.processes import ROOT
 
 from optuna_mn._failure import Failure
 from optuna_mn._log import logger
@@ -92,3 +94,19 @@ def test_the_log_hides_passwords_and_keeps_the_rest(text, shown, caplog):
         logger.removeHandler(caplog.handler)
 
     assert set(caplog.messages) == {shown} == {scrub(shown)}
+
+
+def test_none_of_our_own_texts_is_taken_for_a_password():
+    texts = [
+        node.value
+        for path in (ROOT / "optuna_mn").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Constant) and isinstance(node.value, str) and " " in node.value
+    ]
+    for storage in ("nothing.txt", "postgresql://host:port/db"):
+        with pytest.raises(ValueError, match="path of a journal") as caught:
+            urls.parse(storage)
+        texts.append(str(caught.value))
+
+    assert len(texts) > 1000
+    assert [text for text in texts if scrub(text) != text] == []
