@@ -12,6 +12,8 @@ from harness.commands import rank_log
 from harness.jobs import states
 from harness.processes import wait_until
 
+import optuna_mn
+
 
 def fail_deep_down():
     raise MemoryError("The batch is too large.")
@@ -187,3 +189,24 @@ def test_an_uncaught_error_says_at_once_what_the_search_waits_for(either_mode, c
     assert (job.error.type, len(job.trials), job.trials[0].value) == ("KeyError", 2, 0)
     assert job.output.count("because of the KeyError. It is raised once trial(s) 0 have") == 1
     assert ("With `catch=KeyError`" in job.output) == (culprit == "objective")
+
+
+def test_only_ranks_that_print_leave_a_log(mpi_cluster):
+    def script(me):
+        def objective(trial, comm):
+            if (trial.number, comm.rank) == (1, 1):
+                print("something")
+            return 0
+
+        def line(trial):
+            return ["sh", "-c", "echo y=1 > values"]
+
+        study = me.study()
+        study.optimize(objective, 3)
+        study.optimize(optuna_mn.Command(line, metric="y", metric_file="values"), 1)
+
+    job = mpi_cluster(script, 2)
+
+    [logs] = job.folder.glob("optuna-mn-logs/*")
+    assert (job.value, job.states) == (None, ["COMPLETE"] * 4)
+    assert sorted(logs.rglob("*")) == [logs / "trial-1", logs / "trial-1/rank-1.log"]

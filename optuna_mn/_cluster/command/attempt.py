@@ -206,9 +206,9 @@ class CommandAttempt(BaseAttempt):
         reader = self._plan.reader
         rank = self._group.ranks[reader]
         tail = rank.last_words.tail if rank.last_words else ""
-        ending = f"ends:\n{tail}" if tail else "is empty."
-        whose = f"Rank {reader}'s" if reader else "The first rank's"
-        return self._on_first_rank(type(error)(f"{error} {whose} log, {rank.log}, {ending}"))
+        who = f"Rank {reader}" if reader else "The first rank"
+        output = f"{who}'s log, {rank.log}, ends:\n{tail}" if tail else f"{who} printed nothing."
+        return self._on_first_rank(type(error)(f"{error} {output}"))
 
 
 def _completed(readings: list[Reading]) -> Completed:

@@ -132,8 +132,9 @@ class BaseAttempt(abc.ABC):
     def _lost(self, rank: int, what: str, *, with_log: bool) -> Failure:
         host, words = self._group.slots[rank].host, self._group.ranks[rank].last_words
         message = f"rank {rank} (host {host}) of trial {self.number} {what}"
-        if words and words.tail and with_log:
-            message += f" Its log, {words.log}, ends:\n{words.tail}"
+        if words and with_log:
+            tail = f"Its log, {words.log}, ends:\n{words.tail}"
+            message += f" {tail if words.tail else 'It printed nothing.'}"
         else:
             message += f" Its log is {self._group.ranks[rank].log}."
         failure = Failure.of(WorkerLostError(message), rank, catch=(Exception,), interrupted=True)

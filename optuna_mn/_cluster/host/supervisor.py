@@ -23,7 +23,7 @@ import psutil
 
 from optuna_mn._cluster.command import terminal
 from optuna_mn._cluster.command.rank import CommandRank
-from optuna_mn._cluster.host import cores, gpus, shared_memory
+from optuna_mn._cluster.host import cores, gpus, logs, shared_memory
 from optuna_mn._cluster.wire import messages, tcp
 from optuna_mn._cluster.wire.outbox import Outbox
 
@@ -108,9 +108,7 @@ class Supervisor:
                 time.sleep(_TIME_FOR_OTHERS)
         finally:
             self._kill_all()
-            with contextlib.suppress(OSError):
-                if not (self._command or os.path.getsize(self._log)):
-                    os.remove(self._log)
+            logs.remove_if_empty(self._log)
 
     def _wait(self) -> dict[int, int]:
         poller, command = select.poll(), self._command
@@ -163,6 +161,9 @@ class Supervisor:
                     self._outbox.put(messages.Exited(status))
                 if self._command:
                     self._command.finish()
+                # This comes before `Gone`, after which a trial that grows opens its log again.
+                if self._log:
+                    logs.remove_if_empty(path)
                 self._outbox.put(messages.Gone())
 
     def _check_logs(self, folder: str) -> None:

@@ -21,6 +21,7 @@ from typing import Any, NoReturn
 
 import psutil
 
+from optuna_mn._cluster.host.logs import remove_if_empty
 from optuna_mn._cluster.objective import debugging, edits, leftovers
 from optuna_mn._cluster.objective.link import DriverLink, as_number, wait_to_be_killed
 from optuna_mn._cluster.objective.script import SetupFailed
@@ -75,6 +76,7 @@ class Worker:
         trial_comm = trial_comm_for(comm, job, job)
         self._link = link
         self._logs = load.logs
+        self._trial_log = ""
         self._job = job
         self._trial_comm = trial_comm
         self._messenger = Messenger(job, TICK)
@@ -210,6 +212,9 @@ class Worker:
                 os.dup2(log.fileno(), 2)
         except OSError as error:
             logger.warning(f"The output of trial {spec.number} stays in this file: {error}")
+        else:
+            remove_if_empty(self._trial_log)
+            self._trial_log = path
 
 
 def _join(framework: str, backend: str | None) -> Any:
