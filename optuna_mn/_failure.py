@@ -17,6 +17,8 @@ from optuna_mn._stack import from_callee
 from optuna_mn.exceptions import RemoteError
 
 FAILURE_ATTR = "optuna_mn:failure"
+LAPSED = "HeartbeatLapsed"
+"""The `type` of a trial's failure if its job has gone without a word."""
 
 Catch = tuple[type[BaseException], ...]
 

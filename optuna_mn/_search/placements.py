@@ -8,7 +8,7 @@ from typing import Any
 
 from optuna.trial import FrozenTrial, Trial, TrialState
 
-from optuna_mn._failure import FAILURE_ATTR
+from optuna_mn._failure import FAILURE_ATTR, LAPSED
 from optuna_mn._storage import internals
 from optuna_mn._storage.retries import HISTORY_ATTR
 
@@ -57,7 +57,7 @@ def stretches_of(trial: FrozenTrial, now: float) -> list[Stretch]:
     """The trial's stretches, each with its end. One whose job was killed has no known end."""
     stretches = _recorded(trial)
     failure = trial.user_attrs.get(FAILURE_ATTR)
-    if isinstance(failure, dict) and failure.get("type") == "HeartbeatLapsed":
+    if isinstance(failure, dict) and failure.get("type") == LAPSED:
         return [stretch for stretch in stretches if stretch.end is not None]
     end = trial.datetime_complete.timestamp() if trial.datetime_complete else now
     return [

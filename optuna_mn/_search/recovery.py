@@ -161,8 +161,8 @@ class Recovery:
         key = f"{_SECOND_ATTR}:{saved.number}"
         internals.storage_of(self._study).set_study_system_attr(self._study_id, key, saved.values)
         logger.warning(
-            f"Trial {saved.number} came to {saved.values}, but trial {done.number} has that "
-            f"trial's result already. The values are kept in the study's system attribute {key!r}."
+            f"Trial {saved.number} came to {saved.values}, but trial {done.number} holds that "
+            f"trial's end already. The values are kept in the study's system attribute {key!r}."
         )
 
     def _finish(self, row: FrozenTrial, saved: FrozenTrial) -> None:

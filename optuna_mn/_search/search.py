@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+import functools
+import logging
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import FrozenTrial, Trial, TrialState
@@ -13,7 +15,7 @@ from optuna_mn._failure import Failure
 from optuna_mn._log import logger
 from optuna_mn._options import Callback
 from optuna_mn._outcome import Completed, Failed, Outcome, Pruned
-from optuna_mn._search import answers
+from optuna_mn._search import answers, outside
 from optuna_mn._search.placements import Stretch
 from optuna_mn._search.store import TrialStore
 from optuna_mn._stack import call_out
@@ -22,6 +24,8 @@ from optuna_mn._trial_spec import Answer, TrialCall, TrialSpec
 
 RETRY_PAUSE = 0.25
 """Seconds to leave before asking again when there is no `room` yet."""
+REFUSED = Failed(Failure.of(UpdateFinishedTrialError(), None))
+"""The outcome of a trial that has only left because it was ended from outside."""
 
 _WAITING = (
     "The last trials of {} are running in another job. Waiting until they finish, or until their "
@@ -33,10 +37,14 @@ _WAITING = (
 class RunningTrial:
     trial: Trial
     spec: TrialSpec
+    ended_elsewhere: Callable[[], FrozenTrial | None] = lambda: None
+    """It gives the stored trial once the user or another worker has ended it."""
     stretches: list[Stretch] = dataclasses.field(default_factory=list)
     """Where and when it has run so far."""
 
     def answer(self, call: TrialCall) -> Answer:
+        if (stored := self.ended_elsewhere()) and call.method != "storage":
+            raise outside.refusal_for(stored)
         return answers.answer(self.trial, call)
 
 
@@ -140,17 +148,14 @@ class Search:
         trial_id = self._store.claim()
         try:
             trial, folder = self._store.prepare(trial_id, in_turn=in_turn)
-            running = RunningTrial(trial, answers.spec_of(trial, folder))
+            ended_elsewhere = functools.partial(self._store.ended_elsewhere, trial_id)
+            running = RunningTrial(trial, answers.spec_of(trial, folder), ended_elsewhere)
         except BaseException as error:
             self._store.abandon_after(error, self._rank, trial_id)
             raise
         self._running.add(running.spec.number)
         self._has_begun_since_room = True
         return running
-
-    def was_taken(self, running: RunningTrial) -> bool:
-        """Whether another worker has ended the trial, as after a long pause of this one."""
-        return self._store.was_taken(running.spec.trial_id)
 
     def expect(self, running: RunningTrial, outcome: Outcome, reports: Mapping[int, float]) -> None:
         """From any thread: the trial has ended like this, and `finish` may take a while to come."""
@@ -167,6 +172,8 @@ class Search:
                 "To average over the ranks, use `optuna_mn.mean(value, comm)`."
             )
         outcome = self.acceptable(outcome)
+        if outside.stop_note(running.ended_elsewhere()) and _follows_from_a_stop(outcome):
+            outcome = REFUSED
         self._running.discard(running.spec.number)
         try:
             stored = self._store.finish(running.trial, outcome)
@@ -203,10 +210,8 @@ class Search:
     def _log(self, trial: FrozenTrial, stored: Outcome | None) -> None:
         match stored:
             case None if trial.state.is_finished():
-                logger.warning(
-                    f"Trial {trial.number} was marked {trial.state.name} by another worker while "
-                    "it ran, so its own end is not stored on it. Its heartbeat may have lapsed."
-                )
+                level = logging.INFO if outside.stop_note(trial) else logging.WARNING
+                logger.log(level, outside.describe_end(trial))
             case Completed() if trial.state == TrialState.COMPLETE:
                 internals.log_completion(self._store.study, trial)
             case Pruned(reason):
@@ -221,3 +226,10 @@ class Search:
         if message not in self._warnings:
             self._warnings.add(message)
             logger.warning(message)
+
+
+def _follows_from_a_stop(outcome: Outcome) -> bool:
+    """A library may turn `TrialPruned` into another error, which must not end the search."""
+    if isinstance(outcome, Failed):
+        return not outcome.failure.interrupted
+    return isinstance(outcome, Pruned)

@@ -18,10 +18,10 @@ from optuna.samplers import BaseSampler, BruteForceSampler, GridSampler, QMCSamp
 from optuna.storages import BaseStorage, RDBStorage
 from optuna.trial import FrozenTrial, Trial, TrialState
 
-from optuna_mn._failure import FAILURE_ATTR, Failure
+from optuna_mn._failure import FAILURE_ATTR, LAPSED, Failure
 from optuna_mn._log import logger
 from optuna_mn._outcome import Completed, Failed, Outcome, Pruned
-from optuna_mn._search import checkpoints, exhaustive, resumed
+from optuna_mn._search import checkpoints, exhaustive, outside, resumed
 from optuna_mn._search.census import Census
 from optuna_mn._search.keeping import Keep, Keeper
 from optuna_mn._search.pending import Arrival, PendingEnd, as_ended, state_and_values
@@ -42,7 +42,7 @@ _STARTED = (*COUNTED, TrialState.FAIL, TrialState.RUNNING)
 _LAPSED = Failure(
     rank=None,
     host=None,
-    type="HeartbeatLapsed",
+    type=LAPSED,
     message="The trial's heartbeat stopped: its job was killed, or lost the database.",
     interrupted=True,
 )
@@ -184,9 +184,10 @@ class TrialStore:
         unfinished = map(self._census.unfinished, (TrialState.WAITING, TrialState.RUNNING))
         return any(number in retries.retried_numbers(trials) for trials in unfinished)
 
-    def was_taken(self, trial_id: int) -> bool:
+    def ended_elsewhere(self, trial_id: int) -> FrozenTrial | None:
+        """The trial as it is stored, if it runs here and someone else has ended it."""
         opened, buffer = self._open.get(trial_id), self._buffer
-        return bool(opened and buffer and buffer.has_ended(trial_id) and not opened.proposed)
+        return buffer.ended_as(trial_id) if opened and buffer and not opened.proposed else None
 
     def seen_to_beat(self, since: float) -> list[bool]:
         return self._census.seen_to_beat(since)
@@ -275,7 +276,7 @@ class TrialStore:
                 self._store_end(trial_id, outcome, trial)
                 opened.stored = outcome
             except UpdateFinishedTrialError:
-                if not isinstance(outcome, Failed) and self._was_taken_for_lost(trial):
+                if not isinstance(outcome, Failed) and self._still_wants_result(trial):
                     self._recovery.add_saved([trial.number])
         if not is_first or opened.being_abandoned:
             self._abandon(trial_id, outcome, math.inf)
@@ -432,14 +433,15 @@ class TrialStore:
             self._saved.discard(ended.number)
         return note
 
-    def _was_taken_for_lost(self, trial: Trial) -> bool:
-        """Whether another worker meant to have the trial run again, or gave it a saved result."""
+    def _still_wants_result(self, trial: Trial) -> bool:
+        """Whether the trial was taken for lost, was given a saved result, or was stopped."""
         if not self._lasts:
             return False
         self.refresh()
         retried = retries.retried_numbers(self.study.get_trials(deepcopy=False))
         row = self.frozen(trial)
-        return trial.number in retried or retries.was_lost(row) or SAVED_ATTR in row.system_attrs
+        was_lost = trial.number in retried or retries.was_lost(row)
+        return was_lost or SAVED_ATTR in row.system_attrs or bool(outside.stop_note(row))
 
     def _reseed_if_shared(self) -> None:
         """A seed would repeat the points of whoever else has used it on this study."""

@@ -129,4 +129,4 @@ def test_a_driver_that_wakes_to_find_its_trial_taken_kills_the_workers(storage, 
 
     trials = open_study(tmp_path / storage if "://" not in storage else storage).trials
     assert states(trials) == ["FAIL", "COMPLETE"]
-    assert "Trial 0 was marked FAIL by another worker" in paused.output
+    assert "was marked FAIL by another worker, which saw its heartbeat lapse" in paused.output

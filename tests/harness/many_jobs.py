@@ -190,7 +190,7 @@ class Job(threading.Thread):
         if self.is_signalled:
             return Failed(Failure.of_signal(15, None))
         try:
-            if search.was_taken(running):
+            if running.ended_elsewhere():
                 raise optuna.exceptions.UpdateFinishedTrialError
             trial.suggest_float("x", 0, 1)
             step = len(trial._cached_frozen_trial.intermediate_values)

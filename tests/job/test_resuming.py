@@ -169,7 +169,7 @@ def test_a_trial_that_another_worker_marked_failed_costs_only_that_trial(launch,
     job = launch(script)
 
     assert job.value == job.states == ["FAIL", "COMPLETE"]
-    assert job.output.count("marked FAIL by another worker") == 1
+    assert job.output.count("marked FAIL from outside optuna-mn") == 1
 
 
 def test_every_study_and_trial_has_a_folder_of_its_own_under_the_root(mpich):

@@ -150,7 +150,7 @@ class CommandAttempt(BaseAttempt):
         self._end(Failed(Failure.of(error, None)))
 
     def _end(self, cause: Outcome) -> None:
-        self._first_cause = cause
+        super()._end(cause)
         self._group.signal(signal.SIGTERM)
 
     def _report(self, reports: list[tuple[int, float]]) -> None:

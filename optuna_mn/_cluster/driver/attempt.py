@@ -19,9 +19,13 @@ from optuna_mn._cluster.driver.results import (
 from optuna_mn._cluster.driver.slots import hosts_of
 from optuna_mn._failure import Failure
 from optuna_mn._options import NO_TRIAL_CALL, Limits
-from optuna_mn._outcome import Failed, Outcome
+from optuna_mn._outcome import Failed, Outcome, Pruned
+from optuna_mn._search import outside
 from optuna_mn._search.search import RunningTrial
 from optuna_mn.exceptions import WorkerLostError
+
+TIME_TO_STOP = 5.0
+"""The seconds after which a trial that the user has stopped is killed."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +67,8 @@ class BaseAttempt(abc.ABC):
         """What ended the trial before any of its processes did."""
         self._on_result = assignment.on_result
         self._arrived: Outcome | None = None
+        self._kill_at: float | None = None
+        """It is set once the trial has been ended from outside."""
 
     @abc.abstractmethod
     def _time_out(self, limit: str, now: float) -> None:
@@ -86,6 +92,14 @@ class BaseAttempt(abc.ABC):
         self._group.signal(signum)
 
     def tick(self, now: float) -> None:
+        if self._kill_at is None and (stored := self._running.ended_elsewhere()):
+            # After any other end a retry may be using the folder, so there is no time to save.
+            note = outside.stop_note(stored)
+            self._kill_at = now + (TIME_TO_STOP if note else 0.0)
+            if note:
+                self._end(Pruned(note))
+        if self._kill_at is not None and now >= self._kill_at:
+            self._group.kill()
         if self._timeout is None and not self._group.is_leaving:
             began = min(now, self._resumed_at) - self._seconds_run
             if limit := self._limits.passed_limit(began, self._quiet_since, now, self._SILENCE):
@@ -97,6 +111,10 @@ class BaseAttempt(abc.ABC):
         is_decided = isinstance(result, Finished) and not is_interruption(result.outcome)
         # Nothing that happens to the processes afterwards costs a result that has arrived.
         return Finished(self._arrived) if self._arrived and not is_decided else result
+
+    def _end(self, cause: Outcome) -> None:
+        """The driver has decided the trial's end. An objective hears of it at its next call."""
+        self._first_cause = cause
 
     def _keep(self, outcome: Outcome, reports: Mapping[int, float]) -> None:
         self._arrived = outcome

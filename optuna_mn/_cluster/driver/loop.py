@@ -117,7 +117,6 @@ class Driver:
     def _tick(self, now: float, seconds: float) -> None:
         self._fleet.reap(self._now())
         self._pass_signal_on()
-        self._drop_taken_trials()
         for group in self._groups.values():
             if attempt := group.attempt:
                 attempt.tick(now)
@@ -138,13 +137,6 @@ class Driver:
                     attempt.interrupt(failure, self._stop_signals.signum or signal.SIGTERM)
                 else:
                     group.kill()
-
-    def _drop_taken_trials(self) -> None:
-        """Their retries may be using their folders already, so they get no time to save."""
-        numbers = self._trials.taken()
-        for group in self._groups.values() if numbers else ():
-            if group.attempt and group.attempt.number in numbers:
-                group.kill()
 
     # Carrying out the scheduler's decisions.
 

@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import optuna
-from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import FrozenTrial
 
 from optuna_mn._cluster.driver.results import (
@@ -32,7 +31,7 @@ from optuna_mn._search.lifecycle import Lifecycle
 from optuna_mn._search.placements import Period
 from optuna_mn._search.policy import FailurePolicy, events
 from optuna_mn._search.progress import Progress
-from optuna_mn._search.search import EndedTrial, RunningTrial, Search
+from optuna_mn._search.search import REFUSED, EndedTrial, RunningTrial, Search
 from optuna_mn._search.store import COUNTED
 from optuna_mn._stack import call_out
 from optuna_mn._storage import internals
@@ -178,10 +177,6 @@ class Trials:
     def expect(self, trial: ScheduledTrial, outcome: Outcome, reports: Mapping[int, float]) -> None:
         self._search.expect(trial.running, outcome, reports)
 
-    def taken(self) -> set[int]:
-        """The numbers of the open trials that another job has ended."""
-        return {n for n, trial in self.open.items() if self._search.was_taken(trial.running)}
-
     def count_report(self, number: int) -> None:
         trial = self.open[number]
         self._policy.tell(events.Reported(number, trial.hosts))
@@ -191,16 +186,16 @@ class Trials:
         """End a trial with an error that was raised in the driver."""
         failure = Failure.of(error, None, catch=self._catch if catch is None else catch)
         is_pruned = isinstance(error, optuna.TrialPruned)
-        if not (is_pruned or failure.caught or self._search.was_taken(trial.running)):
+        if not (is_pruned or failure.caught or trial.running.ended_elsewhere()):
             self.stop(error)
         self.finish(trial, Finished(Pruned(str(error)) if is_pruned else Failed(failure)))
 
     def finish(self, trial: ScheduledTrial, result: Finished | Loss) -> None:
         running, lifecycle = trial.running, self._lifecycle
         del self.open[running.spec.number]
-        if not isinstance(result, Finished) and self._search.was_taken(running):
+        if not isinstance(result, Finished) and running.ended_elsewhere():
             # Its workers were killed here, which is no fault of theirs or of their host.
-            result = Finished(Failed(Failure.of(UpdateFinishedTrialError(), None)))
+            result = Finished(REFUSED)
         if isinstance(result, Died):
             result = dataclasses.replace(result, failure=_retried_once(running, result.failure))
         outcome = result.outcome if isinstance(result, Finished) else Failed(result.failure)

@@ -25,7 +25,7 @@ class Backend:
         self.direct = internals.uncached(storage)
         self.study_id = study_id
         self.heartbeat_interval = opening.interval_of(storage)
-        self._study_name = study_name
+        self.study_name = study_name
         self._last_id = -1
         """The highest id of the trials that have been read."""
         self._count = 0
@@ -52,7 +52,7 @@ class Backend:
     def verify(self) -> None:
         """Raise if the study has been deleted, even if another one now has its id."""
         try:
-            if self.direct.get_study_name_from_id(self.study_id) == self._study_name:
+            if self.direct.get_study_name_from_id(self.study_id) == self.study_name:
                 return
         except KeyError:
             pass
@@ -146,7 +146,7 @@ class Backend:
 
     def _deleted(self) -> errors.StudyDeletedError:
         return errors.StudyDeletedError(
-            f"The study {self._study_name!r} was deleted from its database while it was running."
+            f"The study {self.study_name!r} was deleted from its database while it was running."
         )
 
 

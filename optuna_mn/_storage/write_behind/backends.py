@@ -22,3 +22,13 @@ def backend_for(study: optuna.Study) -> Backend:
 
         return OrmBackend(*arguments)
     return Backend(*arguments)
+
+
+def fastest(backend: Backend) -> Backend:
+    """The same back end, or one with SQL of our own if the database says that it has the tables."""
+    if isinstance(backend.direct, RDBStorage):
+        from optuna_mn._storage.write_behind import sql
+
+        if sql.suits(backend.cached):
+            return sql.SqlBackend(backend.cached, backend.study_id, backend.study_name)
+    return backend

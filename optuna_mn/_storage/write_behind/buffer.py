@@ -21,7 +21,7 @@ from optuna_mn._storage import internals, opening, rescue
 from optuna_mn._storage.mirror import Mirror
 from optuna_mn._storage.values import as_json
 from optuna_mn._storage.write_behind.backend import Attrs
-from optuna_mn._storage.write_behind.backends import backend_for
+from optuna_mn._storage.write_behind.backends import backend_for, fastest
 from optuna_mn._storage.write_behind.commands import Claim, Create, End, Write
 from optuna_mn._storage.write_behind.errors import StudyDeletedError
 from optuna_mn._storage.write_behind.worker import Worker
@@ -60,6 +60,8 @@ class Buffer(Mirror):
         self._own: dict[int, Exception | None] = {}
         """The running trials that were started here, each with the first error in storing it."""
         self._ending: dict[int, FrozenTrial] = {}
+        self._taken: dict[int, FrozenTrial] = {}
+        """Those of the `_own` trials that someone else has ended, as they are stored."""
         self._distributions: dict[str, BaseDistribution] = {}
         self._read_at = self._beat_at = self._asked_at = time.monotonic()
 
@@ -99,11 +101,10 @@ class Buffer(Mirror):
             with contextlib.suppress(Exception), self.worker.at_most(patience):
                 self.worker.call(self._refresh)
 
-    def has_ended(self, trial_id: int) -> bool:
-        """Whether a trial that was started here is known to have been ended since."""
-        return trial_id not in self._own or isinstance(
-            self._own.get(trial_id), UpdateFinishedTrialError
-        )
+    def ended_as(self, trial_id: int) -> FrozenTrial | None:
+        """A trial that was started here, if it is known to have been ended since."""
+        with self._lock:
+            return (self._taken if trial_id in self._own else self._trials).get(trial_id)
 
     def create_new_trial(self, study_id: int, template_trial: FrozenTrial | None = None) -> int:
         if study_id != self._study_id:
@@ -314,11 +315,7 @@ class Buffer(Mirror):
     # The rest runs on the worker's thread.
 
     def _load(self) -> None:
-        if isinstance(self.backend.direct, RDBStorage):
-            from optuna_mn._storage.write_behind import sql
-
-            if sql.suits(self.backend.cached):
-                self.backend = sql.SqlBackend(self.backend.cached, self._study_id, self._name)
+        self.backend = fastest(self.backend)
         self._merge(*self.backend.read_all())
 
     def _verified(self, function: Callable[[], T]) -> T:
@@ -362,7 +359,7 @@ class Buffer(Mirror):
                 self._beat_at = now
             if now - self._read_at >= _READ_INTERVAL or self.worker.in_trouble:
                 self._refresh()
-            if interval is not None and now - self._asked_at >= _READ_INTERVAL:
+            if now - self._asked_at >= _READ_INTERVAL:
                 self._find_taken()
                 self._asked_at = now
         except Exception as error:
@@ -415,9 +412,10 @@ class Buffer(Mirror):
             if self.backend.may_pass(cause):
                 raise
             error = cause if isinstance(cause, StudyDeletedError) else error
-        with self._lock:
-            for trial_id in self._own.keys() & trial_ids:
-                self._own[trial_id] = self._own[trial_id] or error
+        for trial_id in self._own.keys() & trial_ids:
+            if isinstance(error, UpdateFinishedTrialError) and trial_id not in self._taken:
+                self._taken[trial_id] = self.backend.direct.get_trial(trial_id)
+            self._own[trial_id] = self._own[trial_id] or error
 
     def _refresh(self) -> None:
         batches = self._trials.to_read_again()
@@ -458,6 +456,7 @@ class Buffer(Mirror):
         with self._lock:
             self._own.pop(internals.trial_id(trial), None)
             self._ending.pop(internals.trial_id(trial), None)
+            self._taken.pop(internals.trial_id(trial), None)
             self._trials.put(trial)
 
 

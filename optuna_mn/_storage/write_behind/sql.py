@@ -124,12 +124,15 @@ class SqlBackend(OrmBackend):
         self._sql = SqlConnection(self.direct.engine)
         self._progress = Progress(self._sql)
         self._parsed: dict[str, Any] = {}
+        self._watched: dict[int, bool] = {}
+        """The trials that `ended` was last asked about, and whether each has been seen to end."""
 
     def read(
         self, unfinished: Sequence[FrozenTrial], held: Container[int]
     ) -> tuple[list[FrozenTrial], Attrs]:
         before = {internals.trial_id(trial): trial for trial in unfinished}
-        states, attrs = self._scan(list(before))
+        states, attrs = self._scan([*before, *self._watched])
+        self._watched = {each: states.get(each, "RUNNING") != "RUNNING" for each in self._watched}
         moved = [
             trial_id
             for trial_id, state in states.items()
@@ -143,11 +146,16 @@ class SqlBackend(OrmBackend):
         self._note_as_read(list(states))
         return trials, attrs
 
+    def ended(self, trial_ids: Sequence[int]) -> list[int]:
+        """It takes no statement, since the next `read` looks at these trials too."""
+        self._watched = {each: self._watched.get(each, False) for each in trial_ids}
+        return [each for each, has_ended in self._watched.items() if has_ended]
+
     def verify(self) -> None:
         anchor = self._anchor if self._is_sqlite else None
         rows = self._sql.ask(_IDENTITY, internals.trial_id(anchor) if anchor else -1, self.study_id)
         name, started = rows[0] if rows else (None, None)
-        if name != self._study_name or (anchor and _local(started) != anchor.datetime_start):
+        if name != self.study_name or (anchor and _local(started) != anchor.datetime_start):
             raise self._deleted()
 
     def store(self, trial_id: int, writes: Sequence[Write], end: End | None = None) -> None:
@@ -215,7 +223,7 @@ class SqlBackend(OrmBackend):
                 # An unchanged attribute stays the same object, so it is not broadcast again.
                 parsed[text] = self._parsed[text] if text in self._parsed else json.loads(text)
                 attrs[kind][key] = parsed[text]
-        if name != self._study_name:
+        if name != self.study_name:
             raise self._deleted()
         self._parsed = parsed
         return states, attrs
