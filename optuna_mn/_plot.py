@@ -2,22 +2,53 @@
 
 from __future__ import annotations
 
+import collections
 import html
+import itertools
 import time
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import optuna
-from optuna.trial import FrozenTrial, TrialState
+from optuna.trial import FrozenTrial
 
 from optuna_mn._failure import FAILURE_ATTR
-from optuna_mn._search import placements
+from optuna_mn._search import outside, placements
+from optuna_mn._search.placements import Period, Stretch
+from optuna_mn._search.slot_time import SlotTime
+from optuna_mn._storage import retries
 
-_COLOURS = {
-    TrialState.COMPLETE: "#0072b2",
-    TrialState.PRUNED: "#e69f00",
-    TrialState.FAIL: "#cc3311",
-    TrialState.RUNNING: "#009e73",
+_IDLE, _STARTING = "Idle", "Starting workers"
+# Neighbours take the two shades in turn, since outlines would cover the bars of short trials.
+_SHADES = {
+    _IDLE: ("#e4e4e4",),
+    _STARTING: ("#9a9a9a",),
+    "Complete": ("#0072b2", "#00558a"),
+    "Pruned": ("#e69f00", "#c58300"),
+    "Fail": ("#cc3311", "#a02408"),
+    "Interrupted": ("#cc79a7", "#ac5587"),
+    "Running": ("#009e73", "#007a58"),
 }
+_UNUSED = "never used"
+_UNITS = {"Hours": 3600, "Minutes": 60, "Seconds": 1}
+_ROW_HEIGHT = 14
+
+
+class _Row(NamedTuple):
+    is_unused: bool
+    host: str
+    lane: int
+    """Jobs that share a host at the same time each number their slots from 0, and get a lane."""
+    slot: int
+
+
+class _Bar(NamedTuple):
+    kind: str
+    row: _Row
+    start: float
+    end: float
+    hover: str
+    label: str = ""
 
 
 def plot_allocation(study: optuna.Study) -> Any:
@@ -31,53 +62,110 @@ def plot_allocation(study: optuna.Study) -> Any:
     except ImportError:
         raise ImportError("`plot_allocation` needs Plotly: `pip install plotly`.") from None
 
-    now = time.time()
+    now, slot_time = time.time(), SlotTime()
     spans = [
         (trial, stretch)
         for trial in study.get_trials(deepcopy=False)
         for stretch in placements.stretches_of(trial, now)
     ]
-    origin = min((stretch.period.began for _, stretch in spans), default=now)
-    rows = sorted({slot for _, stretch in spans for slot in stretch.slots})
+    slot_time.add(stretch for _, stretch in spans)
+    bars = sorted(_bars(spans, slot_time), key=lambda bar: (bar.row, bar.start))
+    labels = _labels(sorted({bar.row for bar in bars}))
+    origin = min((bar.start for bar in bars), default=now)
+    length = max((bar.end for bar in bars), default=now) - origin
+    unit = next(name for name, size in _UNITS.items() if length >= 5 * size or size == 1)
     figure = go.Figure()
-    for state, colour in _COLOURS.items():
-        bars = [(t, s, slot) for t, s in spans if t.state == state for slot in s.slots]
-        if bars:
+    for kind, shades in _SHADES.items():
+        if chosen := [bar for bar in bars if bar.kind == kind]:
+            colours = list(itertools.islice(itertools.cycle(shades), len(chosen)))
             figure.add_bar(
-                name=state.name.capitalize(),
-                orientation="h",
-                y=[_label(slot) for _, _, slot in bars],
-                base=[stretch.start - origin for _, stretch, _ in bars],
-                x=[(stretch.end or now) - stretch.start for _, stretch, _ in bars],
-                hovertext=[_describe(trial, len(stretch.slots)) for trial, stretch, _ in bars],
-                hoverinfo="text",
-                marker={"color": colour, "line": {"color": "white", "width": 1}},
+                name=kind,
+                y=[labels[bar.row] for bar in chosen],
+                base=[(bar.start - origin) / _UNITS[unit] for bar in chosen],
+                x=[(bar.end - bar.start) / _UNITS[unit] for bar in chosen],
+                text=[bar.label for bar in chosen],
+                hovertext=[bar.hover for bar in chosen],
+                marker={"color": colours, "line": {"width": 0}},
             )
-    share = placements.share_in_trials([stretch for _, stretch in spans])
+    figure.update_traces(
+        orientation="h",
+        hoverinfo="text",
+        textposition="inside",
+        insidetextanchor="middle",
+        textangle=0,
+        textfont={"color": "white", "size": 10},
+    )
+    share = slot_time.share()
     summary = "no trial has a record of its slots" if share is None else f"{share:.0%} in trials"
     return figure.update_layout(
         title=f"{_text(study.study_name)}: {summary}",
         template="plotly_white",
         barmode="overlay",
         showlegend=True,
-        xaxis={"title": "Seconds since the search began", "rangemode": "tozero"},
+        height=max(450, 200 + _ROW_HEIGHT * len(labels)),
+        # A number that does not fit its bar shows when the plot is zoomed.
+        uniformtext={"minsize": 10, "mode": "hide"},
+        xaxis={"title": f"{unit} since the search began", "rangemode": "tozero"},
         yaxis={
             "title": "Slot",
             "type": "category",
             "categoryorder": "array",
-            "categoryarray": [_label(slot) for slot in reversed(rows)],
+            "categoryarray": list(reversed(labels.values())),
         },
     )
 
 
-def _label(slot: tuple[str, int]) -> str:
-    return _text(f"{slot[0]}:{slot[1]}")
+def _bars(spans: Sequence[tuple[FrozenTrial, Stretch]], slot_time: SlotTime) -> Iterator[_Bar]:
+    """Every slot of a job is idle for as long as the job runs, and the other bars cover that."""
+    rows = _rows([stretch for _, stretch in spans], slot_time)
+    for period, by_slot in rows.items():
+        began = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(period.began))
+        hover = f"Idle, in the job of {period.slots} slot(s) that began at {began}"
+        for row in by_slot.values():
+            yield _Bar(_IDLE, row, period.began, slot_time.ends[period], hover)
+    for trial, stretch in spans:
+        kind = "Interrupted" if retries.was_lost(trial) else trial.state.name.capitalize()
+        hover, end = _describe(trial, len(stretch.slots)), slot_time.end_of(stretch)
+        for row in (rows[stretch.period][slot] for slot in stretch.slots):
+            yield _Bar(kind, row, stretch.start, end, hover, str(trial.number))
+            if startup := stretch.startup:
+                yield _Bar(_STARTING, row, *startup, f"{_STARTING} for trial {trial.number}")
+
+
+def _rows(
+    stretches: Sequence[Stretch], slot_time: SlotTime
+) -> dict[Period, dict[tuple[str, int], _Row]]:
+    """The row of each slot of each job. A job takes over the rows of one that has ended."""
+    slots: dict[Period, set[tuple[str, int]]] = collections.defaultdict(set)
+    for stretch in stretches:
+        slots[stretch.period].update(stretch.slots)
+    busy_until: dict[tuple[str, int], float] = collections.defaultdict(float)
+    rows = {}
+    for period in sorted(slots, key=lambda period: period.began):
+        slots[period] |= {(_UNUSED, n) for n in range(period.slots - len(slots[period]))}
+        lanes = {}
+        for host in {host for host, _ in slots[period]}:
+            lanes[host] = next(n for n in itertools.count() if busy_until[host, n] <= period.began)
+            busy_until[host, lanes[host]] = slot_time.ends[period]
+        rows[period] = {
+            (host, n): _Row(host == _UNUSED, host, lanes[host], n) for host, n in slots[period]
+        }
+    return rows
+
+
+def _labels(rows: Sequence[_Row]) -> dict[_Row, str]:
+    shared = {row.host for row in rows if row.lane}
+    return {
+        row: _text(f"{row.host}:{row.slot}" + f" (job {row.lane + 1})" * (row.host in shared))
+        for row in rows
+    }
 
 
 def _describe(trial: FrozenTrial, ranks: int) -> str:
     lines = [f"Trial {trial.number} on {ranks} rank(s)"]
     lines += [f"Values: {trial.values}"] * bool(trial.values)
     lines += [f"{name} = {value}" for name, value in trial.params.items()]
+    lines += filter(None, [outside.stop_note(trial)])
     if isinstance(failure := trial.user_attrs.get(FAILURE_ATTR), dict):
         lines.append(f"{failure.get('type')}: {failure.get('message')}".partition("\n")[0][:120])
     return "<br>".join(map(_text, lines))

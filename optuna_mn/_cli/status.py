@@ -16,6 +16,7 @@ from optuna_mn._cli.usage import UsageError, users_input
 from optuna_mn._failure import FAILURE_ATTR
 from optuna_mn._plot import plot_allocation
 from optuna_mn._search import placements
+from optuna_mn._search.slot_time import SlotTime
 from optuna_mn._storage import opening
 
 _MOST_BEST_TRIALS = 10
@@ -106,8 +107,9 @@ def _failures(failed: list[FrozenTrial]) -> Iterator[str]:
 
 def _share(started: list[FrozenTrial], now: float) -> Iterator[str]:
     each = [placements.stretches_of(trial, now) for trial in started]
-    share = placements.share_in_trials([stretch for stretches in each for stretch in stretches])
-    if share is not None:
+    slot_time = SlotTime()
+    slot_time.add(stretch for stretches in each for stretch in stretches)
+    if (share := slot_time.share()) is not None:
         yield f"Slot time spent in trials: {share:.0%}"
     if unknown := each.count([]):
         yield f"Slot time cannot be shown for {unknown} trial(s), which have no whole record of it."

@@ -58,8 +58,6 @@ class Lifecycle:
         self.own_error: BaseException | None = None
         """The exception behind `failure`, if it was raised here."""
         self.period = period
-        self.slot_seconds = 0.0
-        """The slot time that has gone to the stretches which have ended."""
         self._search = search
         self._rank = rank
         self._is_interrupted = is_interrupted
@@ -97,22 +95,26 @@ class Lifecycle:
                 return self._search.begin(in_turn=in_turn)
         return None
 
-    def place(self, running: RunningTrial, slots: tuple[tuple[str, int], ...]) -> None:
+    def place(
+        self,
+        running: RunningTrial,
+        slots: tuple[tuple[str, int], ...],
+        startup: tuple[float, float] | None = None,
+        logs: str | None = None,
+    ) -> None:
         """Record that the trial runs on `slots` from now on. The storage may refuse that."""
-        running.stretches.append(Stretch(slots, self.period, time.time()))
+        running.stretches.append(Stretch(slots, self.period, time.time(), None, startup, logs))
         placements.record(running.trial, running.stretches)
 
     def unplace(self, running: RunningTrial) -> None:
         """The trial has left its slots. That is stored only if it is placed again."""
         if running.stretches and (last := running.stretches[-1]).end is None:
-            running.stretches[-1] = dataclasses.replace(last, end=(now := time.time()))
-            self.slot_seconds += len(last.slots) * (now - last.start)
+            running.stretches[-1] = dataclasses.replace(last, end=time.time())
 
     def finish(
         self, running: RunningTrial, outcome: Outcome, differing_call: str | None = None
     ) -> EndedTrial | None:
         """Store the trial's end. Return None if that has failed."""
-        self.unplace(running)
         with self.keeping_errors():
             ended = self._search.finish(running, outcome, differing_call)
             self.failure = self.failure or ended.uncaught

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from optuna.trial import FrozenTrial, Trial, TrialState
@@ -32,6 +32,10 @@ class Stretch:
     start: float
     end: float | None = None
     """None while it lasts, and for the last one, which ends with the trial."""
+    startup: tuple[float, float] | None = None
+    """When its workers were launched and when they were ready, if it was their first trial."""
+    logs: str | None = None
+    """On a `Cluster`, the study's log folder."""
 
 
 def record(trial: Trial, stretches: Iterable[Stretch]) -> None:
@@ -41,9 +45,9 @@ def record(trial: Trial, stretches: Iterable[Stretch]) -> None:
         for host, device in stretch.slots:
             hosts.setdefault(host, []).append(device)
         period = [stretch.period.began, stretch.period.slots]
-        stored.append(
-            {"start": stretch.start, "end": stretch.end, "hosts": hosts, "period": period}
-        )
+        always = {"start": stretch.start, "end": stretch.end, "hosts": hosts, "period": period}
+        optional = {"startup": stretch.startup and list(stretch.startup), "logs": stretch.logs}
+        stored.append(always | {key: value for key, value in optional.items() if value})
     trial.storage.set_trial_system_attr(internals.trial_id(trial), PLACEMENT_ATTR, stored)
 
 
@@ -54,27 +58,16 @@ def size_of(trial: FrozenTrial) -> int | None:
 
 
 def stretches_of(trial: FrozenTrial, now: float) -> list[Stretch]:
-    """The trial's stretches, each with its end. One whose job was killed has no known end."""
+    """The trial's stretches, each with its end, unless its job was killed during it."""
     stretches = _recorded(trial)
     failure = trial.user_attrs.get(FAILURE_ATTR)
     if isinstance(failure, dict) and failure.get("type") == LAPSED:
-        return [stretch for stretch in stretches if stretch.end is not None]
+        return stretches
     end = trial.datetime_complete.timestamp() if trial.datetime_complete else now
     return [
         dataclasses.replace(stretch, end=max(stretch.start, stretch.end or end))
         for stretch in stretches
     ]
-
-
-def share_in_trials(stretches: Sequence[Stretch]) -> float | None:
-    """The share of slot time that these took, from each period's beginning to its last end."""
-    used, ends = 0.0, dict[Period, float]()
-    for stretch in stretches:
-        end = stretch.end or stretch.start
-        used += len(stretch.slots) * (end - stretch.start)
-        ends[stretch.period] = max(end, ends.get(stretch.period, end))
-    whole = sum(period.slots * (end - period.began) for period, end in ends.items())
-    return min(1.0, used / whole) if whole > 0 else None
 
 
 def _recorded(trial: FrozenTrial) -> list[Stretch]:
@@ -95,4 +88,12 @@ def _parse(stored: dict[str, Any]) -> Stretch:
     slots = tuple((str(host), int(n)) for host, devices in stored["hosts"].items() for n in devices)
     (began, count), end = stored["period"], stored["end"]
     period = Period(float(began), int(count))
-    return Stretch(slots, period, float(stored["start"]), None if end is None else float(end))
+    startup = stored.get("startup")
+    return Stretch(
+        slots,
+        period,
+        float(stored["start"]),
+        None if end is None else float(end),
+        startup and (float(startup[0]), float(startup[1])),
+        str(stored["logs"]) if "logs" in stored else None,
+    )

@@ -1,6 +1,7 @@
 """Trials of different sizes, trials that grow, and the record of where they ran."""
 
 import os
+import re
 import signal
 import sys
 import time
@@ -10,7 +11,9 @@ import pytest
 from harness import processes
 from harness.commands import CLI
 from harness.growing import epochs, growing, sizes
-from harness.jobs import states, stored_trials
+from harness.jobs import stored_trials
+from harness.records import recorded_study
+from harness.searching import open_study
 
 import optuna_mn
 from optuna_mn import _cli
@@ -36,7 +39,10 @@ def test_each_trial_has_the_size_that_its_function_suggests(mpi_cluster):
     assert [trial.value for trial in job.trials] == [11, 33, None, None, 22, 11]
     assert [sizes(trial) for trial in job.trials] == [[1], [3], [], [], [2], [1]]
     assert "`ranks_per_trial` can be 1, 2, 3" in job.failure(2)["message"]
-    assert job.output.count("3 slot(s) spent ") == 1
+    figure = optuna_mn.plot_allocation(open_study(f"sqlite:///{job.folder}/study.db"))
+    [share] = re.findall(r"3 slot\(s\) spent (\d+%) of", job.output)
+    assert figure.layout.title.text == f"test: {share} in trials"
+    assert "Starting workers" in [trace.name for trace in figure.data]
 
 
 @pytest.mark.parametrize(
@@ -206,68 +212,6 @@ def test_a_job_records_its_groups_slots(mpich):
     assert {each.slots for each in stretches} == {((host, n), (host, n + 1)) for n in (0, 2)}
     assert len({each.period for each in stretches}) == 1
     assert min(each.end - each.start for each in stretches) >= 0.3
-
-
-def recorded_study(name="plain", storage=None, failure="why"):
-    """Two slots for 10 s, of which trials took 15 slot-seconds, and a trial with no record."""
-    study = optuna.create_study(study_name=name, storage=storage)
-    began = time.time() - 10
-
-    def stretch(start, end, devices):
-        when = {"start": began + start, "end": end and began + end}
-        return when | {"hosts": {"n1": devices}, "period": [began, 2]}
-
-    for state, stretches in [
-        ("COMPLETE", [stretch(0, 4, [0]), stretch(6, 10, [0, 1])]),
-        ("FAIL", [stretch(1, 4, [1])]),
-        ("PRUNED", None),
-    ]:
-        attrs = {"optuna_mn:failure": {"type": "KeyError", "message": failure}}
-        trial = optuna.create_trial(
-            state=optuna.trial.TrialState[state],
-            value=0.25 if state == "COMPLETE" else None,
-            params={"x": failure},
-            distributions={"x": optuna.distributions.CategoricalDistribution([failure])},
-            user_attrs=attrs if state == "FAIL" else {},
-            system_attrs={placements.PLACEMENT_ATTR: stretches} if stretches else {},
-        )
-        study.add_trial(trial)
-    return study
-
-
-def test_the_plot_has_a_bar_for_each_slot_of_each_stretch():
-    figure = optuna_mn.plot_allocation(recorded_study())
-
-    bars = {
-        trace.name: [
-            (y, round(a), round(b)) for y, a, b in zip(trace.y, trace.base, trace.x, strict=True)
-        ]
-        for trace in figure.data
-    }
-    assert bars == {
-        "Complete": [("n1:0", 0, 4), ("n1:0", 6, 4), ("n1:1", 6, 4)],
-        "Fail": [("n1:1", 1, 3)],
-    }
-    assert figure.layout.title.text == "plain: 75% in trials"
-
-
-def test_the_users_text_stays_text_in_the_plot():
-    markup = "</script><a href='x'>$a$</a>"
-    figure = optuna_mn.plot_allocation(recorded_study(markup, failure=markup))
-
-    texts = [figure.layout.title.text, *(text for trace in figure.data for text in trace.hovertext)]
-    assert [set("<>$") & set(text.replace("<br>", "")) for text in texts] == [set()] * 5
-    assert "&lt;/script&gt;" in texts[-1]
-
-
-def test_a_study_with_no_records_gives_an_empty_plot_that_says_so():
-    study = optuna.create_study()
-    study.optimize(lambda trial: 0, 1)
-
-    figure = optuna_mn.plot_allocation(study)
-
-    assert (figure.data, states(study.trials)) == ((), ["COMPLETE"])
-    assert "no trial has a record" in figure.layout.title.text
 
 
 def test_a_command_cannot_grow(tmp_path):

@@ -8,6 +8,7 @@ import heapq
 import itertools
 import pickle
 import signal
+import time
 import types
 from pathlib import Path
 
@@ -33,6 +34,7 @@ from optuna_mn._outcome import Completed, Failed, Pruned
 from optuna_mn._ranks.rank_loop import Announcement
 from optuna_mn._ranks.snapshot import Identity
 from optuna_mn._search.budget import Budget
+from optuna_mn._search.placements import Period
 from optuna_mn._search.policy import FailurePolicy
 from optuna_mn._search.progress import Progress
 from optuna_mn._search.search import Search
@@ -244,7 +246,7 @@ class SimulatedCluster:
             policy,
             Progress(store, limits),
             catch,
-            sum(config.allocation.slots.values()),
+            Period(time.time(), sum(config.allocation.slots.values())),
             lambda: bool(self.signals.failure),
             self.now,
         )

@@ -154,13 +154,16 @@ def test_a_released_clusters_study_keeps_its_placements_and_resumes(mpi_cluster,
         )
         study.optimize(has_its_weights, total_trials=3)
         best = study.checkpoint_dir_of(study.trials[2]) / "weights"
-        return best.read_text(), len(optuna_mn.plot_allocation(study).data)
+        return best.read_text(), {trace.name for trace in optuna_mn.plot_allocation(study).data}
 
     url = f"sqlite:///{by_0_2_0}/cluster.db"
     before = stored_trials(url)
     job = mpi_cluster(script, 1)
 
-    assert job.value == (repr(before[2].value), 2)
+    assert job.value == (
+        repr(before[2].value),
+        {"Idle", "Starting workers", "Complete", "Interrupted"},
+    )
     assert states(before) == PLACED
     assert [trial.system_attrs.get("optuna_mn:died") for trial in before[:3]] == [None, True, True]
     slots = [[each.slots for each in placements.stretches_of(trial, 0)] for trial in before]

@@ -61,7 +61,7 @@ class CommandWorkload:
         self._mpi_family = config.launcher.mpi_family if self.role is Role.RANK else None
         self._command = command
         self._study = study
-        self._logs = logs
+        self.logs = logs
         self._limits = limits
         self._catch = catch
         self._envs: weakref.WeakKeyDictionary[WorkerGroup, Envs] = weakref.WeakKeyDictionary()
@@ -70,7 +70,7 @@ class CommandWorkload:
 
     def prepare(self, group: WorkerGroup, envs: Envs) -> None:
         self._envs[group] = envs
-        group.start_ranks([messages.CheckLogs(str(self._logs.folder))] * len(envs))
+        group.start_ranks([messages.CheckLogs(str(self.logs.folder))] * len(envs))
 
     def begin(self, assignment: Assignment) -> CommandAttempt | Finished:
         command, group = self._command, assignment.group
@@ -120,9 +120,7 @@ class CommandWorkload:
         group, stall = assignment.group, self._limits.stall_timeout
         for rank, env in enumerate(self._envs[group]):
             runner = rank - rank % plan.runners.step
-            log = group.ranks[rank].log = self._logs.of_trial(
-                assignment.running.spec.number, runner
-            )
+            log = group.ranks[rank].log = self.logs.of_trial(assignment.running.spec.number, runner)
             if rank != runner:
                 yield messages.StandBy()
                 continue

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import signal
+import time
 
 from optuna.trial import TrialState
 
@@ -78,6 +79,8 @@ class Driver:
         self._health = Health(policy, pool, self._groups, self._now)
         self._start_seconds = 0.0
         """How long the last group took to start."""
+        self._startups: dict[int, tuple[float, float]] = {}
+        """For each group that has had no trial yet, when it was launched and when it was ready."""
         self._has_begun = False
         self._has_passed_signal_on = False
         self._has_no_more = False
@@ -201,7 +204,8 @@ class Driver:
         self._health.on_trial()
         should_grow = functools.partial(self._should_grow, group, trial, trial.steps)
         try:
-            running = self._trials.place(trial, group.slots)
+            startup, logs = self._startups.pop(group.id, None), str(self._workload.logs.folder)
+            running = self._trials.place(trial, group.slots, startup, logs)
             on_result = functools.partial(self._trials.expect, trial)
             may_use_mpi = self._config.cluster.framework != "torch"
             assignment = Assignment(
@@ -258,6 +262,7 @@ class Driver:
     def _on_ready(self, group: WorkerGroup) -> None:
         if isinstance(group.state, states.Connecting | states.Loading):
             self._start_seconds = self._now() - group.state.task.since
+            self._startups[group.id] = (time.time() - self._start_seconds, time.time())
         self._finish_task(group)
 
     def _finish_task(self, group: WorkerGroup) -> None:
@@ -282,6 +287,7 @@ class Driver:
             else:
                 problem = str(failed_start(group))
         self._fleet.remove(group)
+        self._startups.pop(group.id, None)
         self._health.on_gone(group, began, problem)
         larger = self._scheduler.release(group)
         if larger and not self._stop_signals.failure:

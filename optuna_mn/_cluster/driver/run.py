@@ -28,6 +28,7 @@ from optuna_mn._ranks.context import StudyContext
 from optuna_mn._ranks.snapshot import Identity
 from optuna_mn._search.budget import Budget
 from optuna_mn._search.membership import Membership, SharedSearch
+from optuna_mn._search.placements import Period
 from optuna_mn._search.policy import FailurePolicy
 from optuna_mn._search.progress import Progress
 from optuna_mn._search.store import RECORD_TIME
@@ -62,7 +63,6 @@ class ClusterRun:
         self._budget = Budget(limits, time.monotonic())
         cluster, identity = config.cluster, Identity.of(store.study)
         logs = Logs(config.log_dir / study_folder(identity.name))
-        self._log_folder = logs.folder
         self._workload: Workload
         if isinstance(work.objective, Command):
             if config.grow_to is not None:
@@ -101,16 +101,17 @@ class ClusterRun:
 
     def _run(self) -> Membership | None:
         store, snapshot, limits = self._store, self._snapshot, self._limits
-        logger.info(f"{self._config.allocation.describe()} Logs go to {self._log_folder}")
+        logger.info(f"{self._config.allocation.describe()} Logs go to {self._workload.logs.folder}")
         publisher, progress = snapshot.publisher(store.study), Progress(store, limits)
         with StopSignals(store) as signals, store.optimizing(), contextlib.ExitStack() as undo:
+            period = Period(time.time(), sum(self._config.allocation.slots.values()))
             membership = None
             if self._job and (total := limits.total_trials) is not None:
                 part = submitted.taking_part(self._job, store, int(total), signals.has_come)
                 membership = undo.enter_context(part)
             with snapshot.reading_live(), contextlib.closing(progress):
                 progress.open()
-                error = self._drive(progress, signals, membership)
+                error = self._drive(period, progress, signals, membership)
             if error is None and signals.failure is None:
                 if membership:
                     membership.leave(signals.has_come)
@@ -125,9 +126,13 @@ class ClusterRun:
         return membership
 
     def _drive(
-        self, progress: Progress, signals: StopSignals, membership: Membership | None
+        self,
+        period: Period,
+        progress: Progress,
+        signals: StopSignals,
+        membership: Membership | None,
     ) -> BaseException | None:
-        config, slots = self._config, sum(self._config.allocation.slots.values())
+        config = self._config
         policy = FailurePolicy(memory_of(config.cluster).hosts)
         search = (
             SharedSearch(self._store, membership, self._callbacks)
@@ -140,7 +145,7 @@ class ClusterRun:
             policy,
             progress,
             self._catch,
-            slots,
+            period,
             signals.has_come,
             time.monotonic,
             submitted.ProgressNotes(is_shared=bool(membership), is_rerun=self._is_rerun),

@@ -25,13 +25,14 @@ from optuna_mn._cluster.driver.slots import Slots, hosts_of
 from optuna_mn._failure import Catch, Failure
 from optuna_mn._log import logger
 from optuna_mn._outcome import Failed, Outcome, Pruned
-from optuna_mn._search import answers
+from optuna_mn._search import answers, placements
 from optuna_mn._search.budget import Budget
 from optuna_mn._search.lifecycle import Lifecycle
 from optuna_mn._search.placements import Period
 from optuna_mn._search.policy import FailurePolicy, events
 from optuna_mn._search.progress import Progress
 from optuna_mn._search.search import REFUSED, EndedTrial, RunningTrial, Search
+from optuna_mn._search.slot_time import SlotTime
 from optuna_mn._search.store import COUNTED
 from optuna_mn._stack import call_out
 from optuna_mn._storage import internals
@@ -72,7 +73,7 @@ class Trials:
         policy: FailurePolicy,
         progress: Progress,
         catch: Catch,
-        slots: int,
+        period: Period,
         is_interrupted: Callable[[], bool],
         clock: Callable[[], float],
         on_progress: Callable[[FrozenTrial], None] = lambda trial: None,
@@ -89,7 +90,7 @@ class Trials:
         self._is_interrupted = is_interrupted
         self._clock = clock
         self._has_announced = False
-        period = Period(time.time(), slots)
+        self._slot_time = SlotTime()
         self._lifecycle = Lifecycle(search, period, None, is_interrupted, lambda _: budget.stop())
 
     @property
@@ -162,10 +163,12 @@ class Trials:
             return None
         return int(size)
 
-    def place(self, trial: ScheduledTrial, slots: Slots) -> RunningTrial:
+    def place(
+        self, trial: ScheduledTrial, slots: Slots, startup: tuple[float, float] | None, logs: str
+    ) -> RunningTrial:
         """Record that the trial runs on `slots` from now on, and describe it as it now is."""
         running, trial.hosts, trial.placed_at = trial.running, hosts_of(slots), self._clock()
-        self._lifecycle.place(running, slots)
+        self._lifecycle.place(running, slots, startup, logs)
         spec = answers.spec_of(running.trial, running.spec.checkpoint_dir)
         trial.running = dataclasses.replace(running, spec=spec)
         return trial.running
@@ -202,6 +205,7 @@ class Trials:
         differing_call = result.differing_call if isinstance(result, Finished | TimedOut) else None
         if ended := lifecycle.finish(running, outcome, differing_call):
             with lifecycle.keeping_errors():
+                self._slot_time.add(placements.stretches_of(ended.frozen, time.time()))
                 self._progress.advance(ended.frozen.state)
                 self._on_progress(ended.frozen)
                 self._count_end(trial, result, ended)
@@ -226,11 +230,10 @@ class Trials:
             policy.tell(events.Crashed(number, counts, result.failure, hosts, began, lacks_metric))
 
     def log_share(self) -> None:
-        period, used = self._lifecycle.period, self._lifecycle.slot_seconds
-        slots, seconds = period.slots, time.time() - period.began
-        if used:
-            share = used / (slots * seconds)
-            logger.info(f"{slots} slot(s) spent {share:.0%} of {seconds:.0f} s in trials.")
+        period = self._lifecycle.period
+        if share := self._slot_time.share([period]):
+            seconds = self._slot_time.ends[period] - period.began
+            logger.info(f"{period.slots} slot(s) spent {share:.0%} of {seconds:.0f} s in trials.")
 
 
 def _retried_once(running: RunningTrial, death: Failure) -> Failure:

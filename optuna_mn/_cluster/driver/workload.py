@@ -8,11 +8,13 @@ from optuna_mn._cluster.driver.attempt import Assignment
 from optuna_mn._cluster.driver.group import WorkerGroup
 from optuna_mn._cluster.driver.results import Finished
 from optuna_mn._cluster.driver.states import Attempt
+from optuna_mn._cluster.host.logs import Logs
 from optuna_mn._cluster.sites.environment import Role
 
 
 class Workload(Protocol):
     role: Role
+    logs: Logs
 
     def prepare(self, group: WorkerGroup, envs: list[dict[str, str]]) -> None:
         """All supervisors have connected. This leads to `BecameReady`, now or later."""

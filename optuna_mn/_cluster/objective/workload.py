@@ -38,7 +38,7 @@ class ObjectiveWorkload:
         self, load: protocol.Load, store: TrialStore, limits: Limits, versions: Versions
     ) -> None:
         self._versions = versions
-        self._logs = load.logs
+        self.logs = load.logs
         self._load = tcp.encode(load)
         self._store = store
         self._limits = limits
@@ -48,7 +48,7 @@ class ObjectiveWorkload:
         argv, name = [sys.executable, entry.__file__, "worker"], uuid.uuid4().hex[:8]
         path = environment.import_path()
         starts = [
-            messages.Start(argv, env | path, os.getcwd(), self._logs.of_start(name, rank), True)
+            messages.Start(argv, env | path, os.getcwd(), self.logs.of_start(name, rank), True)
             for rank, env in enumerate(envs)
         ]
         group.start_ranks(starts)
@@ -62,7 +62,7 @@ class ObjectiveWorkload:
         group, spec = assignment.group, assignment.running.spec
         prepared = self._prepared[group]
         for index, rank in enumerate(group.ranks):
-            rank.log = self._logs.of_trial(spec.number, index)
+            rank.log = self.logs.of_trial(spec.number, index)
         group.tell(0, Announcement(spec, prepared.publisher.changes()))
         return ObjectiveAttempt(
             assignment, self._store, self._limits, self._versions, has_gpus=prepared.has_gpus
