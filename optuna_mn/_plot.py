@@ -13,10 +13,10 @@ import optuna
 from optuna.trial import FrozenTrial
 
 from optuna_mn._failure import FAILURE_ATTR
-from optuna_mn._search import outside, placements
+from optuna_mn._search import board, outside, placements
 from optuna_mn._search.placements import Period, Stretch
 from optuna_mn._search.slot_time import SlotTime
-from optuna_mn._storage import retries
+from optuna_mn._storage import internals, retries
 
 _IDLE, _STARTING = "Idle", "Starting workers"
 # Neighbours take the two shades in turn, since outlines would cover the bars of short trials.
@@ -63,10 +63,13 @@ def plot_allocation(study: optuna.Study) -> Any:
         raise ImportError("`plot_allocation` needs Plotly: `pip install plotly`.") from None
 
     now, slot_time = time.time(), SlotTime()
+    storage = internals.storage_of(getattr(study, "delegate", None) or study)
+    jobs = board.read(storage, internals.study_id(study)).alive(storage, now)
+    alive = {job.period for job in jobs}
     spans = [
         (trial, stretch)
         for trial in study.get_trials(deepcopy=False)
-        for stretch in placements.stretches_of(trial, now)
+        for stretch in placements.stretches_of(trial, now, alive)
     ]
     slot_time.add(stretch for _, stretch in spans)
     bars = sorted(_bars(spans, slot_time), key=lambda bar: (bar.row, bar.start))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Callable
 
@@ -19,9 +20,15 @@ from optuna_mn._ranks.rank_loop import Announcement, RankLoop
 from optuna_mn._ranks.snapshot import Changes
 from optuna_mn._search import placements
 from optuna_mn._search.lifecycle import Lifecycle
+from optuna_mn._search.presence import Presence
 from optuna_mn._search.progress import Progress
 from optuna_mn._search.search import RETRY_PAUSE, RunningTrial
 from optuna_mn._search.store import TrialStore
+
+
+@dataclasses.dataclass(frozen=True)
+class Terminate:
+    """Each rank is to act as if its launcher had sent it SIGTERM."""
 
 
 class Coordinator:
@@ -37,6 +44,7 @@ class Coordinator:
     ) -> None:
         job, snapshot = context.job, context.snapshot
         self._rank = job.rank
+        self._job_size = job.size
         self._has_groups = context.group is not job
         self._snapshot = snapshot
         self._store = store
@@ -47,6 +55,7 @@ class Coordinator:
         self._search = context.make_search(store, limits.total_trials, work.callbacks, job.rank)
         period = placements.Period(began, job.size)
         self.lifecycle = Lifecycle(self._search, period, job.rank, is_stopping, self._on_error)
+        self._presence = Presence(store, period, limits, self._on_stop)
         self._progress = Progress(store, limits)
         self._turns = Turns(messenger, job.rank)
         self._publisher = snapshot.publisher(store.study) if snapshot else None
@@ -97,10 +106,17 @@ class Coordinator:
             error.code, error.args = 1, (1,)
         self._store.abandon_after(error, self._rank)
 
+    def _on_stop(self, is_now: bool) -> None:
+        self._messenger.send(0, Stop())
+        for rank in reversed(range(self._job_size)) if is_now else ():
+            self._messenger.send(rank, Terminate())
+
     def _open(self, undo: contextlib.ExitStack) -> None:
         undo.enter_context(self._store.optimizing())
         if self._snapshot is not None:
             undo.enter_context(self._snapshot.writing_to(self._store))
+            if self._rank == 0:
+                undo.enter_context(self._presence)
         if self._rank == 0:
             undo.callback(self._progress.close)
             self._progress.open()

@@ -12,7 +12,7 @@ from optuna.exceptions import UpdateFinishedTrialError
 from optuna_mn._comm import PeerLost, trial_comm_for
 from optuna_mn._comm.messenger import Messenger
 from optuna_mn._failure import Failure
-from optuna_mn._job.coordinator import Coordinator
+from optuna_mn._job.coordinator import Coordinator, Terminate
 from optuna_mn._job.ending import JobEnding, abort
 from optuna_mn._job.liveness import Liveness, Silence
 from optuna_mn._job.turns import Stop
@@ -53,6 +53,7 @@ class JobRun:
         self._messenger = messenger
         self._trial_comm = trial_comm
         self._watchdog = Watchdog(job, group, trial_comm, messenger, limits, work.catch, self)
+        messenger.subscribe(Terminate, lambda message: self._watchdog.signals.terminate())
         self._ending = JobEnding(job, group, messenger, self.record)
         self._liveness = Liveness(job, messenger, limits, lambda: self._ranks.spec)
         on_start = self._liveness.announce if has_groups else lambda spec: None

@@ -142,6 +142,13 @@ class Signals:
         with contextlib.suppress(OSError):
             self._writer.send(b"\0")
 
+    def terminate(self) -> None:
+        """From any thread: act as if SIGTERM had come, so that the user's handler runs too."""
+        if self in _installed and signal.SIGTERM in self._previous:
+            os.kill(os.getpid(), signal.SIGTERM)
+        else:
+            self._on_stop(signal.SIGTERM)
+
     def interrupt_main_thread(self) -> None:
         if self in _installed:
             self._interrupted_at = self._interrupted_at or time.monotonic()

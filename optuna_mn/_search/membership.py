@@ -11,9 +11,8 @@ from optuna_mn._options import Callback
 from optuna_mn._search.roster import ROSTER_ATTR, IfAlone, Member, Roster, Verdict
 from optuna_mn._search.search import EndedTrial, Search
 from optuna_mn._search.store import RECORD_TIME, TrialStore
-from optuna_mn._storage import heartbeats, internals
+from optuna_mn._storage import heartbeats
 from optuna_mn._storage.journal import beats
-from optuna_mn._storage.write_behind.buffer import Buffer
 from optuna_mn._storage.write_behind.journal import JournalBackend
 
 _PAUSE = 0.5
@@ -34,8 +33,8 @@ class Membership:
         total: int,
         queued: Callable[[], Collection[str]],
     ) -> None:
-        buffer = internals.storage_of(store.study)
-        assert isinstance(buffer, Buffer)
+        buffer = store.buffer
+        assert buffer is not None
         self._store = store
         self._buffer = buffer
         self._backend = backend = buffer.backend

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 from optuna.trial import FrozenTrial, Trial, TrialState
@@ -37,6 +37,11 @@ class Stretch:
     logs: str | None = None
     """On a `Cluster`, the study's log folder."""
 
+    @property
+    def seconds(self) -> float:
+        """It is 0 if the end is not known."""
+        return (self.end or self.start) - self.start
+
 
 def record(trial: Trial, stretches: Iterable[Stretch]) -> None:
     stored = []
@@ -57,15 +62,24 @@ def size_of(trial: FrozenTrial) -> int | None:
     return len(stretches[-1].slots) if stretches else None
 
 
-def stretches_of(trial: FrozenTrial, now: float) -> list[Stretch]:
-    """The trial's stretches, each with its end, unless its job was killed during it."""
+def stretches_of(
+    trial: FrozenTrial, now: float, alive: Container[Period] | None = None
+) -> list[Stretch]:
+    """The trial's stretches, each with its end, unless its job was killed during it.
+
+    A running trial lasts until `now` if its job is among those that are `alive`, as all are by
+    default.
+    """
     stretches = _recorded(trial)
     failure = trial.user_attrs.get(FAILURE_ATTR)
     if isinstance(failure, dict) and failure.get("type") == LAPSED:
         return stretches
-    end = trial.datetime_complete.timestamp() if trial.datetime_complete else now
+    if trial.datetime_complete:
+        now = trial.datetime_complete.timestamp()
+    elif stretches and alive is not None and stretches[-1].period not in alive:
+        return stretches
     return [
-        dataclasses.replace(stretch, end=max(stretch.start, stretch.end or end))
+        dataclasses.replace(stretch, end=max(stretch.start, stretch.end or now))
         for stretch in stretches
     ]
 

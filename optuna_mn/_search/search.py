@@ -15,8 +15,8 @@ from optuna_mn._failure import Failure
 from optuna_mn._log import logger
 from optuna_mn._options import Callback
 from optuna_mn._outcome import Completed, Failed, Outcome, Pruned
-from optuna_mn._search import answers, outside
-from optuna_mn._search.placements import Stretch
+from optuna_mn._search import answers, board, outside
+from optuna_mn._search.placements import Period, Stretch
 from optuna_mn._search.store import TrialStore
 from optuna_mn._stack import call_out
 from optuna_mn._storage import internals, retries
@@ -103,6 +103,12 @@ class Search:
 
     def stop(self) -> None:
         internals.stop(self._store.study)
+
+    def was_told_to_stop(self, period: Period) -> bool:
+        """Whether the last read of the storage has shown a request of ``optuna-mn stop``."""
+        buffer = self._store.buffer
+        attrs = buffer.get_study_system_attrs(buffer.backend.study_id) if buffer else {}
+        return bool(board.entry_in(attrs, period).get("stopped_by"))
 
     def room(self, beside: Collection[int] = ()) -> float | None:
         """How many more trials `total_trials` allows for now, or None if it has been reached.

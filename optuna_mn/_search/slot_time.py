@@ -22,8 +22,7 @@ class SlotTime:
         for stretch in stretches:
             period, end = stretch.period, stretch.end or stretch.start
             self.ends[period] = max(end, self.ends.get(period, end))
-            seconds = len(stretch.slots) * (end - stretch.start)
-            self.used[period] = self.used.get(period, 0.0) + seconds
+            self.used[period] = self.used.get(period, 0.0) + len(stretch.slots) * stretch.seconds
             if stretch.end is None:
                 self.cut_off.append(stretch)
 

@@ -67,7 +67,8 @@ class TrialStore:
         self._vetted_sampler: BaseSampler | None = None
         self._own_trials = 0
         self._original = internals.storage_of(study)
-        self._buffer: Buffer | None = None
+        self.buffer: Buffer | None = None
+        """During ``optimize``, it stands in for a database or a journal."""
         self._open: dict[int, PendingEnd] = {}
         self._checked_at = -math.inf
         self._census = Census(study)
@@ -79,6 +80,7 @@ class TrialStore:
             self._keeper = Keeper(study, checkpoint_dir, keep, self._saved, retry, refresh)
         self._home = opening.home_of(study) if checkpoint_dir else ""
         self.kind = opening.kind_of(study)
+        self.address = opening.address_of(study)
         self._lasts = self.kind not in opening.IN_MEMORY
         self.is_exhausted = False
         """Whether the sampler has found every point of its search space finished or running."""
@@ -124,8 +126,8 @@ class TrialStore:
                 undo.callback(buffer.close)
                 buffer.open()
                 self._census.follow(buffer)
-                self._buffer = buffer
-                undo.callback(setattr, self, "_buffer", None)
+                self.buffer = buffer
+                undo.callback(setattr, self, "buffer", None)
                 internals.set_storage(self.study, buffer)
                 undo.callback(internals.set_storage, self.study, self._original)
             if self._lasts:
@@ -143,16 +145,16 @@ class TrialStore:
             self._keeper.sweep([cast(FrozenTrial, internals.held_by(t)) for t in running])
 
     def refresh(self) -> None:
-        if self._buffer is not None:
-            self._buffer.refresh()
+        if self.buffer is not None:
+            self.buffer.refresh()
 
     def try_refresh(self, patience: float) -> None:
-        if self._buffer is not None:
-            self._buffer.try_refresh(patience)
+        if self.buffer is not None:
+            self.buffer.try_refresh(patience)
 
     def flush(self) -> None:
-        if self._buffer is not None:
-            self._buffer.flush()
+        if self.buffer is not None:
+            self.buffer.flush()
 
     def count(self, of_this_job: Collection[int]) -> tuple[int, int]:
         """How many trials are complete or pruned, and how many more will end or lapse."""
@@ -186,7 +188,7 @@ class TrialStore:
 
     def ended_elsewhere(self, trial_id: int) -> FrozenTrial | None:
         """The trial as it is stored, if it runs here and someone else has ended it."""
-        opened, buffer = self._open.get(trial_id), self._buffer
+        opened, buffer = self._open.get(trial_id), self.buffer
         return buffer.ended_as(trial_id) if opened and buffer and not opened.proposed else None
 
     def seen_to_beat(self, since: float) -> list[bool]:
@@ -198,12 +200,12 @@ class TrialStore:
     def retry_lapsed(self, of_this_job: Collection[int]) -> None:
         """Fail the trials whose heartbeat has lapsed, and have them run again."""
         interval, now = opening.interval_of(self._original), time.monotonic()
-        if interval is not None and self._buffer:
+        if interval is not None and self.buffer:
             self._recovery.follow()
         if interval is None or now - self._checked_at < min(interval, _LOOK_EVERY):
             return
         # After an outage every heartbeat looks old, until its worker has got through again.
-        if self._buffer and now - self._buffer.worker.recovered_at < interval + 1:
+        if self.buffer and now - self.buffer.worker.recovered_at < interval + 1:
             return
         if not (foreign := self._census.elsewhere(of_this_job)):
             return
@@ -220,7 +222,7 @@ class TrialStore:
         trial_id = internals.claim_or_create_trial(self.study, self._census.waiting_retries())
         opened = self._open[trial_id] = PendingEnd()
         self.count_as_own()
-        if self._buffer is None:
+        if self.buffer is None:
             opened.heartbeat.enter_context(internals.heartbeat_thread(self._original, trial_id))
         return trial_id
 
@@ -297,7 +299,7 @@ class TrialStore:
         the database after that, since the process is about to end.
         """
         deadline = time.monotonic() + patience
-        if patience < math.inf and (buffer := self._buffer):
+        if patience < math.inf and (buffer := self.buffer):
             buffer.worker.hurry(patience)
         self.save_arrivals(older_than=0)
         for each in list(self._open) if trial_id is None else [trial_id]:
@@ -330,7 +332,7 @@ class TrialStore:
             return
         done = opened.being_abandoned = threading.Event()
         decided = opened.decide(opened.arrival.outcome if opened.arrival else outcome)
-        buffer = self._buffer
+        buffer = self.buffer
         try:
             if patience < math.inf:
                 # Without a buffer nothing limits the wait, and the process is about to end.
@@ -407,7 +409,7 @@ class TrialStore:
     def _unbuffered(self, trial_id: int, outcome: Outcome) -> Trial | None:
         """The trial, if `outcome` is its first and no buffer would save it."""
         opened = self._open.get(trial_id)
-        if self._buffer is None and self._lasts and opened and opened.proposed[0] is outcome:
+        if self.buffer is None and self._lasts and opened and opened.proposed[0] is outcome:
             return opened.trial
         return None
 
@@ -421,7 +423,7 @@ class TrialStore:
 
     def _save_arrival(self, opened: PendingEnd) -> str | None:
         """Save the result that has arrived, if there is one, and say where."""
-        arrival, trial, buffer = opened.arrival, opened.trial, self._buffer
+        arrival, trial, buffer = opened.arrival, opened.trial, self.buffer
         if not (arrival and trial and self._lasts):
             return None
         arrival.is_saved = True

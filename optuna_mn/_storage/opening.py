@@ -12,12 +12,14 @@ import uuid
 import warnings
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import optuna
 from optuna.exceptions import DuplicatedStudyError, ExperimentalWarning, StorageInternalError
 from optuna.storages import BaseStorage, InMemoryStorage, JournalStorage, RDBStorage
 
+from optuna_mn._passwords import scrub
 from optuna_mn._storage import connections, internals, urls
 from optuna_mn._storage.journal import file as journal
 from optuna_mn._storage.journal import mending
@@ -76,11 +78,29 @@ def home_of(study: optuna.Study) -> str:
         url = storage.engine.url
         server = (url.host or url.query.get("host"), url.port, url.database)
         place = server if server_of(storage) else os.path.realpath(url.database or "")
-    elif file := internals.journal_file(storage):
-        place = os.path.realpath(file[0])
-    elif ours := journal.file_of(storage):
-        place = ours.path
+    elif path := journal_path_of(storage):
+        place = path
     return hashlib.sha256(ascii((place, internals.study_id(study))).encode()).hexdigest()[:32]
+
+
+def address_of(study: optuna.Study) -> str | None:
+    """The text that opens the study's storage from any folder, unless that holds a password."""
+    storage = internals.uncached(internals.storage_of(study))
+    if isinstance(storage, RDBStorage):
+        url = storage.engine.url
+        if not (server_of(storage) or "uri" in url.query):
+            url = url.set(database=os.path.realpath(url.database or ""))
+        text = url.render_as_string(hide_password=False)
+        return None if url.password or scrub(text) != text else text
+    return journal_path_of(storage)
+
+
+def journal_path_of(storage: BaseStorage) -> str | None:
+    """The file, whether the journal was given by its path or as Optuna's own object."""
+    if file := internals.journal_file(storage):
+        return os.path.realpath(file[0])
+    ours = journal.file_of(storage)
+    return ours.path if ours else None
 
 
 def server_of(storage: BaseStorage | None) -> Engine | None:
@@ -192,13 +212,13 @@ def open_existing(storage: str) -> BaseStorage | None:
     """Open a storage without making a file or a table. Return None if it lacks Optuna's tables."""
     import sqlalchemy
 
-    if journal.path_in(storage):
-        return open_storage(storage, None, 0, must_exist=True)
+    # A script may have given a journal of any name, as a `Path`.
+    if journal.path_in(storage) or ("://" not in storage and os.path.isfile(storage)):
+        return open_storage(Path(storage), None, 0, must_exist=True)
     text = urls.with_installed_driver(storage)
     url = urls.parse(text)
     if url.get_backend_name() == "sqlite" and not os.path.isfile(url.database or ""):
-        found = [*(f"sqlite:///{name}" for name in glob.glob("*.db")), *glob.glob("*.journal")]
-        others = "".join(f" There is {name}." for name in sorted(found)[:5])
+        others = "".join(f" There is {name}." for name in storages_here())
         raise FileNotFoundError(f"The SQLite file {url.database} does not exist.{others}")
     _check_connection(text, url, engine_kwargs := _engine_kwargs(url))
     engine = sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool, **engine_kwargs)
@@ -207,6 +227,12 @@ def open_existing(storage: str) -> BaseStorage | None:
     except sqlalchemy.exc.DBAPIError as error:
         raise _cannot_open(text, url, error) from None
     return open_storage(storage, None, 0, must_exist=True) if has_tables else None
+
+
+def storages_here() -> list[str]:
+    """A few files in the current folder that look like storages."""
+    found = [*(f"sqlite:///{name}" for name in glob.glob("*.db")), *glob.glob("*.journal")]
+    return sorted(found)[:5]
 
 
 def _is_in_memory(url: URL) -> bool:

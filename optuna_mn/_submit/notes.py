@@ -9,14 +9,41 @@ import contextlib
 import functools
 import json
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Literal
 
 FOLDER = ".optuna-mn"
 SCRIPT = "job.sh"
 VARIABLE = "OPTUNA_MN_JOB"
+_STOPPED = "stopped"
 
 Note = Literal["runs", "searched", "progress", "rerun-step", "signalled", "lost", "cancel"]
+
+
+class Submissions:
+    """All that were made in one folder."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def names(self) -> list[str]:
+        return [each.parent.name for each in self.root.glob(f"*/{SCRIPT}")]
+
+    def twins(self, names: Collection[str]) -> set[str]:
+        """These, and those of the same line, files and environment, which are of their search."""
+        fingerprints = {name.partition("-")[0] for name in names}
+        return {*names, *(each for each in self.names() if each.partition("-")[0] in fingerprints)}
+
+    def has_searched(self, name: str) -> bool:
+        """Whether any run of any job of the submission has reached ``optimize``."""
+        return any((self.root / name).glob("*/searched"))
+
+    def mark_stopped(self, names: Collection[str]) -> None:
+        for folder in self.root.glob("*/"):
+            if folder.name in names:
+                with contextlib.suppress(OSError):
+                    (folder / _STOPPED).touch()
 
 
 class Job:
@@ -25,22 +52,23 @@ class Job:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.submission = folder.parent.name
+        self.submissions = Submissions(folder.parents[1])
         self.index = int(folder.name)
         self.is_past_search = False
         """Whether this process has called ``optimize``, of which only the first is shared."""
 
-    def submissions(self) -> list[str]:
-        """All that were made in the same folder."""
-        return [each.parent.name for each in self.folder.parents[1].glob(f"*/{SCRIPT}")]
+    @property
+    def is_stopped(self) -> bool:
+        """Whether ``optuna-mn stop`` has reached any job of the submission."""
+        return os.path.exists(self.folder.with_name(_STOPPED))
 
-    def twins(self) -> list[str]:
-        """The submissions of the same line, files and environment, which are of the same search."""
-        fingerprint = self.submission.partition("-")[0]
-        return [each for each in self.submissions() if each.startswith(f"{fingerprint}-")]
+    def twins(self) -> set[str]:
+        return self.submissions.twins([self.submission])
 
-    def has_any_searched(self) -> bool:
-        """Whether any run of any job of the submission has reached ``optimize``."""
-        return any(self.folder.parent.glob("*/searched"))
+    def stop(self, submissions: Collection[str]) -> None:
+        """Keep the jobs of these submissions from searching, and from being queued again."""
+        self.submissions.mark_stopped(submissions)
+        self.cancel_queued(sorted(submissions))
 
     def write(self, note: Note, value: Any = True) -> None:
         """A note that cannot be written is no reason to end a trial."""

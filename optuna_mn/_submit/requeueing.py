@@ -42,9 +42,11 @@ class Decision(NamedTuple):
     message: str = ""
 
 
-def decide(cause: Cause, runs_without_progress: int) -> Decision:
+def decide(cause: Cause, runs_without_progress: int, *, is_stopped: bool = False) -> Decision:
     if cause in (Cause.EXITED, Cause.SIGNALLED):
         return Decision(False)
+    if is_stopped:
+        return Decision(False, f"{cause.value}. Its search was stopped, so it is not queued again.")
     if runs_without_progress < MOST_RUNS_WITHOUT_PROGRESS:
         return Decision(True, f"{cause.value}. It is queued again.")
     fix = "A step must fit the time limit: raise --time, or save and report more often."

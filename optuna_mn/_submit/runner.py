@@ -57,7 +57,8 @@ class Runner:
                 "The line has ended without a shared search. It must call `optimize` on a "
                 f"`Cluster`, in a process that inherits the variable {notes.VARIABLE}."
             )
-        decision = requeueing.decide(cause, 0 if job.read("progress") else runs)
+        stalled_runs = 0 if job.read("progress") else runs
+        decision = requeueing.decide(cause, stalled_runs, is_stopped=job.is_stopped)
         if decision.message:
             _say(decision.message)
         if decision.requeues:

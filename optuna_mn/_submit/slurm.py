@@ -29,6 +29,16 @@ class Times(NamedTuple):
     """Whether it is only running out its grace time."""
 
 
+class Task(NamedTuple):
+    """One job of a submitted array."""
+
+    id: str
+    submission: str
+    place: int
+    """Its index in the array."""
+    is_queued: bool
+
+
 def times_of(job: str) -> Times:
     shown = _ask("scontrol", "--oneliner", "show", "job", job)
     if found := re.findall(r" RunTime=([\d:-]+) TimeLimit=([\d:-]+|UNLIMITED) ", shown):
@@ -52,15 +62,25 @@ def requeue(job: str) -> None:
     _ask("scontrol", "requeue", job)
 
 
-def cancel_queued(submissions: Collection[str], spared: str | None) -> list[str]:
-    """Return the ids. A job is known by its script, since Slurm uses ids again."""
-    options = ["--noheader", "--array", "--all", "--states=PENDING", f"--user={os.getuid()}"]
-    listed = _ask("squeue", *options, "--format=%i %K %o")
-    pattern = rf"^(\S+) (\d+) .*/{re.escape(FOLDER)}/([\w-]+)/{re.escape(SCRIPT)}\s*$"
+def tasks_of(submissions: Collection[str]) -> list[Task]:
+    """Those that are queued or running. A job is known by its script, as Slurm uses ids again."""
+    states = "--states=PENDING,CONFIGURING,RUNNING,SUSPENDED"
+    options = ["--noheader", "--array", "--all", states, f"--user={os.getuid()}"]
+    listed = _ask("squeue", *options, "--format=%i %K %T %o")
+    pattern = rf"^(\S+) (\d+) (\S+) .*/{re.escape(FOLDER)}/([\w-]+)/{re.escape(SCRIPT)}\s*$"
+    return [
+        Task(job, submission, int(index), state == "PENDING")
+        for job, index, state, submission in re.findall(pattern, listed, re.MULTILINE)
+        if submission in submissions
+    ]
+
+
+def cancel_queued(submissions: Collection[str], spared: str | None = None) -> list[str]:
+    """Return the ids."""
     jobs = [
-        job
-        for job, index, submission in re.findall(pattern, listed, re.MULTILINE)
-        if submission in submissions and f"{submission}/{index}" != spared
+        task.id
+        for task in tasks_of(submissions)
+        if task.is_queued and f"{task.submission}/{task.place}" != spared
     ]
     if jobs:
         _ask("scancel", "--state=PENDING", *jobs)

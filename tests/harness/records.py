@@ -1,10 +1,46 @@
-"""Studies with made-up records of where their trials ran."""
+"""Studies with made-up records of their jobs, and of where their trials ran."""
 
+import contextlib
 import time
 
 import optuna
 
+from harness.searching import searching
+from optuna_mn._failure import Failure
+from optuna_mn._options import Limits
+from optuna_mn._outcome import Completed, Failed
 from optuna_mn._search import placements
+from optuna_mn._search.lifecycle import Lifecycle
+from optuna_mn._search.presence import Presence
+
+
+class Job:
+    """A job in the test's own process, whose trials run only as far as the test takes them."""
+
+    def __init__(self, store, search, slots, limits):
+        period = placements.Period(time.time(), slots)
+        self.store, self.requests = store, []
+        self.presence = Presence(store, period, limits, self.requests.append)
+        self.lifecycle = Lifecycle(search, period, 0, bool)
+
+    def start(self, ranks=1, host="n1", logs=None):
+        running = self.lifecycle.start()
+        self.lifecycle.place(running, tuple((host, n) for n in range(ranks)), logs=logs)
+        return running
+
+    def finish(self, running, end):
+        """`end` is the trial's value, or its error."""
+        is_error = isinstance(end, BaseException)
+        outcome = Failed(Failure.of(end, 0, catch=(Exception,))) if is_error else Completed(end)
+        assert self.lifecycle.finish(running, outcome)
+
+
+@contextlib.contextmanager
+def present(study, slots=1, **limits):
+    with searching(study, limits.get("total_trials")) as (store, search):
+        job = Job(store, search, slots, Limits(**limits))
+        with job.presence:
+            yield job
 
 
 def recorded_study(name="plain", storage=None, failure="why"):

@@ -35,3 +35,8 @@ def test_only_an_interruption_is_queued_again_and_not_for_ever(cause):
 
     assert requeues == [is_interruption] * 3 + [False] * 2
     assert ("3 times in a row" in decide(cause, 3).message) == is_interruption
+
+
+@pytest.mark.parametrize("cause", Cause)
+def test_a_job_whose_search_was_stopped_is_never_queued_again(cause):
+    assert not decide(cause, 0, is_stopped=True).requeues

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 
 import optuna
@@ -30,10 +31,12 @@ from optuna_mn._search.budget import Budget
 from optuna_mn._search.membership import Membership, SharedSearch
 from optuna_mn._search.placements import Period
 from optuna_mn._search.policy import FailurePolicy
+from optuna_mn._search.presence import Presence
 from optuna_mn._search.progress import Progress
 from optuna_mn._search.store import RECORD_TIME
 from optuna_mn._storage import internals
 from optuna_mn._storage.folders import study_folder
+from optuna_mn._submit import notes
 from optuna_mn.exceptions import DatabaseOutageError
 
 
@@ -105,8 +108,11 @@ class ClusterRun:
         publisher, progress = snapshot.publisher(store.study), Progress(store, limits)
         with StopSignals(store) as signals, store.optimizing(), contextlib.ExitStack() as undo:
             period = Period(time.time(), sum(self._config.allocation.slots.values()))
+            presence = Presence(store, period, limits, functools.partial(self._on_stop, signals))
+            undo.enter_context(presence)
             membership = None
             if self._job and (total := limits.total_trials) is not None:
+                submitted.exit_if_stopped(self._job, presence.stopped_submissions)
                 part = submitted.taking_part(self._job, store, int(total), signals.has_come)
                 membership = undo.enter_context(part)
             with snapshot.reading_live(), contextlib.closing(progress):
@@ -114,7 +120,7 @@ class ClusterRun:
                 error = self._drive(period, progress, signals, membership)
             if error is None and signals.failure is None:
                 if membership:
-                    membership.leave(signals.has_come)
+                    membership.leave(lambda: signals.has_come() or presence.is_stopped)
                 store.refresh()
             else:
                 store.try_refresh(RECORD_TIME)
@@ -123,7 +129,16 @@ class ClusterRun:
             raise signals.failure.rebuild() from None
         if error is not None:
             raise error
+        if presence.is_stopped and notes.this_job():
+            raise SystemExit(0)
         return membership
+
+    def _on_stop(self, signals: StopSignals, is_now: bool) -> None:
+        self._budget.stop()
+        if job := notes.this_job():
+            job.stop(job.twins())
+        if is_now:
+            signals.terminate()
 
     def _drive(
         self,

@@ -44,6 +44,9 @@ class StopSignals:
     def has_come(self) -> bool:
         return self.failure is not None
 
+    def terminate(self) -> None:
+        self._signals.terminate()
+
     def _on_stop(self, signum: int) -> None:
         if self.failure is None:
             self.signum, self.failure = signum, Failure.of_signal(signum, None)

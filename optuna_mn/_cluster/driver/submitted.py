@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NoReturn
 
 import optuna
@@ -77,9 +77,17 @@ def opening_a_study() -> Iterator[None]:
         raise
     except StorageInternalError:
         # If any job has opened it before, the storage is away and its URL is not wrong.
-        if job and job.has_any_searched():
+        if job and job.submissions.has_searched(job.submission):
             job.write("lost")
         raise
+
+
+def exit_if_stopped(job: notes.Job, stopped: Collection[str]) -> None:
+    """The job was queued, or was still starting, when its search was stopped."""
+    if job.is_stopped or job.submission in stopped:
+        job.stop([job.submission])
+        logger.warning("This job's search has been stopped. To carry on, submit the line again.")
+        raise SystemExit(0)
 
 
 def tell_runner(note: notes.Note) -> None:
@@ -116,7 +124,7 @@ class ProgressNotes:
 def taking_part(
     job: notes.Job, store: TrialStore, total: int, is_interrupted: Callable[[], bool]
 ) -> Iterator[Membership]:
-    membership = Membership(store, job.submission, job.index, total, job.submissions)
+    membership = Membership(store, job.submission, job.index, total, job.submissions.names)
     try:
         membership.join()
         if store.kind == "sqlite" and membership.has_company(is_interrupted):

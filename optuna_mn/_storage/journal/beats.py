@@ -13,6 +13,8 @@ from optuna.trial import FrozenTrial
 
 from optuna_mn._storage.retries import HEARTBEAT_ATTR
 
+_NAME = re.compile("[0-9a-f]{32}")
+
 
 class Heartbeat:
     """One counter stands for all the trials that one call of ``optimize`` runs in a process."""
@@ -50,8 +52,18 @@ def name_in(trial: FrozenTrial) -> str | None:
 def read(journal: str, name: str) -> bytes | None:
     """The counter, or None if there is no such heartbeat."""
     with contextlib.suppress(FileNotFoundError):
-        if re.fullmatch("[0-9a-f]{32}", name):
+        if _NAME.fullmatch(name):
             return (_folder(journal) / name).read_bytes()
+    return None
+
+
+def time_of(journal: str, name: str) -> float | None:
+    """When it last beat, by the file system's clock. No trial's lapse depends on this."""
+    # The file is opened, since NFS may answer a `stat` from its cache.
+    with contextlib.suppress(OSError):
+        if _NAME.fullmatch(name):
+            with open(_folder(journal) / name, "rb") as file:
+                return os.fstat(file.fileno()).st_mtime
     return None
 
 

@@ -55,6 +55,8 @@ class Buffer(Mirror):
         )
         self.at_each_beat: list[Callable[[], object]] = []
         """The worker's thread calls these once in each heartbeat interval."""
+        self.at_each_turn: list[Callable[[], object]] = []
+        """It calls these several times a second, after its routine reads."""
         self._saved = saved
         self._queue: list[Write] = []
         self._own: dict[int, Exception | None] = {}
@@ -362,6 +364,8 @@ class Buffer(Mirror):
             if now - self._asked_at >= _READ_INTERVAL:
                 self._find_taken()
                 self._asked_at = now
+            for task in list(self.at_each_turn):
+                task()
         except Exception as error:
             self._keep_error(list(self._own), error)
         return _INTERVAL

@@ -1,0 +1,50 @@
+"""The study that was last run from a folder, for commands that are given no storage."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import NamedTuple
+
+from optuna_mn._submit import notes
+
+_FILE = Path(notes.FOLDER, "last-study.json")
+
+
+class LastStudy(NamedTuple):
+    study_name: str
+    storage: str | None
+    """It is None if it has a password, or is an object that no text can open."""
+
+
+def remember(study_name: str, storage: str | None) -> None:
+    """A folder that cannot be written is no reason to end a search."""
+    job = notes.this_job()
+    with contextlib.suppress(OSError):
+        # A submitted job may run in another folder than the one from which it was submitted.
+        for folder in {Path.cwd(), job.submissions.root.parent if job else Path.cwd()}:
+            last = LastStudy(study_name, storage and _relative(storage, folder))
+            if recall(folder) != last:
+                (folder / notes.FOLDER).mkdir(exist_ok=True)
+                new = (folder / _FILE).with_name(uuid.uuid4().hex)
+                new.write_text(json.dumps(last._asdict()))
+                new.replace(folder / _FILE)
+
+
+def recall(folder: Path = Path()) -> LastStudy | None:
+    try:
+        stored = json.loads((folder / _FILE).read_bytes())
+        return LastStudy(stored["study_name"], stored["storage"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _relative(storage: str, folder: Path) -> str:
+    """A file in the folder is still found if the folder is moved, or mounted elsewhere."""
+    for scheme in ("", "sqlite:///"):
+        if storage.startswith(inside := f"{scheme}{os.path.realpath(folder)}/"):
+            return scheme + storage.removeprefix(inside)
+    return storage
