@@ -36,7 +36,7 @@ from optuna_mn._cluster.driver.workload import Workload
 from optuna_mn._log import logger
 from optuna_mn._outcome import Failed
 from optuna_mn._search.policy import FailurePolicy
-from optuna_mn._search.search import RETRY_PAUSE
+from optuna_mn._search.search import REFUSED, RETRY_PAUSE
 from optuna_mn.exceptions import WorkerLostError
 
 _TICK = 0.05
@@ -146,6 +146,7 @@ class Driver:
     def _plan(self) -> None:
         self._plan_at = self._now() + RETRY_PAUSE
         if not self._stop_signals.failure:
+            self._drop_ended_trials()
             self._trials.announce_ending()
             self._health.restrict_pool()
             is_running = self._fleet.has_running_trials
@@ -156,6 +157,14 @@ class Driver:
         if self._is_done:
             for group in self._groups.values():
                 self._dismiss(group)
+
+    def _drop_ended_trials(self) -> None:
+        """A trial that was ended from outside while it waited must not hold up the others."""
+        trials = self._trials.open
+        for number in self._scheduler.withdraw(
+            lambda number: number in trials and trials[number].running.ended_elsewhere()
+        ):
+            self._trials.finish(trials[number], Finished(REFUSED))
 
     def _may_begin(self) -> bool:
         """A cluster's first trial waits until the launcher has reached the first groups' hosts."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from optuna_mn._cluster.driver.group import WorkerGroup
 from optuna_mn._cluster.driver.slots import Slot, SlotPool, Slots
@@ -158,6 +158,12 @@ class Scheduler:
 
     def enqueue(self, trial: int, size: int) -> None:
         self._waiting.append(SlotRequest(trial, size))
+
+    def withdraw(self, is_over: Callable[[int], object]) -> list[int]:
+        """Take the waiting trials that are over off the queue, and return their numbers."""
+        over = [request.trial for request in self._waiting if is_over(request.trial)]
+        self._waiting = [request for request in self._waiting if request.trial not in over]
+        return over
 
     def decide(self, wanted: float) -> list[Decision]:
         """What to do if `wanted` more trials may start. Carry it all out before asking again."""
