@@ -155,6 +155,13 @@ class Bench:
             share = measure("sleep", self.url(storage), ranks=4)
             print(f"  A sleeping first rank: {share:.1%} of a core", flush=True)
 
+    def watch(self):
+        for storage in ("PostgreSQL", "SQLite", "Journal"):
+            url = self.url(storage)
+            self.output(processes.command("alone", 1, HERE / "big_study.py", "fill", url, 50_000))
+            shown = self.output(processes.command("alone", 1, HERE / "watch.py", url))
+            print(f"{storage}. {shown}", end="", flush=True)
+
     def groups(self):
         def rate(groups):
             script = (HERE / "groups.py", self.url("PostgreSQL"), 20 * groups)
@@ -199,7 +206,7 @@ def plot(ms, storages, floor):
 def main():
     everything = ["guard", "gather", "idle", "growth", "big", "groups", "command", "metric_file"]
     everything += ["cluster", "crowded", "recovery", "scale", "tail"]
-    everything += ["journal", "drivers", "queue"]
+    everything += ["journal", "drivers", "queue", "watch"]
     everything += ["search", "asynchronous", "synchronous"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=everything)

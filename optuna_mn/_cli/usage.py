@@ -70,6 +70,22 @@ def with_options(message: str) -> str:
     return _ARGUMENT.sub(lambda match: "`--" + match[1].replace("_", "-"), message)
 
 
+def complain(error: UsageError) -> None:
+    print(f"optuna-mn: error: {scrub(str(error))}", file=sys.stderr)
+
+
+def printable(text: object) -> str:
+    """A name or a message must not move the cursor or change the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
+
+
+def number(text: str) -> int:
+    """The type of an argument that names a trial or a rank."""
+    if not (text.isdecimal() and len(text) < 10):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number such as 0 or 17")
+    return int(text)
+
+
 def warn(message: str) -> None:
     print(f"optuna-mn: warning: {scrub(message)}", file=sys.stderr)
 

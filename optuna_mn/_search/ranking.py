@@ -24,11 +24,15 @@ class Ranking:
         if any(number not in complete for _, _, number in self._best):
             self._best, self._ranked = [], set()
         for number in sorted(complete.keys() - self._ranked):
-            self._add(complete[number])
+            self.add(complete[number])
             self._ranked.add(number)
-        return {number for _, _, number in self._best}
+        return set(self.numbers())
 
-    def _add(self, trial: FrozenTrial) -> None:
+    def numbers(self) -> list[int]:
+        """The best first. A Pareto front is in the order of the first objective."""
+        return [number for _, _, number in sorted(self._best)]
+
+    def add(self, trial: FrozenTrial) -> None:
         is_infeasible = not all(value <= 0 for value in trial.constraints.values())
         losses = tuple(sign * value for sign, value in zip(self._signs, trial.values, strict=True))
         new = (is_infeasible, losses, trial.number)

@@ -121,11 +121,11 @@ class TrialTable:
     def catch_up(self, storage: BaseStorage, study_id: int) -> None:
         """Read what may have changed in the storage of which this table is a copy."""
         if not self._trials:
-            return self._put_changed(storage.get_all_trials(study_id, deepcopy=False))
+            return self.put_changed(storage.get_all_trials(study_id, deepcopy=False))
         for batch in self.to_read_again():
-            self._put_changed(read_changes(storage, study_id, batch, len(self)))
+            self.put_changed(read_changes(storage, study_id, batch, len(self)))
 
-    def _put_changed(self, trials: Iterable[FrozenTrial]) -> None:
+    def put_changed(self, trials: Iterable[FrozenTrial]) -> None:
         for trial in trials:
             if self.get(internals.trial_id(trial)) is not trial:
                 self.put(trial)

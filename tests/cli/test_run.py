@@ -387,6 +387,6 @@ def test_a_journal_serves_run_and_status(tmp_path, here):
 
     assert (code, f"optuna-dashboard {tmp_path}/a.journal" in output) == (0, True), output
     before = (tmp_path / "a.journal").read_bytes()
-    assert "Study echo: 2 complete" in here("status --storage a.journal")[1]
-    assert "There is a.journal." in here("status")[1]
+    for line in ("status --storage a.journal", "status"):
+        assert "Study echo, in a.journal\n2 of 2 trials done (100%)" in here(line)[1]
     assert (tmp_path / "a.journal").read_bytes() == before

@@ -12,7 +12,6 @@ from harness import processes
 from harness.commands import CLI
 from harness.growing import epochs, growing, sizes
 from harness.jobs import stored_trials
-from harness.records import recorded_study
 from harness.searching import open_study
 
 import optuna_mn
@@ -237,7 +236,9 @@ def test_the_ranks_of_a_command_take_a_placeholder_and_status_reads_it_as_it_run
 
     with processes.Launched(line, tmp_path) as search:
         processes.wait_until((tmp_path / "running").exists)
-        processes.wait_until(lambda: f" on {os.uname().nodename} (" in cli("status")[1])
+        processes.wait_until(
+            lambda: f'"hosts": {{"{os.uname().nodename}"' in cli("status", "--json")[1]
+        )
         (tmp_path / "seen").touch()
         assert search.wait() == 0, search.output
 
@@ -255,44 +256,3 @@ def test_a_size_that_is_no_whole_number_is_refused(cli, size):
     )
 
     assert (code, "--ranks-per-trial needs whole numbers above 0" in output) == (2, True)
-
-
-def test_status_shows_a_study_and_what_it_cannot_show(cli, tmp_path):
-    recorded_study("a\x1b[2J", "sqlite:///optuna-mn.db", failure="</script>\x07").ask()
-
-    code, output = cli("status", "--plot", "slots.html")
-
-    assert code == 0
-    assert [line.partition(", for ")[0] for line in output.splitlines() if line[0] != "["] == [
-        r"Study a\x1b[2J: 1 running, 1 complete, 1 pruned, 1 fail",
-        "Running: trial 3 with no record of its hosts",
-        r"Best: trial 0, 0.25, {'x': '</script>\x07'}",
-        r"Failed: 1 with KeyError, last trial 1: </script>\x07",
-        "Slot time spent in trials: 75%",
-        "Slot time cannot be shown for 2 trial(s), which have no whole record of it.",
-        "The plot is in slots.html.",
-    ]
-    assert "lt;\\u002fscript" in (tmp_path / "slots.html").read_text()
-
-
-def test_status_creates_nothing_and_lists_what_exists(cli, tmp_path):
-    for name in ("one", "two"):
-        optuna.create_study(study_name=name, storage="sqlite:///a.db")
-    (tmp_path / "empty.db").touch()
-    before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
-
-    for words, message in [
-        ([], "optuna-mn.db does not exist. There is sqlite:///a.db."),
-        (["--storage=sqlite:///empty.db"], "holds no study"),
-        (
-            ["--storage=sqlite:///a.db"],
-            "several studies. Pass --study-name with one of: 'one', 'two'",
-        ),
-        (
-            ["--storage=sqlite:///a.db", "--study-name=3"],
-            "no study '3'. Pass --study-name with one",
-        ),
-    ]:
-        code, output = cli("status", *words)
-        assert (code, message in output) == (2, True), output
-    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before

@@ -1,0 +1,200 @@
+"""The facts that ``status`` shows. Their keys are those of ``--json``, and are permanent."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+from optuna.trial import FrozenTrial, TrialState
+
+from optuna_mn._cli.choice import Chosen
+from optuna_mn._cli.status.estimate import Estimate, Running
+from optuna_mn._failure import FAILURE_ATTR
+from optuna_mn._search import placements
+from optuna_mn._search.board import BOARD_ATTR, Board, Job
+from optuna_mn._search.placements import Period, Stretch
+from optuna_mn._search.ranking import Ranking
+from optuna_mn._search.slot_time import SlotTime
+from optuna_mn._search.store import COUNTED
+from optuna_mn._storage import retries
+from optuna_mn._storage.reader import Reader
+
+Facts = dict[str, Any]
+Placed = tuple[FrozenTrial, list[Stretch]]
+
+_MOST_BEST = 5
+
+
+class Overview:
+    """It takes each finished trial into account once, so a later `read` costs only what is new."""
+
+    def __init__(self, chosen: Chosen) -> None:
+        self.backend = chosen.backend
+        self._chosen = chosen
+        self._reader = Reader(chosen.backend)
+        self._version = 0
+        self._finished: set[int] = set()
+        self._ranking = Ranking(_MOST_BEST, chosen.study.directions)
+        self._causes: dict[str, dict[str, Facts]] = {"failures": {}, "interruptions": {}}
+        self._slot_time = SlotTime()
+        self._estimate = Estimate()
+        self._finished_in = collections.Counter[Period]()
+        self._unrecorded = 0
+
+    def read(self, now: float) -> Facts:
+        self._reader.refresh()
+        trials, study = self._reader.trials, self._chosen.study
+        for trial in trials.since(self._version):
+            if trial.state.is_finished() and trial.number not in self._finished:
+                self._add(trial)
+        self._version = trials.version
+        board = Board.parse(self._reader.attrs["system"].get(BOARD_ATTR))
+        silences = {job: job.silence(self.backend.direct, now) for job in board.jobs.values()}
+        jobs = {job.period: job for job, silence in silences.items() if silence is None}
+        running = [
+            (t, placements.stretches_of(t, now, jobs)) for t in trials.select([TrialState.RUNNING])
+        ]
+        live = [(trial, its) for trial, its in running if its and its[-1].period in jobs]
+        slot_time = self._slot_time.copy()
+        slot_time.add(stretch for _, stretches in running for stretch in stretches)
+        done = trials.count(COUNTED)
+        total = self._total(board, list(jobs.values()), done, len(live))
+        front = self._ranking.numbers()
+        return {
+            "study": study.study_name,
+            "storage": self._chosen.storage,
+            "directions": [direction.name.lower() for direction in study.directions],
+            "outage": None,
+            "done": done,
+            "total": total,
+            "seconds_left": self._seconds_left(jobs, live, total and total - done, slot_time, now),
+            "counts": self._counts(),
+            "slot_share": slot_time.share(),
+            "unrecorded": self._unrecorded,
+            "jobs": [
+                _job(job, silences[job], running, now) for job in sorted(silences, key=_began)
+            ],
+            "running": [_running(trial, stretches, now) for trial, stretches in running],
+            "best": [_best(trials.with_number(number)) for number in _spread(front)],
+            "pareto_front": len(front) if len(study.directions) > 1 else None,
+            **{
+                kind: sorted(causes.values(), key=lambda cause: -cause["count"])
+                for kind, causes in self._causes.items()
+            },
+        }
+
+    def _add(self, trial: FrozenTrial) -> None:
+        self._finished.add(trial.number)
+        if stretches := placements.stretches_of(trial, 0):
+            self._slot_time.add(stretches)
+            self._finished_in[stretches[-1].period] += 1
+            seconds = sum(stretch.seconds for stretch in stretches)
+            self._estimate.add(_slot_seconds(stretches), seconds, counts=trial.state in COUNTED)
+        else:
+            self._unrecorded += 1
+        if trial.state == TrialState.COMPLETE:
+            self._ranking.add(trial)
+        elif trial.state == TrialState.FAIL:
+            record = trial.user_attrs.get(FAILURE_ATTR)
+            record = record if isinstance(record, dict) else {}
+            causes = self._causes["interruptions" if retries.was_lost(trial) else "failures"]
+            name = str(record.get("type", "no recorded cause"))
+            causes[name] = {
+                "cause": name,
+                "count": causes.get(name, {}).get("count", 0) + 1,
+                "last_trial": trial.number,
+                "message": str(record.get("message", "")).partition("\n")[0],
+            }
+
+    def _counts(self) -> dict[str, int]:
+        states = (TrialState.COMPLETE, TrialState.PRUNED, TrialState.RUNNING, TrialState.WAITING)
+        failed, interrupted = (
+            sum(cause["count"] for cause in causes.values()) for causes in self._causes.values()
+        )
+        counts = {state.name.lower(): self._reader.trials.count([state]) for state in states}
+        return counts | {"failed": failed, "interrupted": interrupted}
+
+    def _total(self, board: Board, jobs: Sequence[Job], done: int, running: int) -> int | None:
+        """How many trials will be done when the last job ends, if none fails from now on."""
+        if not jobs:
+            return board.total_trials
+        if totals := [job.total_trials for job in jobs if job.total_trials is not None]:
+            return max(totals)
+        if any(job.n_trials is None for job in jobs):
+            return None
+        left = sum((job.n_trials or 0) - self._finished_in[job.period] for job in jobs)
+        return done + max(left, running)
+
+    def _seconds_left(
+        self,
+        jobs: dict[Period, Job],
+        live: Sequence[Placed],
+        trials_left: int | None,
+        slot_time: SlotTime,
+        now: float,
+    ) -> float | None:
+        working = [job for job in jobs.values() if not job.stopped_by]
+        running = [Running(len(its[-1].slots), _slot_seconds(its)) for _, its in live]
+        slots = sum(job.slots for job in working or jobs.values()) * (slot_time.share(jobs) or 1)
+        to_drain = self._estimate.seconds_left(0, running, slots)
+        if not working:
+            return to_drain
+        guesses = []
+        if trials_left is not None:
+            guesses.append(self._estimate.seconds_left(trials_left, running, slots))
+        if all(job.deadline for job in working):
+            deadline = max(job.deadline or 0 for job in working)
+            guesses.append(max(deadline - now, to_drain or 0))
+        return min((guess for guess in guesses if guess is not None), default=None)
+
+
+def _began(job: Job) -> float:
+    return job.began
+
+
+def _slot_seconds(stretches: Sequence[Stretch]) -> float:
+    return sum(len(stretch.slots) * stretch.seconds for stretch in stretches)
+
+
+def _spread(numbers: Sequence[int]) -> Sequence[int]:
+    """Of a long Pareto front, both ends and evenly from between them."""
+    if len(numbers) <= _MOST_BEST:
+        return numbers
+    return [numbers[n * (len(numbers) - 1) // (_MOST_BEST - 1)] for n in range(_MOST_BEST)]
+
+
+def _job(job: Job, silence: float | None, running: Sequence[Placed], now: float) -> Facts:
+    state = "stopping" if job.stopped_by else "running"
+    return {
+        "name": job.name,
+        "host": job.host,
+        "slots": job.slots,
+        "trials": [t.number for t, its in running if its and its[-1].period == job.period],
+        "seconds": max(0.0, now - job.began),
+        "state": state if silence is None else "silent",
+        "silent_seconds": silence,
+    }
+
+
+def _running(trial: FrozenTrial, stretches: Sequence[Stretch], now: float) -> Facts:
+    step, began = trial.last_step, trial.datetime_start
+    return {
+        "number": trial.number,
+        "params": trial.params,
+        "step": step,
+        "value": None if step is None else trial.intermediate_values[step],
+        "hosts": dict(collections.Counter(host for s in stretches[-1:] for host, _ in s.slots)),
+        "seconds": max(0.0, now - began.timestamp()) if began else 0.0,
+    }
+
+
+def _best(trial: FrozenTrial | None) -> Facts:
+    assert trial is not None
+    is_feasible = all(value <= 0 for value in trial.constraints.values())
+    return {
+        "number": trial.number,
+        "values": trial.values,
+        "params": trial.params,
+        "feasible": is_feasible,
+    }
