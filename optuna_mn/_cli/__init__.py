@@ -10,11 +10,10 @@ import os
 import sys
 from collections.abc import Sequence
 
-from optuna_mn._cli import run, status, submit
-from optuna_mn._cli.usage import Parser, UsageError, attach_values
-from optuna_mn._passwords import scrub
+from optuna_mn._cli import logs, run, status, stop, submit
+from optuna_mn._cli.usage import Parser, UsageError, attach_values, complain
 
-_SUBCOMMANDS = (run, submit, status)
+_SUBCOMMANDS = (run, submit, status, logs, stop)
 
 
 def execute(argv: Sequence[str], version: str) -> int:
@@ -31,7 +30,7 @@ def execute(argv: Sequence[str], version: str) -> int:
         options = parser.parse_args(attach_values(argv, "--launcher-arg"))
         code: int = options.execute(options)
     except UsageError as error:
-        print(f"optuna-mn: error: {scrub(str(error))}", file=sys.stderr)
+        complain(error)
         return 2
     except KeyboardInterrupt:
         return 130

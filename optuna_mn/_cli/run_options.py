@@ -14,6 +14,7 @@ from optuna import pruners, samplers
 from optuna.exceptions import ExperimentalWarning
 
 from optuna_mn._cli.usage import UsageError
+from optuna_mn._cluster.cluster import DEFAULT_LOG_DIR
 from optuna_mn._cluster.command.launchers import python_module
 from optuna_mn._cluster.command.reading.numbers import seconds_in
 
@@ -157,7 +158,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="K",
         help="delete the folders of all but the K best trials (default: keep all)",
     )
-    add("--log-dir", metavar="DIR", default="optuna-mn-logs", help=shown)
+    add("--log-dir", metavar="DIR", default=DEFAULT_LOG_DIR, help=shown)
 
     parser.add_argument(
         "--check-log",

@@ -15,6 +15,7 @@ from optuna_mn._search.policy.blame import Hosts
 Setup = Callable[[], object]
 
 FRAMEWORKS = ("mpi", "chainermn", "torch")
+DEFAULT_LOG_DIR = "optuna-mn-logs"
 
 
 @dataclasses.dataclass(init=False)
@@ -59,7 +60,7 @@ class Cluster:
         backend: str | None = None,
         launcher: str | os.PathLike[str] | None = None,
         launcher_args: Sequence[str] = (),
-        log_dir: str | os.PathLike[str] = "optuna-mn-logs",
+        log_dir: str | os.PathLike[str] = DEFAULT_LOG_DIR,
         reuse_workers: bool = True,
         setup: Setup | None = None,
     ) -> None:

@@ -253,3 +253,35 @@ def test_the_example_is_requeued_and_resumes(search):
     assert list(search.trials()[1].intermediate_values)[-1] == 19
     logs = search.folder.glob("optuna-mn-logs/*/trial-1/rank-0.log")
     assert "Resuming at epoch" in "".join(log.read_text() for log in logs)
+
+
+def test_stop_reaches_running_and_queued_jobs_and_a_later_submission_runs(search):
+    search.submit("--jobs=2", "--hold", "--", *search.script(9))
+    assert "2 queued job(s) are cancelled" in search.stop()
+    assert [search.end_of(index) for index in range(2)] == ["CANCELLED"] * 2
+    search.submit("--hold", "--", *search.script(10))
+    unknown = search.array
+    search.submit("--jobs=3", "--hold", "--", *search.script(9))
+    for index in range(2):
+        search.slurm("scontrol", "release", search.job(index))
+        search.wait_for_step(index, 0)
+
+    output = search.stop()
+
+    assert "2 running job(s) will finish their trials" in output
+    assert f"To cancel them: scancel {unknown}" in output
+    assert search.end_of(2) == "CANCELLED"
+    search.wait(lambda: "The search was stopped" in search.output(1))
+    search.signal_the_limit(1)
+    search.allow(STEPS, trial=0)
+    assert [search.end_of(index) for index in range(2)] == ["COMPLETED", "FAILED"], search.output()
+    assert (search.field(1, "Restarts"), BEST in search.output()) == ("0", False)
+    search.slurm("scontrol", "release", f"{unknown}_0")
+    assert search.end_of(0, unknown) == "COMPLETED"
+    assert states(search.trials()) == ["COMPLETE", "FAIL", "WAITING"]
+
+    search.allow(STEPS)
+    search.submit("--", *search.script(3))
+
+    assert (search.end_of(0), search.output().count(BEST)) == ("COMPLETED", 1), search.output()
+    assert states(search.trials()) == ["COMPLETE", "FAIL", "COMPLETE", "COMPLETE"]

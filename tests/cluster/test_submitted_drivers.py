@@ -7,6 +7,7 @@ import textwrap
 
 import pytest
 from harness import processes
+from harness.commands import CLI
 from harness.jobs import states
 from harness.processes import wait_until
 from harness.searching import open_study
@@ -164,3 +165,19 @@ def test_a_server_that_is_away_is_lost_only_if_a_job_has_opened_it_before(jobs):
     assert (jobs.start(body).wait(), jobs.note("lost")) == (1, None)
     assert jobs.start("make().optimize(until('.'), total_trials=1)", "a-1/1").wait() == 0
     assert (jobs.start(body).wait(), jobs.note("lost")) == (1, True)
+
+
+def test_a_stop_from_a_host_without_slurm_leaves_the_queue_to_the_jobs(jobs, tmp_path_factory):
+    body = 'make().optimize(until("go"), total_trials=99)'
+    running = jobs.start(body)
+    jobs.wait_for_trial(0)
+    line = [*CLI, "stop", "--storage", jobs.folder / "study.journal"]
+
+    code, output = processes.run(line, tmp_path_factory.mktemp("other"), env={"PATH": ""})
+
+    assert (code, "queue cannot be read here" in output) == (0, True), output
+    assert wait_until(lambda: jobs.note("cancel")) == {"submissions": ["a-1"], "spared": None}
+    (jobs.folder / "go").touch()
+    for job in (running, jobs.start(body, "a-1/1")):
+        assert (job.wait(), "went on" in job.output) == (0, False), job.output
+    assert states(open_study(jobs.folder / "study.journal").trials) == ["COMPLETE"]

@@ -64,6 +64,12 @@ class Submitted:
         self.array = re.search(r"Submitted job (\d+)", output)[1]
         return output
 
+    def stop(self):
+        line = self.slurm.hosts.on("node1", *CLI, "stop")
+        code, output = processes.run(line, self.folder, env=self.slurm.env)
+        assert code == 0, output
+        return output
+
     def job(self, index):
         return f"{self.array}_{index}"
 

@@ -1,0 +1,156 @@
+"""``optuna-mn stop``: ending trials, or a whole search, through the storage."""
+
+from __future__ import annotations
+
+import argparse
+import socket
+import time
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import psutil
+from optuna.exceptions import UpdateFinishedTrialError
+from optuna.trial import TrialState
+
+from optuna_mn._cli import choice
+from optuna_mn._cli.choice import Chosen
+from optuna_mn._cli.usage import UsageError, complain, number, warn
+from optuna_mn._search import board, outside, placements
+from optuna_mn._search.roster import ROSTER_ATTR, Roster
+from optuna_mn._storage import retries
+from optuna_mn._submit import notes, slurm
+
+_HERE = notes.Submissions(Path(notes.FOLDER))
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "stop",
+        help="stop some trials, or the whole search",
+        description="Stop these trials, which become PRUNED. With none, stop the search:\nevery "
+        "job lets its trials finish and starts no more, and queued jobs are cancelled.",
+    )
+    add = parser.add_argument
+    add("trials", type=number, nargs="*", metavar="TRIAL", help="a trial's number")
+    add("--now", action="store_true", help="interrupt the running trials too, as SIGTERM does")
+    choice.add_options(parser)
+    parser.set_defaults(execute=execute)
+
+
+def execute(options: argparse.Namespace) -> int:
+    if options.trials and options.now:
+        raise UsageError("--now is for the whole search, so leave it out or name no trial.")
+    try:
+        with choice.opened(options) as chosen:
+            print(chosen.title, flush=True)
+            if options.trials:
+                stopped = [_stop_trial(chosen, each) for each in dict.fromkeys(options.trials)]
+                return 0 if all(stopped) else 2
+            _stop_search(chosen, options)
+    except choice.NoStudyError:
+        # The jobs that would make the study may all be in the queue.
+        tasks = [] if options.trials or choice.is_named(options) else _tasks_of(_HERE.names())
+        if not tasks or any(_HERE.has_searched(task.submission) for task in tasks):
+            raise
+        _stop_tasks(tasks, are_searching=False)
+    return 0
+
+
+def _who() -> str:
+    return f"{psutil.Process().username()} on {socket.gethostname()}"
+
+
+def _stop_trial(chosen: Chosen, number: int) -> bool:
+    """One trial that cannot be stopped does not keep the others running."""
+    try:
+        trial = chosen.trial(number)
+        outside.stop_trial(chosen.backend, trial, _who())
+    except UsageError as error:
+        complain(error)
+        return False
+    except UpdateFinishedTrialError:
+        trial = chosen.trial(number)
+        retry = ", and any retry of it has a number of its own" * retries.was_lost(trial)
+        complain(UsageError(f"Trial {number} has finished already, as {trial.state.name}{retry}."))
+        return False
+    stretches = placements.stretches_of(trial, 0)
+    is_in_a_job = trial.state == TrialState.RUNNING and stretches and not stretches[-1].logs
+    effect = " Its ranks leave it at their next trial call." if is_in_a_job else ""
+    print(f"Trial {number} is stopped.{effect}")
+    return True
+
+
+def _stop_search(chosen: Chosen, options: argparse.Namespace) -> None:
+    backend, who = chosen.backend, _who()
+    attrs = backend.direct.get_study_system_attrs(backend.study_id)
+    before = board.Board.parse(attrs.get(board.BOARD_ATTR))
+    ours = _HERE.twins(Roster.parse(attrs.get(ROSTER_ATTR)).submissions)
+    # Which study a submission is of shows only once it has run. Each stops if it is of this one.
+    submissions = {*ours, *_HERE.names()}
+    tasks = _tasks_of(submissions)
+    unknown = [
+        task
+        for task in tasks
+        if not (task.submission in ours or _HERE.has_searched(task.submission))
+    ]
+    known = [task for task in tasks if task.submission in ours]
+    alive = before.alive(backend.direct, time.time())
+    if unknown == tasks and not (alive or choice.is_named(options)):
+        # Nothing else can be meant.
+        known, unknown = unknown, []
+    # A job that looks dead may only be paused, or have a clock that is wrong.
+    if before.jobs or submissions:
+        after = board.change(backend, lambda old: old.stopping(who, submissions, now=options.now))
+        alive = after.alive(backend.direct, time.time())
+    if not (alive or known or unknown):
+        raise UsageError(_why_not(chosen))
+    if alive:
+        effect = (
+            "interrupt their trials" if options.now else "finish their trials, and start no more"
+        )
+        print(f"{len(alive)} running job(s) will {effect}.")
+    _stop_tasks(known, are_searching=bool(alive))
+    if unknown:
+        print(
+            f"{len(unknown)} job(s) of this folder have opened no study yet, and are left. Each "
+            f"exits at once if it opens this one. To cancel them: scancel {_arrays(unknown)}"
+        )
+
+
+def _why_not(chosen: Chosen) -> str:
+    storage, study_id = chosen.backend.direct, chosen.backend.study_id
+    if left := storage.get_n_trials(study_id, TrialState.RUNNING):
+        return (
+            f"No job of this search can be reached: its {left} RUNNING trial(s) are those of a "
+            "killed job, a ChainerMNStudy, an earlier release or plain Optuna."
+        )
+    return "This search is not running, so there is nothing to stop."
+
+
+def _tasks_of(submissions: Collection[str]) -> list[slurm.Task]:
+    try:
+        return slurm.tasks_of(submissions) if submissions else []
+    except slurm.SlurmError as error:
+        warn(f"Slurm's queue cannot be read here, so this command cancels no job. {error}")
+        return []
+
+
+def _stop_tasks(tasks: list[slurm.Task], *, are_searching: bool) -> None:
+    submissions = {task.submission for task in tasks}
+    _HERE.mark_stopped(submissions)
+    if queued := [task for task in tasks if task.is_queued]:
+        try:
+            slurm.cancel_queued(submissions)
+        except slurm.SlurmError as error:
+            raise UsageError(f"The queued jobs could not be cancelled. {error}") from None
+        print(f"{len(queued)} queued job(s) are cancelled.")
+    if not are_searching and (running := [task for task in tasks if not task.is_queued]):
+        print(
+            f"{len(running)} running job(s) are outside `optimize`. They will start no search, and "
+            f"are not queued again. To end them now: scancel {_arrays(running)}"
+        )
+
+
+def _arrays(tasks: list[slurm.Task]) -> str:
+    return " ".join(sorted({task.id.partition("_")[0] for task in tasks}))
