@@ -9,10 +9,11 @@ import time
 import optuna
 import psutil
 import pytest
-from harness import processes
+from harness import docs, processes
 from harness.commands import CLI, write
 from harness.jobs import states
 from harness.processes import wait_until
+from harness.records import present
 from harness.searching import extended, open_study
 
 from optuna_mn._storage import opening
@@ -198,3 +199,12 @@ def test_a_job_is_stopped_trial_by_trial_then_gently_and_then_at_once(
     assert result.notes == [["pruned", before, "SIGTERM"]] * 4, result.output
     assert (result.error[:2], result.exit_code) == (("SystemExit", "143"), 143)
     assert sorted(states(trials_in(storage))[5:]) == ["FAIL"] * 2 + ["WAITING"] * 2
+
+
+def test_the_manuals_lines_add_a_trial_to_a_running_search(here, tmp_path):
+    script = "import optuna_mn\n" + docs.snippet("during.md", "enqueue_trial")
+    with present(open_study("tune.journal", name="tune")) as job:
+        code, output = processes.run([sys.executable, "-c", script], tmp_path)
+
+        assert (code, job.lifecycle.room() > 0) == (0, True), output
+        assert job.start().trial.suggest_float("lr", 0, 1) == 3e-4
