@@ -99,6 +99,8 @@ def _stop_search(chosen: Chosen, options: argparse.Namespace) -> None:
     if unknown == tasks and not (alive or choice.is_named(options)):
         # Nothing else can be meant.
         known, unknown = unknown, []
+    # This comes first, so that no queued job starts on the nodes that the others leave.
+    _stop_tasks(known, are_searching=bool(alive))
     # A job that looks dead may only be paused, or have a clock that is wrong.
     if before.jobs or submissions:
         after = board.change(backend, lambda old: old.stopping(who, submissions, now=options.now))
@@ -110,7 +112,6 @@ def _stop_search(chosen: Chosen, options: argparse.Namespace) -> None:
             "interrupt their trials" if options.now else "finish their trials, and start no more"
         )
         print(f"{len(alive)} running job(s) will {effect}.")
-    _stop_tasks(known, are_searching=bool(alive))
     if unknown:
         print(
             f"{len(unknown)} job(s) of this folder have opened no study yet, and are left. Each "
@@ -143,8 +144,9 @@ def _stop_tasks(tasks: list[slurm.Task], *, are_searching: bool) -> None:
         try:
             slurm.cancel_queued(submissions)
         except slurm.SlurmError as error:
-            raise UsageError(f"The queued jobs could not be cancelled. {error}") from None
-        print(f"{len(queued)} queued job(s) are cancelled.")
+            warn(f"The queued jobs could not be cancelled, and will exit as they start. {error}")
+        else:
+            print(f"{len(queued)} queued job(s) are cancelled.")
     if not are_searching and (running := [task for task in tasks if not task.is_queued]):
         print(
             f"{len(running)} running job(s) are outside `optimize`. They will start no search, and "

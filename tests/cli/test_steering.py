@@ -202,7 +202,7 @@ def test_a_job_is_stopped_trial_by_trial_then_gently_and_then_at_once(
 
 
 def test_the_manuals_lines_add_a_trial_to_a_running_search(here, tmp_path):
-    script = "import optuna_mn\n" + docs.snippet("during.md", "enqueue_trial")
+    script = "import optuna\n" + docs.snippet("during.md", "enqueue_trial")
     with present(open_study("tune.journal", name="tune")) as job:
         code, output = processes.run([sys.executable, "-c", script], tmp_path)
 
