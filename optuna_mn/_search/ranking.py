@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any
 
+import numpy as np
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
+
+_Ranked = tuple[bool, tuple[float, ...], int]
+"""Whether a trial is infeasible, its values to minimise, and its number."""
 
 
 class Ranking:
@@ -15,8 +19,9 @@ class Ranking:
     def __init__(self, count: int, directions: Sequence[StudyDirection]) -> None:
         self._count = count
         self._signs = [-1 if each == StudyDirection.MAXIMIZE else 1 for each in directions]
-        self._best: list[tuple[bool, tuple[float, ...], int]] = []
-        """For each trial: whether it is infeasible, its values to minimise, and its number."""
+        self._best: list[_Ranked] = []
+        self._losses = np.empty((len(directions), 0))
+        """With several objectives, a column for each trial of the front."""
         self._ranked: set[int] = set()
 
     def best_of(self, trials: Iterable[FrozenTrial]) -> set[int]:
@@ -38,11 +43,18 @@ class Ranking:
         new = (is_infeasible, losses, trial.number)
         if len(self._signs) == 1:
             self._best = sorted([*self._best, new])[: self._count]
-        elif not any(_dominates(old, new) for old in self._best):
-            self._best = [*(old for old in self._best if not _dominates(new, old)), new]
+        else:
+            self._add_to_front(new)
 
-
-def _dominates(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
-    if a[0] != b[0]:
-        return bool(b[0])
-    return a[1] != b[1] and all(x <= y for x, y in zip(a[1], b[1], strict=True))
+    def _add_to_front(self, new: _Ranked) -> None:
+        """A front may hold thousands of trials, so NumPy compares them."""
+        if not self._best or new[0] < self._best[0][0]:
+            self._best, self._losses = [], np.empty((len(self._signs), 0))
+        elif new[0] > self._best[0][0]:
+            return
+        losses = np.array(new[1])[:, None]
+        is_no_worse, is_no_better = (self._losses <= losses).all(0), (self._losses >= losses).all(0)
+        if not (is_no_worse & ~is_no_better).any():
+            stays = np.asarray(is_no_worse | ~is_no_better)
+            self._best = [*itertools.compress(self._best, stays.tolist()), new]
+            self._losses = np.hstack([self._losses.compress(stays, axis=1), losses])
