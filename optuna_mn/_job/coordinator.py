@@ -63,8 +63,8 @@ class Coordinator:
         if snapshot and self._has_groups:
             # Each group's snapshots change on their own, so the last changes count from the start.
             self._last_publisher = snapshot.publisher(store.study)
-        if job.rank == 0:
-            server = TurnServer(messenger, limits, self._progress)
+        self._server = TurnServer(messenger, limits, self._progress) if job.rank == 0 else None
+        if server := self._server:
             messenger.subscribe(AskForTurn, server.handle)
             messenger.subscribe(ReleaseTurn, server.handle)
             messenger.subscribe(Stop, server.handle)
@@ -117,9 +117,10 @@ class Coordinator:
             undo.enter_context(self._snapshot.writing_to(self._store))
             if self._rank == 0:
                 undo.enter_context(self._presence)
-        if self._rank == 0:
+        if self._server:
             undo.callback(self._progress.close)
             self._progress.open()
+            self._server.open()
 
     def _start(self, last_state: TrialState | None) -> tuple[RunningTrial, Announcement] | None:
         with self.lifecycle.keeping_errors():

@@ -61,11 +61,18 @@ class TurnServer:
         self._policy = FailurePolicy()
         self._has_a_total = limits.total_trials is not None
         self._progress = progress
-        self._holder: int | None = None
+        self._holder: int | None = 0
+        """Rank 0 holds the turn until `open`."""
         self._waiting: collections.deque[int] = collections.deque()
         self._running: dict[int, int] = {}
         self._has_announced = False
         self._lock = threading.RLock()
+
+    def open(self) -> None:
+        """Rank 0 is ready: the progress bar counts trials, and a request to stop finds the job."""
+        with self._lock:
+            self._holder = None
+            self._serve()
 
     def handle(self, message: AskForTurn | ReleaseTurn | Stop) -> None:
         with self._lock:

@@ -13,6 +13,8 @@ from harness.jobs import states, stored_trials
 from harness.postgres import free_port, with_driver
 from optuna import samplers
 
+from optuna_mn._search.presence import Presence
+
 
 def point(trial, comm=None):
     time.sleep(0.02)
@@ -41,6 +43,19 @@ def test_n_trials_is_exact_and_a_slow_group_takes_fewer(launch, ranks, each):
     assert sorted(number for notes in by_group for number in notes) == list(range(22))
     assert len(by_group[0]) < len(by_group[1])
     assert "21/21" in job.output
+
+
+def test_no_group_starts_a_trial_before_rank_0_is_ready_to_count_it(mpich):
+    def script(me):
+        study, join = me.study(ranks_per_trial=1), Presence.__enter__
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Presence, "__enter__", lambda self: time.sleep(0.5) or join(self))
+            study.optimize(lambda trial, comm: 0, 3, show_progress_bar=True)
+        return states(study.trials)
+
+    job = mpich(script, 2)
+
+    assert (job.value, "3/3" in job.output) == (["COMPLETE"] * 3, True)
 
 
 @pytest.mark.extended
