@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from harness import processes
-from harness.commands import write
+from harness.commands import CLI, write
 from harness.jobs import stored_trials
 from harness.processes import ENV, ROOT
 
@@ -51,7 +51,9 @@ def test_a_search_with_the_oldest_requirements(tmp_path, request, mode, kind):
     env = {"PYTHONPATH": f"{OLDEST}{os.pathsep}{ENV['PYTHONPATH']}"}
     code, output = processes.run(line, tmp_path, env=env)
 
-    assert (code, len(bounds)) == (0, 4), output
+    assert (code, len(bounds)) == (0, 5), output
+    code, output = processes.run([*CLI, "status", "--storage", storage], tmp_path, env=env)
+    assert (code, "2 of 2 trials done" in output, "x=" in output) == (0, True, True), output
     first, failed, last = stored_trials(storage)
     assert (failed.state.name, first.intermediate_values) == ("FAIL", {0: 0})
     assert [each.value for each in (first, last)] == [t.user_attrs["x"] / 2 for t in (first, last)]
