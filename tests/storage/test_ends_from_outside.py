@@ -1,4 +1,6 @@
-"""Trials that `optuna-mn stop`, the dashboard or `optuna tell` end while they run."""
+"""Trials that `optuna-mn stop`, the dashboard, `optuna tell` or a signal end while they run."""
+
+import threading
 
 import optuna
 import pytest
@@ -113,3 +115,21 @@ def test_a_quiet_trial_hears_that_it_was_told_and_the_log_blames_no_heartbeat(co
     assert states(connect().trials) == ["FAIL", "COMPLETE"]
     assert "FAIL from outside optuna-mn, as by the dashboard, `optuna tell`" in log[0]
     assert "heartbeat" not in log[0]
+
+
+def test_a_report_is_refused_while_a_signal_has_the_trials_end_stored():
+    is_storing, may_go_on = threading.Event(), threading.Event()
+    with searching(open_study("a.journal")) as (store, search):
+        trial, real = search.start().trial, store.buffer.backend.store
+        store.buffer.backend.store = lambda *a: (is_storing.set(), may_go_on.wait(), real(*a))
+        watchdog = threading.Thread(target=store.abandon, args=[Failed(Failure.of_signal(15, 0))])
+        watchdog.start()
+        try:
+            wait_until(lambda: is_storing.is_set() and store.buffer._ending)
+            with pytest.raises(UpdateFinishedTrialError):
+                trial.report(1, 0)
+        finally:
+            may_go_on.set()
+            watchdog.join()
+
+    assert states(open_study("a.journal").trials) == ["FAIL", "WAITING"]

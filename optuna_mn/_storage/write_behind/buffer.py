@@ -240,7 +240,9 @@ class Buffer(Mirror):
     def _enqueue(self, write: Write, **additions: dict[Any, Any]) -> None:
         assert write.trial_id is not None
         with self._lock:
-            if write.trial_id not in self._own:
+            # A report that is accepted and then dropped would leave a gap in a resumed curve.
+            is_too_late = write.kind == "report" and write.trial_id in self._ending
+            if write.trial_id not in self._own or is_too_late:
                 raise UpdateFinishedTrialError("The trial has already finished.")
             trial = internals.copy_of(self._trials[write.trial_id])
             for field, added in additions.items():
