@@ -39,7 +39,7 @@ class Chosen:
 
     @property
     def title(self) -> str:
-        return printable(f"Study {self.study.study_name}, in {self.storage}")
+        return title_of(self.study.study_name, self.storage)
 
     def trial(self, number: int) -> FrozenTrial:
         """Read one trial, without reading the others."""
@@ -49,6 +49,11 @@ class Chosen:
         except KeyError:
             raise UsageError(f"This study has no trial {number}.") from None
         return storage.get_trial(trial_id)
+
+
+def title_of(study_name: str, storage: str) -> str:
+    """The line with which each command names the study that it chose."""
+    return printable(f"Study {study_name}, in {storage}")
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

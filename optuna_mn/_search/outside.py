@@ -10,11 +10,11 @@ import optuna
 from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import FrozenTrial, TrialState
 
-from optuna_mn._failure import FAILURE_ATTR, LAPSED
+from optuna_mn._failure import FAILURE_ATTR
 from optuna_mn._outcome import Pruned
 from optuna_mn._search.pending import as_ended
 from optuna_mn._search.recovery import SAVED_ATTR
-from optuna_mn._storage import internals
+from optuna_mn._storage import internals, retries
 from optuna_mn._storage.write_behind.backend import Backend
 from optuna_mn._storage.write_behind.commands import Claim, End, Write
 
@@ -49,10 +49,9 @@ def describe_end(trial: FrozenTrial) -> str:
     """Say who has ended the trial, as far as the storage shows it."""
     if note := stop_note(trial):
         return f"Trial {trial.number} pruned. {note}"
-    failure = trial.user_attrs.get(FAILURE_ATTR)
-    if isinstance(failure, dict) and failure.get("type") == LAPSED:
+    if retries.has_lapsed(trial):
         who = "by another worker, which saw its heartbeat lapse"
-    elif failure or SAVED_ATTR in trial.system_attrs:
+    elif trial.user_attrs.get(FAILURE_ATTR) or SAVED_ATTR in trial.system_attrs:
         who = "by another worker"
     else:
         who = "from outside optuna-mn, as by the dashboard, `optuna tell` or plain Optuna"

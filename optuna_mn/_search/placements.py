@@ -8,9 +8,8 @@ from typing import Any
 
 from optuna.trial import FrozenTrial, Trial, TrialState
 
-from optuna_mn._failure import FAILURE_ATTR, LAPSED
 from optuna_mn._storage import internals
-from optuna_mn._storage.retries import HISTORY_ATTR
+from optuna_mn._storage.retries import HISTORY_ATTR, has_lapsed
 
 PLACEMENT_ATTR = "optuna_mn:placement"
 
@@ -42,6 +41,10 @@ class Stretch:
         """It is 0 if the end is not known."""
         return (self.end or self.start) - self.start
 
+    @property
+    def slot_seconds(self) -> float:
+        return len(self.slots) * self.seconds
+
 
 def record(trial: Trial, stretches: Iterable[Stretch]) -> None:
     stored = []
@@ -71,8 +74,7 @@ def stretches_of(
     default.
     """
     stretches = _recorded(trial)
-    failure = trial.user_attrs.get(FAILURE_ATTR)
-    if isinstance(failure, dict) and failure.get("type") == LAPSED:
+    if has_lapsed(trial):
         return stretches
     if trial.datetime_complete:
         now = trial.datetime_complete.timestamp()

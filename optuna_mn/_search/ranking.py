@@ -13,6 +13,10 @@ _Ranked = tuple[bool, tuple[float, ...], int]
 """Whether a trial is infeasible, its values to minimise, and its number."""
 
 
+def is_feasible(trial: FrozenTrial) -> bool:
+    return all(value <= 0 for value in trial.constraints.values())
+
+
 class Ranking:
     """Finds the best complete trials. It works only on what has changed since the last call."""
 
@@ -38,9 +42,8 @@ class Ranking:
         return [number for _, _, number in sorted(self._best)]
 
     def add(self, trial: FrozenTrial) -> None:
-        is_infeasible = not all(value <= 0 for value in trial.constraints.values())
         losses = tuple(sign * value for sign, value in zip(self._signs, trial.values, strict=True))
-        new = (is_infeasible, losses, trial.number)
+        new = (not is_feasible(trial), losses, trial.number)
         if len(self._signs) == 1:
             self._best = sorted([*self._best, new])[: self._count]
         else:

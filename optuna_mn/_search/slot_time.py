@@ -22,7 +22,7 @@ class SlotTime:
         for stretch in stretches:
             period, end = stretch.period, stretch.end or stretch.start
             self.ends[period] = max(end, self.ends.get(period, end))
-            self.used[period] = self.used.get(period, 0.0) + len(stretch.slots) * stretch.seconds
+            self.used[period] = self.used.get(period, 0.0) + stretch.slot_seconds
             if stretch.end is None:
                 self.cut_off.append(stretch)
 

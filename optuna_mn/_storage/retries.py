@@ -10,7 +10,7 @@ import optuna
 from optuna.storages import RetryFailedTrialCallback, RetryHeartbeatStaleTrialCallback
 from optuna.trial import FrozenTrial, TrialState
 
-from optuna_mn._failure import FAILURE_ATTR
+from optuna_mn._failure import FAILURE_ATTR, LAPSED
 from optuna_mn._log import logger
 from optuna_mn._storage import internals
 
@@ -96,6 +96,12 @@ def retry_from(callback: internals.StaleCallback, lost: FrozenTrial) -> FrozenTr
 def was_lost(trial: FrozenTrial) -> bool:
     failure = trial.user_attrs.get(FAILURE_ATTR) if trial.state == TrialState.FAIL else None
     return isinstance(failure, dict) and bool(failure.get("interrupted"))
+
+
+def has_lapsed(trial: FrozenTrial) -> bool:
+    """Whether another worker has failed the trial because its heartbeat had stopped."""
+    failure = trial.user_attrs.get(FAILURE_ATTR)
+    return isinstance(failure, dict) and failure.get("type") == LAPSED
 
 
 def retried_numbers(trials: Iterable[FrozenTrial]) -> set[int]:

@@ -1,11 +1,11 @@
 """Which study `status`, `logs` and `stop` choose, and what they say when they can do nothing."""
 
-import json
 import shutil
 from pathlib import Path
 
 import optuna
 import pytest
+from harness.commands import facts_of
 from harness.postgres import PASSWORD
 from harness.records import present
 from harness.searching import journal, open_study, optimize
@@ -19,9 +19,7 @@ def run_here(storage, name):
 
 
 def chosen(here, options=""):
-    code, output = here(f"status --json {options}")
-    assert code == 0, output
-    facts = json.loads(next(line for line in output.splitlines() if line.startswith("{")))
+    facts = facts_of(here, options)
     return facts["study"], facts["storage"]
 
 

@@ -12,7 +12,7 @@ import time
 import optuna
 import pytest
 from harness import processes
-from harness.commands import CLI
+from harness.commands import CLI, facts_of
 from harness.records import Job, present, recorded_study
 from harness.searching import extended, open_study, searching
 from rich.cells import cell_len
@@ -26,13 +26,6 @@ from optuna_mn._cli.status.overview import Overview
 from optuna_mn._options import Limits
 from optuna_mn._storage import internals
 from optuna_mn._storage.write_behind.backends import backend_for, fastest
-
-
-def facts_of(here, options=""):
-    code, output = here(f"status --json {options}")
-    assert code == 0, output
-    [line] = (line for line in output.splitlines() if line.startswith("{"))
-    return json.loads(line, parse_constant=pytest.fail)
 
 
 def view_of(here, options=""):

@@ -1,7 +1,6 @@
 """Real searches, which this process reads and stops through their storage."""
 
 import contextlib
-import json
 import signal
 import sys
 import time
@@ -10,7 +9,7 @@ import optuna
 import psutil
 import pytest
 from harness import docs, processes
-from harness.commands import CLI, write
+from harness.commands import CLI, facts_of, write
 from harness.jobs import states
 from harness.processes import wait_until
 from harness.records import present
@@ -81,8 +80,7 @@ def trials_in(storage):
 
 
 def jobs_shown(here):
-    line = next(line for line in here("status --json")[1].splitlines() if line.startswith("{"))
-    return [(job["trials"], job["state"]) for job in json.loads(line)["jobs"]]
+    return [(job["trials"], job["state"]) for job in facts_of(here)["jobs"]]
 
 
 def test_trials_of_two_jobs_are_stopped_and_then_the_search(here, start, storage, tmp_path):

@@ -6,6 +6,7 @@ import sys
 import textwrap
 
 import optuna
+import pytest
 
 from harness import processes
 
@@ -72,3 +73,11 @@ def run_script(folder, text, *arguments, launcher="alone", ranks=1):
 def rank_log(folder, trial=0, rank=0):
     [path] = folder.glob(f"optuna-mn-logs/*/trial-{trial}/rank-{rank}.log")
     return path.read_text()
+
+
+def facts_of(here, options=""):
+    """What `optuna-mn status --json` prints, through the fixture `here`."""
+    code, output = here(f"status --json {options}")
+    assert code == 0, output
+    [line] = (line for line in output.splitlines() if line.startswith("{"))
+    return json.loads(line, parse_constant=pytest.fail)

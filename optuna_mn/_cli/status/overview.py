@@ -14,7 +14,7 @@ from optuna_mn._failure import FAILURE_ATTR
 from optuna_mn._search import placements
 from optuna_mn._search.board import BOARD_ATTR, Board, Job
 from optuna_mn._search.placements import Period, Stretch
-from optuna_mn._search.ranking import Ranking
+from optuna_mn._search.ranking import Ranking, is_feasible
 from optuna_mn._search.slot_time import SlotTime
 from optuna_mn._search.store import COUNTED
 from optuna_mn._storage import retries
@@ -154,7 +154,7 @@ def _began(job: Job) -> float:
 
 
 def _slot_seconds(stretches: Sequence[Stretch]) -> float:
-    return sum(len(stretch.slots) * stretch.seconds for stretch in stretches)
+    return sum(stretch.slot_seconds for stretch in stretches)
 
 
 def _spread(numbers: Sequence[int]) -> Sequence[int]:
@@ -191,10 +191,9 @@ def _running(trial: FrozenTrial, stretches: Sequence[Stretch], now: float) -> Fa
 
 def _best(trial: FrozenTrial | None) -> Facts:
     assert trial is not None
-    is_feasible = all(value <= 0 for value in trial.constraints.values())
     return {
         "number": trial.number,
         "values": trial.values,
         "params": trial.params,
-        "feasible": is_feasible,
+        "feasible": is_feasible(trial),
     }

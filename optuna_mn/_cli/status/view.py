@@ -15,6 +15,7 @@ from rich.measure import Measurement
 from rich.table import Column, Table
 from rich.text import Text
 
+from optuna_mn._cli.choice import title_of
 from optuna_mn._cli.status.overview import Facts
 from optuna_mn._cli.usage import printable
 
@@ -114,7 +115,7 @@ def _heading(facts: Facts) -> list[Text]:
         lines.append(
             f"The Pareto front has {front} trials, of which {len(facts['best'])} are shown"
         )
-    heading = [Text(printable(f"Study {facts['study']}, in {facts['storage']}"), "bold")]
+    heading = [Text(title_of(facts["study"], facts["storage"]), "bold")]
     if facts["outage"]:
         old = printable(f"The storage is not answering, so this is old: {facts['outage']}")
         heading.append(Text(old, "red"))
