@@ -8,6 +8,7 @@ from harness.jobs import states
 
 
 def test_a_metric_file_is_followed_in_each_trials_own_working_directory(tmp_path):
+    # Trial 2 must have exited when its file is read, so it writes between the first two looks.
     write(
         tmp_path,
         "writes.sh",
@@ -16,7 +17,7 @@ def test_a_metric_file_is_followed_in_each_trials_own_working_directory(tmp_path
         case $1 in
             0) printf 'step,loss\\n1,0.5\\n2,' > m.csv; sleep 0.5; printf 0.25 >> m.csv ;;
             1) printf 'step,loss\\n1,9\\n' > m.csv; sleep 600 ;;
-            2) printf 'step,loss\\n1,9\\n2,0.75\\n' > next; exec mv next m.csv ;;
+            2) printf 'step,loss\\n1,9\\n2,0.75\\n' > next; sleep 0.1; exec mv next m.csv ;;
             3) printf 'step,acc\\n1,9\\n' > m.csv ;;
             4) head -c 5000000 /dev/zero | tr '\\0' x > m.csv; sleep 600 ;;
         esac
