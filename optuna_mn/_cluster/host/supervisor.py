@@ -6,12 +6,10 @@ descendants when the driver says so or is gone. None of that depends on the rank
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import errno
 import functools
 import os
-import select
 import signal
 import socket
 import subprocess
@@ -19,17 +17,12 @@ import sys
 import tempfile
 import time
 
-import psutil
-
 from optuna_mn._cluster.command import terminal
 from optuna_mn._cluster.command.rank import CommandRank
-from optuna_mn._cluster.host import cores, gpus, logs, shared_memory
+from optuna_mn._cluster.host import cores, gpus, logs, parent, shared_memory
 from optuna_mn._cluster.wire import messages, tcp
 from optuna_mn._cluster.wire.outbox import Outbox
 
-_PR_SET_PDEATHSIG = 1
-_PR_SET_CHILD_SUBREAPER = 36
-_STOPPING = (signal.SIGINT, signal.SIGTERM)
 _TAIL_BYTES = 3000
 _TAIL_BYTES_WITH_STACK = 20_000
 _TIME_TO_DUMP = 0.3
@@ -82,21 +75,14 @@ class Supervisor:
         self._signum: int | None = None
         """The signal with which the rank has been told to stop."""
         self._is_killing = False
-        self._signals, self._wakeup = socket.socketpair()
+        self._events = parent.Events(driver)
 
     def run(self) -> None:
-        # Orphans among the rank's descendants then become our children, so none can hide.
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-        self._wakeup.setblocking(False)
-        signal.set_wakeup_fd(self._wakeup.fileno())
-        for signum in (*_STOPPING, signal.SIGCHLD):
-            signal.signal(signum, lambda signum, frame: None)
+        parent.adopt_orphans()
         try:
             while True:
-                if tcp.silent_for(self._driver.socket) > messages.SUPERVISOR_PATIENCE:
-                    raise TimeoutError("The driver's host has stopped answering.")
-                if self._signals.fileno() in self._wait():
-                    self._on_signals(self._signals.recv(256))
+                if signums := self._wait():
+                    self._on_signals(signums)
                 for message in self._driver.arrived():
                     self._obey(message)
                 if self._command:
@@ -110,16 +96,14 @@ class Supervisor:
             self._kill_all()
             logs.remove_if_empty(self._log)
 
-    def _wait(self) -> dict[int, int]:
-        poller, command = select.poll(), self._command
-        for source in (self._signals, self._driver.socket, command and command.open_terminal):
-            if source:
-                poller.register(source, select.POLLIN)
-        wait = command.milliseconds_to_wait() if command else None
-        return dict(poller.poll(1000 if wait is None else min(wait, 1000)))
+    def _wait(self) -> set[int]:
+        if not (command := self._command):
+            return self._events.wait()
+        wait, output = command.milliseconds_to_wait(), command.open_terminal
+        return self._events.wait(1000 if wait is None else min(wait, 1000), filter(None, [output]))
 
-    def _on_signals(self, signums: bytes) -> None:
-        for signum in set(signums).intersection(_STOPPING):
+    def _on_signals(self, signums: set[int]) -> None:
+        for signum in signums.intersection(parent.STOP_SIGNALS):
             self._signum = signum
             self._outbox.put(messages.Signalled(signum))
         if (status := self._reap()) is None:
@@ -198,7 +182,7 @@ class Supervisor:
                     stderr=output,
                     # MPI's ranks reach their launcher through a descriptor that they inherit.
                     close_fds=False,
-                    preexec_fn=functools.partial(_prctl, _PR_SET_PDEATHSIG, signal.SIGKILL),
+                    preexec_fn=functools.partial(parent.on_parents_death, signal.SIGKILL),
                 )
         except OSError as error:
             is_the_programs = error.filename == start.argv[0] and error.errno not in _EXHAUSTED
@@ -234,26 +218,18 @@ class Supervisor:
     def _reap(self) -> int | None:
         """Collect every child that has ended, and return the rank's status if it is among them."""
         status = None
-        with contextlib.suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if self._child and ended[0] == self._child.pid:
-                    status = self._child.returncode = os.waitstatus_to_exitcode(ended[1])
+        for pid, ended_with in parent.reap():
+            if self._child and pid == self._child.pid:
+                status = self._child.returncode = ended_with
         return status
 
     def _kill_all(self) -> int | None:
         """Return once no descendant is left, with the rank's status if it ended meanwhile."""
         statuses = []
-        while descendants := psutil.Process().children(recursive=True):
-            for process in descendants:
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
+        while parent.kill_descendants():
             time.sleep(0.01)
             statuses.append(self._reap())
         return next((status for status in statuses if status is not None), None)
-
-
-def _prctl(option: int, value: int) -> None:
-    ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value))
 
 
 def _tail(path: str, size: int) -> str:
