@@ -25,12 +25,10 @@ TRIALS, SIZE, STEPS = 256, 8, 40
 
 
 class Simulated(Launcher):
-    rank_variables = ("RANK",)
-
-    def command_lines(self, slots, argv, env):
+    def command_line(self, slots, argv, env):
         group_id, _, port = argv[3:6]
         script = f'echo {group_id} {port} "${tcp.KEY_VARIABLE}" > launches; exec sleep 600'
-        return [CommandLine(["sh", "-c", script], env)]
+        return CommandLine(["sh", "-c", script], env)
 
 
 def calls():
@@ -113,7 +111,8 @@ ranks.start()
 resource.setrlimit(resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
 cluster = optuna_mn.Cluster("torch", ranks=TRIALS * SIZE, backend="gloo")
 study = optuna_mn.create_study(storage="sqlite:///many.db", comm=cluster, ranks_per_trial=SIZE)
-study._config = dataclasses.replace(study._config, launcher=Simulated())
+# An argument about tasks keeps agents out, so that each group is launched by itself.
+study._config = dataclasses.replace(study._config, launcher=Simulated(["--ntasks=8"]))
 study.optimize(lambda trial, comm: 0, TRIALS)
 os.remove("launches")
 assert [len(trial.intermediate_values) for trial in study.trials] == [STEPS] * TRIALS

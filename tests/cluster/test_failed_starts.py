@@ -4,7 +4,7 @@ import os
 import subprocess
 
 import pytest
-from harness.commands import drive
+from harness.commands import drive, write
 from harness.jobs import states
 
 from optuna_mn._cluster.driver import known_causes
@@ -20,17 +20,14 @@ UNTIL_IT_WAITS = """
 """
 
 
-@pytest.mark.parametrize("refused_rank", [0, 1])
-def test_a_launcher_that_cannot_be_started_for_a_while(tmp_path, refused_rank):
+def test_a_launcher_that_cannot_be_started_for_a_while(tmp_path):
     output, trials = drive(
         tmp_path,
         f"""{UNTIL_IT_WAITS}
         popen = subprocess.Popen
 
-        def refusing(*arguments, env, **options):
-            if env["RANK"] == "{refused_rank}":
-                raise BlockingIOError(errno.EAGAIN, os.strerror(errno.EAGAIN))
-            return popen(*arguments, env=env, **options)
+        def refusing(*arguments, **options):
+            raise BlockingIOError(errno.EAGAIN, os.strerror(errno.EAGAIN))
 
         def spoil(study, trial):
             subprocess.Popen = popen if trial.number else refusing
@@ -39,12 +36,45 @@ def test_a_launcher_that_cannot_be_started_for_a_while(tmp_path, refused_rank):
             subprocess.Popen = popen
 
         command = Command(lambda trial: ["echo", "y=1"], metric="y")
-        make_study().optimize(command, 2, callbacks=[spoil])
+        make_study("mpi").optimize(command, 2, callbacks=[spoil])
         """,
     )
 
     assert states(trials) == ["COMPLETE"] * 2
     assert "Resource temporarily unavailable" in output.partition("The search waits")[2]
+
+
+def test_an_agent_that_cannot_fork_for_a_while(tmp_path):
+    write(
+        tmp_path,
+        "sitecustomize.py",
+        """
+        import errno, itertools, os
+
+        fork, count = os.fork, itertools.count()
+
+        def refusing():
+            if next(count) > 2 and not os.path.exists("mended"):
+                raise BlockingIOError(errno.EAGAIN, os.strerror(errno.EAGAIN))
+            return fork()
+
+        os.fork = refusing
+        """,
+    )
+    output, trials = drive(
+        tmp_path,
+        f"""{UNTIL_IT_WAITS}
+        def mend():
+            open("mended", "w").close()
+
+        os.environ["PYTHONPATH"] = os.getcwd()
+        make_study().optimize(Command(lambda trial: ["echo", "y=1"], metric="y"), 2)
+        """,
+    )
+
+    assert states(trials) == ["COMPLETE"] * 2
+    waiting = output.partition("The search waits")[2]
+    assert "Rank 1: [Errno 11] Resource temporarily unavailable" in waiting
 
 
 @pytest.fixture

@@ -27,7 +27,7 @@ def test_trials_on_this_host_and_on_others_have_their_own_gpus_and_cores(hosts, 
     places = [(rank.host, cpu) for rank in ranks for cpu in rank.cpus]
     assert len(set(places)) == len(places)
     logins = [server.output.count("Accepted publickey") for server in sshd.servers.values()]
-    assert logins == [0, 2, 0]
+    assert logins == [0, 1, 0]
 
 
 def test_the_key_is_in_no_command_line_and_a_frozen_supervisor_is_killed(hosts, sshd, tmp_path):
@@ -56,9 +56,9 @@ def test_the_key_is_in_no_command_line_and_a_frozen_supervisor_is_killed(hosts, 
     )
 
 
-@pytest.mark.parametrize("launcher", ["ssh", "mpiexec"])
-def test_more_trials_start_on_a_host_than_sshd_lets_log_in_at_once(hosts, sshd, tmp_path, launcher):
-    options = ["--hosts=node2:24", f"--launcher={launcher}"]
+@pytest.mark.parametrize("option", ["--launcher=ssh", "--framework=mpi"])
+def test_more_trials_start_on_a_host_than_sshd_lets_log_in_at_once(hosts, sshd, tmp_path, option):
+    options = ["--hosts=node2:24", option]
 
     ranks, _ = probe(tmp_path, *options, trials=24, under=hosts.on("node1"), env=sshd.env)
 

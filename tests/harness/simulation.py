@@ -24,7 +24,7 @@ from optuna_mn._cluster.host.gpus import Gpus
 from optuna_mn._cluster.host.logs import Logs
 from optuna_mn._cluster.objective.workload import ObjectiveWorkload
 from optuna_mn._cluster.sites.allocation import Allocation, Host
-from optuna_mn._cluster.sites.launchers.direct import Direct
+from optuna_mn._cluster.sites.launchers.launcher import Launcher
 from optuna_mn._cluster.sites.local import ThisMachine
 from optuna_mn._cluster.wire import messages, protocol
 from optuna_mn._cluster.wire.listener import Closed
@@ -69,6 +69,11 @@ def resuming(epochs, seconds):
 def crash(trial, status=-signal.SIGSEGV):
     trial.group.exit(trial.ranks - 1, status)
     yield FOR_EVER
+
+
+class MadeUp(Launcher):
+    def command_line(self, slots, argv, env):
+        raise AssertionError("Nothing is run here.")
 
 
 class Peer:
@@ -228,7 +233,12 @@ class SimulatedCluster:
             ThisMachine(), tuple(Host(name, slots) for name, slots in hosts.items())
         )
         self._config = ClusterConfig(
-            cluster, allocation, Direct(), Path("logs"), ranks_per_trial, grow_to
+            cluster,
+            allocation,
+            MadeUp(["--ntasks-per-core=1"]),
+            Path("logs"),
+            ranks_per_trial,
+            grow_to,
         )
         self._store = TrialStore(self.study, retry=Retry(max_retries))
         self._due, self._order = [], itertools.count()

@@ -3,11 +3,11 @@
 import os
 
 import pytest
+from harness.simulation import MadeUp
 
 from optuna_mn._cluster.host import cores, gpus
 from optuna_mn._cluster.sites import shares
 from optuna_mn._cluster.sites.allocation import Host
-from optuna_mn._cluster.sites.launchers.direct import Direct
 from optuna_mn._cluster.wire.messages import Hello
 
 CUDA, HIP, ROCR, INTEL, OPENCL = gpus.VARIABLES
@@ -125,4 +125,4 @@ def test_hardware_threads_are_grouped_by_core_and_cores_by_socket(tmp_path, monk
     ],
 )
 def test_only_an_argument_that_binds_the_ranks_turns_pinning_off(argument, binds):
-    assert Direct([argument]).is_told_how_to_bind == binds
+    assert MadeUp([argument]).is_told_how_to_bind == binds

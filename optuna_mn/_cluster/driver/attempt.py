@@ -128,7 +128,7 @@ class BaseAttempt(abc.ABC):
         if exits.problem:
             return NotStarted()
         if exits.lost:
-            rank, message = exits.lost[0], "is lost: its host has stopped answering."
+            rank, message = exits.lost[0], f"is lost: its host {exits.how_lost}."
             return HostLost(self._lost(rank, message, with_log=False), self._group.slots[rank].host)
         if self._timeout:
             return TimedOut(self._timeout_failure(self._timeout), hosts_of(self._group.slots))

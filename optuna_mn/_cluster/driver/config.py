@@ -32,6 +32,11 @@ class ClusterConfig:
     may_exist: bool = True
     """Whether the script opens its study in a way that also loads an existing one."""
 
+    @property
+    def has_agents(self) -> bool:
+        """Whether an agent on each host starts the ranks. MPI needs a launch for each group."""
+        return self.cluster.framework == "torch" and not self.launcher.is_told_about_tasks
+
 
 def configure(cluster: Cluster, ranks_per_trial: Any) -> ClusterConfig:
     launch = detect()

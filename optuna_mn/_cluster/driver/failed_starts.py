@@ -16,11 +16,11 @@ def was_reached(group: WorkerGroup) -> bool:
 
 def failed_start(group: WorkerGroup) -> WorkerLostError:
     """Why a group that is gone never became ready, or could not start its command."""
-    exits, outputs = group.exits, [group.launcher_process.output()]
+    exits, outputs = group.exits, [group.starter.output()]
     if exits.problem:
         cause = exits.problem
     elif exits.lost:
-        cause = f"{group.slots[exits.lost[0]].host} stopped answering."
+        cause = f"{group.slots[exits.lost[0]].host} {exits.how_lost}."
     else:
         rank, status = next(iter(exits.statuses.items()), (0, None))
         cause = f"Rank {rank} {describe_exit(status)}."
@@ -36,7 +36,7 @@ def failed_start(group: WorkerGroup) -> WorkerLostError:
         fix = "Check that the launcher takes these arguments, and can reach each of these hosts."
     return WorkerLostError(
         f"Workers could not start on {', '.join(hosts_of(group.slots))}. {cause.rstrip()}\n"
-        f"{fix}\nThe command was: {group.launcher_process.command_line}\nIts output ends:\n{output}"
+        f"{fix}\nThe command was: {group.starter.command_line}\nIts output ends:\n{output}"
     )
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Callable
 
 from optuna_mn._cluster.driver import states
+from optuna_mn._cluster.driver.agents import Agents, ThroughAgents
 from optuna_mn._cluster.driver.backend import Backend
 from optuna_mn._cluster.driver.config import ClusterConfig
 from optuna_mn._cluster.driver.group import WorkerGroup
-from optuna_mn._cluster.driver.launcher_process import LauncherProcess
+from optuna_mn._cluster.driver.launcher_process import Starter
 from optuna_mn._cluster.driver.scheduler import Launch
 from optuna_mn._cluster.driver.slots import hosts_of
 from optuna_mn._cluster.driver.workload import Workload
@@ -29,7 +31,9 @@ class Fleet:
         backend: Backend,
         workload: Workload,
         failure_timeout: float,
+        on_lost: Callable[[str, str, float], None],
     ) -> None:
+        """`on_lost` is told of each host that has lost its agent. See `Agents`."""
         self.groups: dict[int, WorkerGroup] = {}
         self.events: collections.deque[tuple[WorkerGroup, states.Event]] = collections.deque()
         """What the groups have told the driver, in order, and it has yet to act on."""
@@ -38,13 +42,14 @@ class Fleet:
         self._workload = workload
         self._grace = failure_timeout + _TIME_TO_EXIT
         self._owners: dict[Peer, tuple[WorkerGroup, int]] = {}
-        self._exiting: dict[LauncherProcess, float] = {}
+        self._exiting: dict[Starter, float] = {}
+        self._agents = Agents(config, backend, self.groups, on_lost, self._retire)
         self._unstarted: list[WorkerGroup] = []
         self._has_warned_of_cores = False
 
     @property
     def is_empty(self) -> bool:
-        return not (self.groups or self._exiting)
+        return not (self.groups or self._agents or self._exiting)
 
     @property
     def has_running_trials(self) -> bool:
@@ -52,12 +57,12 @@ class Fleet:
         return any(isinstance(task, (states.Running, states.Growing)) for task in tasks)
 
     def launch(self, launch: Launch) -> None:
-        launcher_process = self._backend.launch(launch.group_id, launch.slots)
+        make = self._agents.starter_for if self._config.has_agents else self._backend.launch
         self.groups[launch.group_id] = WorkerGroup(
             launch.group_id,
             launch.slots,
             states.Starting(self._backend.now(), launch.request),
-            launcher_process,
+            make(launch.group_id, launch.slots),
             patience=self._config.launcher.patience,
             grace=self._grace,
             on_event=lambda group, event: self.events.append((group, event)),
@@ -65,21 +70,25 @@ class Fleet:
         self._unstarted.append(self.groups[launch.group_id])
 
     def start_launchers(self) -> None:
-        """Start those that wait, as far as their hosts are not crowded with others."""
+        """Start those that wait, once their agents are ready or their hosts are not crowded."""
         waiting, self._unstarted = self._unstarted, []
         if not waiting:
             return
         on_the_way = collections.Counter(
             host
             for group in self.groups.values()
-            if isinstance(group.state, states.Connecting) and group.launcher_process.is_started
+            if isinstance(group.state, states.Connecting) and group.starter.is_started
             for host in hosts_of(group.slots)
         )
         for group in (group for group in waiting if not group.is_leaving):
             hosts = hosts_of(group.slots)
-            if all(on_the_way[host] < self._config.launcher.most_at_once for host in hosts):
+            if isinstance(group.starter, ThroughAgents):
+                may_start = group.starter.may_start
+            else:
+                may_start = all(on_the_way[h] < self._config.launcher.most_at_once for h in hosts)
+            if may_start:
                 on_the_way.update(hosts)
-                group.launcher_process.start()
+                group.start(self._backend.now())
             else:
                 self._unstarted.append(group)
 
@@ -93,19 +102,21 @@ class Fleet:
         if isinstance(message, messages.Hello | messages.LinkHello):
             return self._attach(peer, message)
         if peer not in self._owners:
+            self._agents.take(peer, message)
             return None
         group, rank = self._owners.pop(peer) if isinstance(message, Closed) else self._owners[peer]
         group.receive(rank, peer, message)
         return group
 
-    def reap(self, now: float) -> None:
-        """A launcher exits after its supervisors, unless it is waiting for a lost host."""
-        for launcher_process, deadline in list(self._exiting.items()):
-            if launcher_process.all_have_exited or now > deadline + _TIME_FOR_LAUNCHER:
-                launcher_process.close()
-                del self._exiting[launcher_process]
+    def advance(self, seconds: float, now: float) -> None:
+        self._agents.advance(seconds)
+        # A launcher exits after its processes, unless it is waiting for a lost host.
+        for starter, deadline in list(self._exiting.items()):
+            if starter.all_have_exited or now > deadline + _TIME_FOR_LAUNCHER:
+                starter.close()
+                del self._exiting[starter]
             elif now > deadline:
-                launcher_process.terminate()
+                starter.terminate()
 
     def remove(self, group: WorkerGroup) -> None:
         """Forget a group that is gone."""
@@ -114,16 +125,25 @@ class Fleet:
         for rank in group.ranks:
             for peer in filter(None, (rank.supervisor, rank.link)):
                 self._owners.pop(peer, None)
-        self._exiting[group.launcher_process] = self._backend.now() + _TIME_FOR_LAUNCHER
+        self._retire(group.starter, True)
+
+    def dismiss_agents(self) -> None:
+        """The search is over. The agents go once the last group has."""
+        if not self.groups:
+            self._agents.dismiss()
 
     def close(self) -> None:
+        self._agents.dismiss()
         self._backend.close()
-        for launcher_process in [
-            *(group.launcher_process for group in self.groups.values()),
+        for starter in [
+            *(group.starter for group in self.groups.values()),
             *self._exiting,
         ]:
-            launcher_process.terminate()
-            launcher_process.close()
+            starter.terminate()
+            starter.close()
+
+    def _retire(self, starter: Starter, exits_by_itself: bool) -> None:
+        self._exiting[starter] = self._backend.now() + _TIME_FOR_LAUNCHER * exits_by_itself
 
     def _attach(self, peer: Peer, hello: messages.Hello | messages.LinkHello) -> WorkerGroup | None:
         if (group := self.groups.get(hello.group_id)) is None:
@@ -139,7 +159,10 @@ class Fleet:
         config, first = self._config, group.ranks[0].supervisor
         hellos = [rank.hello for rank in group.ranks if rank.hello]
         assert first is not None
-        group.slots = environment.in_launched_order(config.allocation.site, group.slots, hellos)
+        if config.has_agents:
+            hellos = environment.below_agents(config.allocation.site, group.slots, hellos)
+        else:
+            group.slots = environment.in_launched_order(config.allocation.site, group.slots, hellos)
         try:
             settings = environment.for_ranks(
                 config.cluster,

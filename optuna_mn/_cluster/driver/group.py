@@ -8,7 +8,7 @@ import signal
 from collections.abc import Callable, Iterable
 
 from optuna_mn._cluster.driver import states
-from optuna_mn._cluster.driver.launcher_process import LauncherProcess
+from optuna_mn._cluster.driver.launcher_process import FIX_HOST, Starter, launch_failure
 from optuna_mn._cluster.driver.slots import Slots
 from optuna_mn._cluster.driver.states import (
     Busy,
@@ -32,7 +32,7 @@ TIME_TO_DIE = 60.0
 # The seconds after the order to kill at which each stage ends: if a supervisor has not answered,
 # and if its connection has closed, so that it never will.
 _STAGE_ENDS = {KillStage.SUPERVISORS_ASKED: (2.0, 0.2), KillStage.LAUNCHER_TERMINATED: (4.0, 0.4)}
-_FIX_HOST = "Check the folders, the free space and inodes, and the limits on processes and files."
+SILENT = "has stopped answering"
 _FIX_SETUP = "Correct the `Cluster`'s `setup`, which every rank calls with no arguments."
 
 
@@ -55,7 +55,9 @@ class Exits:
     statuses: dict[int, int | None] = dataclasses.field(default_factory=dict)
     """Each rank's status, in the order of their ends. It is None if the supervisor went too."""
     lost: list[int] = dataclasses.field(default_factory=list)
-    """The ranks whose host stopped answering."""
+    """The ranks whose host is lost."""
+    how_lost: str = SILENT
+    """What can be said of that host."""
     signal: tuple[int, int] | None = None
     """The first rank to get Ctrl-C or SIGTERM, and which of them."""
     problem: str | None = None
@@ -93,7 +95,7 @@ class WorkerGroup:
         group_id: int,
         slots: Slots,
         task: Starting,
-        launcher_process: LauncherProcess,
+        starter: Starter,
         *,
         patience: float,
         grace: float,
@@ -102,7 +104,9 @@ class WorkerGroup:
         self.id = group_id
         self.slots = slots
         self.state: states.State = Connecting(task)
-        self.launcher_process = launcher_process
+        self.starter = starter
+        self.started_at = task.since
+        """When its supervisors were asked for, which may be long after an agent's launch."""
         self.ranks = [Rank() for _ in slots]
         self.exits = Exits()
         self._patience = patience
@@ -138,6 +142,10 @@ class WorkerGroup:
         self._on_event(self, event)
 
     # What the driver and the workloads order.
+
+    def start(self, now: float) -> None:
+        self.started_at = now
+        self.starter.start()
 
     def start_ranks(
         self, starts: Iterable[messages.Start | messages.StandBy | messages.CheckLogs]
@@ -204,6 +212,20 @@ class WorkerGroup:
             self.exits.problem, self.exits.unable, self.exits.fix = problem, rank, fix
         self.kill()
 
+    def lose(self, ranks: Iterable[int], how: str) -> None:
+        """The agent of these ranks is gone. After a signal, its launcher may have killed it."""
+        if self.exits.signal is None and not self.exits.lost:
+            self.exits.lost, self.exits.how_lost = list(ranks), how
+            self.exits.settled_at = max(self.exits.settled_at, self._now + SETTLE_SECONDS / 2)
+            self.kill()
+
+    def pass_on(self, signum: int, ranks: list[int]) -> None:
+        """A signal has reached the agent of these ranks, and perhaps not the ranks themselves."""
+        self._on_signal(ranks[0], signum)
+        for rank in ranks:
+            if supervisor := self.ranks[rank].supervisor:
+                supervisor.send(messages.Signal(signum))
+
     def hang_up(self) -> None:
         for peer in (peer for rank in self.ranks for peer in (rank.supervisor, rank.link)):
             if peer:
@@ -238,7 +260,7 @@ class WorkerGroup:
                 if all(each.can_start for each in self.ranks):
                     self.notify(states.BecameReady())
             case messages.CannotStart(problem):
-                self.cannot_start(f"Rank {index}: {problem}.", index, _FIX_HOST)
+                self.cannot_start(f"Rank {index}: {problem}.", index, FIX_HOST)
             case messages.Signalled(signum, reached):
                 self._on_signal(index if reached is None else reached, signum)
             case messages.Killing():
@@ -282,16 +304,12 @@ class WorkerGroup:
 
     def advance(self, seconds: float) -> None:
         """Move the group's clock, and act on the deadlines that have passed."""
-        if isinstance(self.state, Connecting) and not self.launcher_process.is_started:
+        if isinstance(self.state, Connecting) and not self.starter.is_started:
             return
         self._now += seconds
         match self.state:
-            case Connecting() if error := self.launcher_process.error:
-                self.cannot_start(f"The launcher: {error}.", fix=_FIX_HOST)
-            case Connecting() if self.launcher_process.any_has_exited:
-                self.cannot_start("The launcher exited.")
-            case Connecting() if self._now > self._patience and not self.is_connected:
-                self.cannot_start(f"Not all had connected after {self._patience:g} s.")
+            case Connecting() if failure := launch_failure(self.starter, self._now, self._patience):
+                self.cannot_start(failure.problem, fix=failure.fix)
             case Loading(since=since) if self._now - since > TIME_TO_LOAD:
                 self.cannot_start(f"They were not ready after {TIME_TO_LOAD:g} s.")
         if isinstance(self.state, Leaving) and self._now >= self.state.kill_at:
@@ -329,9 +347,9 @@ class WorkerGroup:
         if waited < (early_end if has_vanished and others_are_gone else usual_end):
             return stage
         if stage is KillStage.SUPERVISORS_ASKED:
-            self.launcher_process.terminate()
+            self.starter.terminate()
             return KillStage.LAUNCHER_TERMINATED
-        self.launcher_process.kill()
+        self.starter.kill()
         return KillStage.LAUNCHER_KILLED
 
 

@@ -39,7 +39,7 @@ class Health:
         """`problem` says why the group could not start the work that it was given at `began`."""
         began = self._clock() if began is None else began
         for host in hosts_of(group.slots[rank] for rank in group.exits.lost):
-            self._policy.tell(events.HostFailed([host], "It has stopped answering.", began))
+            self.on_lost(host, f"It {group.exits.how_lost}.", began)
         if problem and not group.exits.lost:
             self._policy.tell(events.HostFailed(unable_hosts(group), problem, began))
         if isinstance(group.state, states.Gone) and group.state.has_survivors:
@@ -48,6 +48,9 @@ class Health:
             count = len(group.slots)
             logger.warning(f"{count} slot(s) on {', '.join(hosts)} are no longer used. {cause}")
         self.restrict_pool()
+
+    def on_lost(self, host: str, cause: str, began: float) -> None:
+        self._policy.tell(events.HostFailed([host], cause, began))
 
     def on_trial(self) -> None:
         self._is_waiting = False

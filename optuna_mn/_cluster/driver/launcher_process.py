@@ -1,4 +1,4 @@
-"""The launcher's processes on the driver's host."""
+"""A launcher's process on the driver's host."""
 
 from __future__ import annotations
 
@@ -8,45 +8,89 @@ import shlex
 import signal
 import subprocess
 import tempfile
-from typing import IO
+from typing import IO, NamedTuple, Protocol
 
 import psutil
 
-from optuna_mn._cluster.host.remote import has_exited
 from optuna_mn._cluster.sites.launchers.launcher import CommandLine
 
+FIX_HOST = "Check the folders, the free space and inodes, and the limits on processes and files."
 _TAIL_BYTES = 3000
 
 
-class LauncherProcess:
-    def __init__(self, command_lines: list[CommandLine]) -> None:
-        self.command_line = shlex.join(command_lines[0].argv)
-        self.error: OSError | None = None
-        """What has kept it from starting."""
-        self._output: IO[bytes] | None = None
-        self._processes: list[subprocess.Popen[bytes]] = []
-        self._unstarted = command_lines
+class Starter(Protocol):
+    """What starts a group's supervisors: a `LauncherProcess`, or the agents of its hosts."""
+
+    error: OSError | None
+    """What has kept it from starting."""
 
     @property
-    def is_started(self) -> bool:
-        return not self._unstarted
+    def command_line(self) -> str: ...
+
+    @property
+    def is_started(self) -> bool: ...
+
+    @property
+    def any_has_exited(self) -> bool: ...
+
+    @property
+    def all_have_exited(self) -> bool: ...
+
+    def start(self) -> None: ...
+
+    def output(self) -> str: ...
+
+    def terminate(self) -> None:
+        """Ask it to end its ranks, on whichever hosts they are."""
+
+    def kill(self) -> None: ...
+
+    def close(self) -> None:
+        """Kill what is left, and free what it holds."""
+
+
+class LaunchFailure(NamedTuple):
+    problem: str
+    fix: str | None = None
+
+
+def launch_failure(starter: Starter, waited: float, patience: float) -> LaunchFailure | None:
+    """Why the processes that have not connected yet never will, if that is so."""
+    if starter.error:
+        return LaunchFailure(f"The launcher: {starter.error}.", FIX_HOST)
+    if starter.any_has_exited:
+        return LaunchFailure("The launcher exited.")
+    if waited > patience:
+        return LaunchFailure(f"Not all had connected after {patience:g} s.")
+    return None
+
+
+class LauncherProcess:
+    def __init__(self, line: CommandLine) -> None:
+        self.command_line = shlex.join(line.argv)
+        self.error: OSError | None = None
+        self.is_started = False
+        self._line = line
+        self._output: IO[bytes] | None = None
+        self._process: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
-        command_lines, self._unstarted = self._unstarted, []
+        self.is_started = True
         try:
             self._output = tempfile.TemporaryFile()  # noqa: SIM115
-            for line in command_lines:
-                self._processes.append(_start(line, self._output))
+            self._process = _start(self._line, self._output)
         except OSError as error:
             self.error = error
 
     @property
     def any_has_exited(self) -> bool:
-        return any(map(has_exited, self._processes))
+        """This does not reap the process, so its id cannot go to another meanwhile."""
+        options = os.WEXITED | os.WNOHANG | os.WNOWAIT
+        return bool(self._process and os.waitid(os.P_PID, self._process.pid, options))
 
     @property
     def all_have_exited(self) -> bool:
-        return all(map(has_exited, self._processes))
+        return self._process is None or self.any_has_exited
 
     def output(self) -> str:
         if self._output is None:
@@ -56,27 +100,27 @@ class LauncherProcess:
         return os.pread(descriptor, _TAIL_BYTES, start).decode(errors="replace").strip()
 
     def terminate(self) -> None:
-        """Ask the launcher to end its ranks, on whichever hosts they are."""
-        for process in self._processes:
-            os.kill(process.pid, signal.SIGTERM)
+        if self._process:
+            os.kill(self._process.pid, signal.SIGTERM)
 
     def kill(self) -> None:
         """Kill the launcher, and what it has started on this host."""
-        for process in self._processes:
-            descendants = [] if has_exited(process) else _descendants(process.pid)
-            for descendant in descendants:
-                with contextlib.suppress(psutil.Error):
-                    descendant.kill()
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+        if self._process is None:
+            return
+        for descendant in [] if self.any_has_exited else _descendants(self._process.pid):
+            with contextlib.suppress(psutil.Error):
+                descendant.kill()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
 
     def close(self) -> None:
         self.kill()
-        for process in self._processes:
+        if self._process:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(1.0)
+                self._process.wait(1.0)
         if self._output:
             self._output.close()
+        self._process = self._output = None
 
 
 def _start(line: CommandLine, output: IO[bytes]) -> subprocess.Popen[bytes]:

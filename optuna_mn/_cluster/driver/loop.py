@@ -61,7 +61,8 @@ class Driver:
         failure_timeout: float,
         stop_signals: StopSignals,
     ) -> None:
-        pool = SlotPool(config.allocation.slots, spans_alike=config.launcher.spans_alike)
+        spans_alike = config.launcher.spans_alike and not config.has_agents
+        pool = SlotPool(config.allocation.slots, spans_alike=spans_alike)
         size = config.ranks_per_trial
         self._config = config
         self._backend = backend
@@ -72,7 +73,7 @@ class Driver:
         self._memory = memory_of(config.cluster)
         self._stop_signals = stop_signals
         self._size = None if callable(size) else size
-        self._fleet = Fleet(config, backend, workload, failure_timeout)
+        self._fleet = Fleet(config, backend, workload, failure_timeout, self._on_lost)
         self._groups = self._fleet.groups
         may_grow = config.grow_to is not None
         self._scheduler = Scheduler(pool, self._groups, self._size, may_grow=may_grow)
@@ -118,7 +119,7 @@ class Driver:
         return not (self._trials.open or self._trials.may_start)
 
     def _tick(self, now: float, seconds: float) -> None:
-        self._fleet.reap(self._now())
+        self._fleet.advance(seconds, self._now())
         self._pass_signal_on()
         for group in self._groups.values():
             if attempt := group.attempt:
@@ -157,6 +158,7 @@ class Driver:
         if self._is_done:
             for group in self._groups.values():
                 self._dismiss(group)
+            self._fleet.dismiss_agents()
 
     def _drop_ended_trials(self) -> None:
         """A trial that was ended from outside while it waited must not hold up the others."""
@@ -270,9 +272,15 @@ class Driver:
 
     def _on_ready(self, group: WorkerGroup) -> None:
         if isinstance(group.state, states.Connecting | states.Loading):
-            self._start_seconds = self._now() - group.state.task.since
-            self._startups[group.id] = (time.time() - self._start_seconds, time.time())
+            self._start_seconds = self._now() - group.started_at
+            waited = self._now() - group.state.task.since
+            self._startups[group.id] = (time.time() - waited, time.time())
         self._finish_task(group)
+
+    def _on_lost(self, host: str, cause: str, began: float) -> None:
+        # A signal to the whole job ends the agents' launchers too.
+        if not self._stop_signals.failure:
+            self._health.on_lost(host, cause, began)
 
     def _finish_task(self, group: WorkerGroup) -> None:
         self._scheduler.settle(group)

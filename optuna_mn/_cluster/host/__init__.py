@@ -1,1 +1,1 @@
-"""What runs on each host, in the process that a launcher starts for each rank."""
+"""What runs on each host: an agent, and a supervisor for each rank."""

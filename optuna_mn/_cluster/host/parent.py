@@ -25,7 +25,7 @@ class _Readable(Protocol):
 
 
 class Events:
-    """Waits for the driver and for signals. It has the signals' handlers until it is closed."""
+    """Waits for the driver and for signals. It takes over the signals' handlers."""
 
     def __init__(self, driver: tcp.Connection) -> None:
         self._driver = driver
@@ -47,12 +47,20 @@ class Events:
         has_signals = self._signals.fileno() in dict(poller.poll(milliseconds))
         return set(self._signals.recv(256) if has_signals else ())
 
-    def close(self) -> None:
-        for signum, handler in self._handlers.items():
-            signal.signal(signum, signal.SIG_DFL if handler is None else handler)
-        signal.set_wakeup_fd(-1)
-        self._signals.close()
-        self._wakeup.close()
+    def fork(self) -> int:
+        """Like `os.fork`. The child gets the earlier handlers back, and none of our sockets."""
+        # Until it has them back, a signal to the child would be taken for one to the parent.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._handlers)
+        try:
+            if not (pid := os.fork()):
+                for signum, handler in self._handlers.items():
+                    signal.signal(signum, signal.SIG_DFL if handler is None else handler)
+                signal.set_wakeup_fd(-1)
+                for opened in (self._signals, self._wakeup, self._driver.socket):
+                    opened.close()
+            return pid
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def adopt_orphans() -> None:

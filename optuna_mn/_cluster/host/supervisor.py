@@ -1,4 +1,4 @@
-"""The small process that a launcher starts for each rank. It imports little, so it starts fast.
+"""The process that a launcher or an agent starts for each rank. It imports little, to start fast.
 
 It starts the rank's own process, tells the driver how that ended, and kills it with all its
 descendants when the driver says so or is gone. None of that depends on the rank or its GIL.
@@ -7,6 +7,7 @@ descendants when the driver says so or is gone. None of that depends on the rank
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import errno
 import functools
 import os
@@ -33,32 +34,31 @@ _EXHAUSTED = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 
 def main() -> None:
-    group_id, rank_variables, port, *addresses = sys.argv[1:]
-    key = bytes.fromhex(os.environ.pop(tcp.KEY_VARIABLE))
+    """For a supervisor that a launcher has started."""
+    group_id, rank_variables, *rest = sys.argv[1:]
+    contact = tcp.Contact.from_launch(rest)
     rank = int(next(os.environ[name] for name in rank_variables.split(",") if name in os.environ))
     shared_memory.clear_for_step(os.environ)
-    try:
-        driver = tcp.connect(addresses, int(port), key)
-        link = tcp.connect([driver.socket.getpeername()[0]], int(port), key)
-    except OSError as error:
-        sys.exit(str(error))
+    supervise(contact, dataclasses.replace(describe_host(), group_id=int(group_id), rank=rank))
+
+
+def describe_host() -> messages.Hello:
+    env = dict(os.environ)
+    return messages.Hello(0, 0, socket.gethostname(), env, gpus.visible(env), cores.usable(), 0)
+
+
+def supervise(contact: tcp.Contact, hello: messages.Hello) -> None:
+    """Look after the rank that `hello` names, until the driver hangs up."""
+    driver = contact.connect()
+    link = contact.narrowed_to(driver).connect()
     tcp.give_up_after(driver.socket, messages.SUPERVISOR_PATIENCE)
     # While this stays bound, the kernel gives the port to nobody else, and the rank may bind it.
     with socket.socket() as reserved:
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reserved.bind(("", 0))
-        hello = messages.Hello(
-            int(group_id),
-            rank,
-            socket.gethostname(),
-            dict(os.environ),
-            gpus.visible(os.environ),
-            cores.usable(),
-            free_port=reserved.getsockname()[1],
-        )
         supervisor = Supervisor(driver, link.socket)
-        link.send(messages.LinkHello(int(group_id), rank))
-        driver.send(hello)
+        link.send(messages.LinkHello(hello.group_id, hello.rank))
+        driver.send(dataclasses.replace(hello, free_port=reserved.getsockname()[1]))
         supervisor.run()
 
 

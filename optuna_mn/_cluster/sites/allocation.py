@@ -7,7 +7,7 @@ import dataclasses
 import math
 import os
 import socket
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from optuna_mn._cluster.cluster import Cluster, uses_nccl
 from optuna_mn._cluster.host import gpus
@@ -49,6 +49,13 @@ class Site(abc.ABC):
 
     def for_mpiexec(self) -> Env:
         """Variables that let several mpiexec run here at once. The user's own values win."""
+        return {}
+
+    def in_a_step(self, agents: Env, hosts: Sequence[str], rank: int) -> Env:
+        """Those of an agent's variables that would differ had the scheduler started this rank.
+
+        `hosts` has the host of each of the trial's ranks.
+        """
         return {}
 
     def is_this_host(self, name: str) -> bool:

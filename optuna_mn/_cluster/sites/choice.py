@@ -8,7 +8,6 @@ from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.sites.allocation import Allocation, Host, Site, first_slots
 from optuna_mn._cluster.sites.grid_engine import GridEngine
 from optuna_mn._cluster.sites.launchers import mpiexec
-from optuna_mn._cluster.sites.launchers.direct import Direct
 from optuna_mn._cluster.sites.launchers.launcher import Launcher
 from optuna_mn._cluster.sites.launchers.ssh import Ssh
 from optuna_mn._cluster.sites.local import ThisMachine
@@ -39,12 +38,11 @@ def launcher_for(cluster: Cluster, allocation: Allocation) -> Launcher:
                 "`sbatch` or `salloc`, or choose another launcher."
             )
     if name is None and cluster.framework == "torch":
-        if allocation.is_local and not extra:
-            return Direct()
-        if not (allocation.is_local or mpiexec.find()):
-            name = "ssh"
+        # On this host alone, ssh is never run, so it would drop the arguments.
+        needs_no_mpiexec = not extra if allocation.is_local else not mpiexec.find()
+        name = "ssh" if needs_no_mpiexec else None
     if name == "ssh":
-        return Ssh(extra, site.is_this_host)
+        return Ssh(extra, [host for host in allocation.slots if not site.is_this_host(host)])
     return mpiexec.Mpiexec(
         name or "mpiexec", extra, site.for_mpiexec(), is_local=allocation.is_local
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import enum
 import json
 import os
@@ -36,6 +37,8 @@ _OF_THIS_PROCESS = (
     torchrun.NAMES,
     *gpus.VARIABLES,
 )
+# With these, a launcher makes a process a rank of an MPI job. An agent's ranks are of none.
+_OF_AN_MPI_JOB = re.compile(r"(OMPI|OPAL|PRTE|PMIX?|HYDI|HYDRA|PALS|I_MPI|MPIR_CVAR)_|MPI_LOCAL")
 
 
 class Role(enum.Enum):
@@ -81,6 +84,16 @@ def driver_addresses(allocation: Allocation) -> list[str]:
     for addresses in psutil.net_if_addrs().values():
         found += [each.address for each in addresses if each.family == socket.AF_INET]
     return [each for each in dict.fromkeys(found) if not each.startswith("127.")] or [LOOPBACK]
+
+
+def below_agents(site: Site, slots: Slots, hellos: list[Hello]) -> list[Hello]:
+    """As if a launcher had started these supervisors. Each has its agent's environment."""
+    own, hosts, corrected = for_launcher(site), [slot.host for slot in slots], []
+    for rank, hello in enumerate(hellos):
+        env = {name: value for name, value in hello.env.items() if not _OF_AN_MPI_JOB.match(name)}
+        env |= {name: value for name, value in own.items() if _OF_AN_MPI_JOB.match(name)}
+        corrected.append(dataclasses.replace(hello, env=env | site.in_a_step(env, hosts, rank)))
+    return corrected
 
 
 def in_launched_order(site: Site, slots: Slots, hellos: list[Hello]) -> Slots:

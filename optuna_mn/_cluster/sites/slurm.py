@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import subprocess
+from collections.abc import Sequence
 
 from optuna_mn import _host_names
 from optuna_mn._cluster.cluster import Cluster
@@ -62,6 +63,26 @@ class Slurm(Site):
             if gpus := min(self._gpus.values()):
                 options["SLURM_GPUS_PER_NODE"] = str(gpus)
         return options
+
+    def in_a_step(self, agents: Env, hosts: Sequence[str], rank: int) -> Env:
+        nodes = list(dict.fromkeys(hosts))
+        each = len(hosts) // len(nodes)
+        node, local = divmod(rank, each)
+        on_each = f"{each}(x{len(nodes)})" if len(nodes) > 1 else each
+        values = {
+            "PROCID": rank,
+            "LOCALID": local,
+            "NODEID": node,
+            "GTIDS": ",".join(map(str, range(node * each, (node + 1) * each))),
+            "NTASKS_PER_NODE": each,
+            "STEP_NODELIST": ",".join(nodes),
+            **dict.fromkeys(("NTASKS", "NPROCS", "STEP_NUM_TASKS"), len(hosts)),
+            **dict.fromkeys(("NNODES", "STEP_NUM_NODES"), len(nodes)),
+            **dict.fromkeys(("TASKS_PER_NODE", "STEP_TASKS_PER_NODE"), on_each),
+        }
+        named = {f"SLURM_{name}": str(value) for name, value in values.items()}
+        is_in_a_step = "SLURM_PROCID" in agents
+        return {name: named[name] for name in named if name in agents} if is_in_a_step else {}
 
     @functools.cached_property
     def _gpus(self) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""What the driver and a rank's supervisor say to each other. It needs only the standard library."""
+"""What the driver and a supervisor or an agent say to each other. It imports little."""
 
 from __future__ import annotations
 
@@ -200,3 +200,43 @@ class Killing:
 @dataclasses.dataclass(frozen=True)
 class Gone:
     """No process of the rank is left. The supervisor exits when the driver hangs up."""
+
+
+# The messages of a host's agent. It also sends `Signalled`.
+
+
+@dataclasses.dataclass(frozen=True)
+class AgentHello:
+    """The first message on an agent's connection."""
+
+    agent_id: int
+    hello: Hello
+    """What each of its supervisors will say, apart from its group, its rank and its port."""
+
+
+@dataclasses.dataclass(frozen=True)
+class StartRanks:
+    """From the driver: start a supervisor for each of these ranks."""
+
+    group_id: int
+    ranks: list[int]
+
+
+@dataclasses.dataclass(frozen=True)
+class KillRanks:
+    """From the driver: kill this group's supervisors, with all that they have started."""
+
+    group_id: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Obeyed:
+    """The answer to each of those two, which shows that the agent is not frozen."""
+
+
+@dataclasses.dataclass(frozen=True)
+class SupervisorEnded:
+    group_id: int
+    rank: int
+    error: OSError | None = None
+    """What has kept it from starting."""

@@ -7,6 +7,7 @@ the driver answers with its own nonce and its proof, and the worker sends its pr
 from __future__ import annotations
 
 import collections
+import dataclasses
 import hmac
 import os
 import pickle
@@ -107,6 +108,32 @@ class Connection:
         if not (data := self.socket.recv(CHUNK)):
             raise EOFError("The driver has closed the connection.")
         self._inbox.extend(self._decoder.feed(data))
+
+
+@dataclasses.dataclass(frozen=True)
+class Contact:
+    """How a launched process reaches the driver."""
+
+    addresses: Sequence[str]
+    port: int
+    key: bytes
+
+    @classmethod
+    def from_launch(cls, arguments: Sequence[str]) -> Contact:
+        """The key leaves the environment, so that no rank gets it."""
+        port, *addresses = arguments
+        return cls(addresses, int(port), bytes.fromhex(os.environ.pop(KEY_VARIABLE)))
+
+    def connect(self) -> Connection:
+        """If that fails, exit with the cause. The driver finds it in the launcher's output."""
+        try:
+            return connect(self.addresses, self.port, self.key)
+        except OSError as error:
+            sys.exit(str(error))
+
+    def narrowed_to(self, connection: Connection) -> Contact:
+        """Only the address that has worked, since trying the others takes seconds."""
+        return dataclasses.replace(self, addresses=[connection.socket.getpeername()[0]])
 
 
 def connect(addresses: Sequence[str], port: int, key: bytes) -> Connection:

@@ -1,4 +1,4 @@
-"""What every site's launcher does: start one process on each of a trial's slots."""
+"""What every site's launcher does: start one process on each of some slots."""
 
 from __future__ import annotations
 
@@ -15,9 +15,13 @@ from optuna_mn._cluster.driver.slots import Slots
 Env = dict[str, str]
 # Ssh takes minutes to give up on a host that does not answer.
 SSH_PATIENCE = 30.0
-# By default sshd drops connections while more than ten are logging in.
-MOST_LOGINS = 8
 _BINDING = re.compile(r"--?(cpu[-_]bind|bind-to|cpus-per-task)\b|-c\d*$")
+# These say how many tasks there are, where they go, or what each of them gets.
+_ABOUT_TASKS = re.compile(
+    r"--?(ntasks[\w-]*|task-\w+log|\w+-per-task|(gpu|mem|tres)[-_]?bind|distribution|hint|mpi"
+    r"|threads-per-core|(map|rank)-by|rankfile|cpu-(set|list)|ppn|perhost|npernode|np|depth)(=|$)"
+    r"|-[nN]\d*$|-m$"
+)
 
 
 class CommandLine(NamedTuple):
@@ -27,7 +31,7 @@ class CommandLine(NamedTuple):
 
 
 class Launcher(abc.ABC):
-    rank_variables: tuple[str, ...]
+    rank_variables: tuple[str, ...] = ()
     """Where a launched process finds its rank."""
     patience = 300.0
     """The seconds that launched processes get to connect to the driver."""
@@ -42,9 +46,11 @@ class Launcher(abc.ABC):
         self._extra = list(extra)
         self.is_told_how_to_bind = any(map(_BINDING.match, extra))
         """Whether the user's arguments choose the ranks' cores, which are then left as they are."""
+        self.is_told_about_tasks = self.is_told_how_to_bind or any(map(_ABOUT_TASKS.match, extra))
+        """Whether they are meant for each rank, so that it must be the launcher that starts it."""
 
     @abc.abstractmethod
-    def command_lines(self, slots: Slots, argv: Sequence[str], env: Env) -> list[CommandLine]:
+    def command_line(self, slots: Slots, argv: Sequence[str], env: Env) -> CommandLine:
         """What the driver runs so that `argv` starts on each slot, with `env` carried there."""
 
     def corrections(self, launched: Env, threads: int) -> Env:

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from optuna_mn._cluster.command.mpi_libraries import MPICH, OPEN_MPI
 from optuna_mn._cluster.driver.slots import Slots, hosts_of
 from optuna_mn._cluster.sites.launchers.launcher import (
-    MOST_LOGINS,
     SSH_PATIENCE,
     CommandLine,
     Env,
@@ -19,6 +18,9 @@ from optuna_mn._cluster.sites.launchers.launcher import (
     for_other_hosts,
     output_of,
 )
+
+# By default sshd drops connections while more than ten are logging in.
+_MOST_LOGINS = 8
 
 
 def find(program: str = "mpiexec") -> str | None:
@@ -53,9 +55,9 @@ class Mpiexec(Launcher):
         # Intel's mpiexec would bind each trial's ranks as if they had their hosts to themselves.
         self._defaults = defaults | {"I_MPI_PIN": "off"}
         if not is_local:
-            self.patience, self.most_at_once = SSH_PATIENCE, MOST_LOGINS
+            self.patience, self.most_at_once = SSH_PATIENCE, _MOST_LOGINS
 
-    def command_lines(self, slots: Slots, argv: Sequence[str], env: Env) -> list[CommandLine]:
+    def command_line(self, slots: Slots, argv: Sequence[str], env: Env) -> CommandLine:
         hosts = ["localhost"] if self._is_local and not self._is_pals else hosts_of(slots)
         each = len(slots) // len(hosts)
         places = ",".join(f"{host}:{each}" for host in hosts)
@@ -69,7 +71,7 @@ class Mpiexec(Launcher):
         else:
             options = ["-hosts", places]
         line = [self._program, *options, "-n", str(len(slots)), *self._extra, *argv]
-        return [CommandLine(line, self._defaults | env)]
+        return CommandLine(line, self._defaults | env)
 
     def corrections(self, launched: Env, threads: int) -> Env:
         """Open MPI puts its folder first, and /usr/bin would then hide the user's `python`."""

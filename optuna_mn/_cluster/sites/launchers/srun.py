@@ -50,7 +50,7 @@ class Srun(Launcher):
             self.mpi_family = next((name for name in (OPEN_MPI, MPICH) if name in library), None)
         self._options.append(f"--mpi={plugin}")
 
-    def command_lines(self, slots: Slots, argv: Sequence[str], env: Env) -> list[CommandLine]:
+    def command_line(self, slots: Slots, argv: Sequence[str], env: Env) -> CommandLine:
         hosts = hosts_of(slots)
         options = [f"--nodelist={','.join(hosts)}", f"--nodes={len(hosts)}"]
         options += [f"--ntasks={len(slots)}", f"--ntasks-per-node={len(slots) // len(hosts)}"]
@@ -60,7 +60,7 @@ class Srun(Launcher):
         if poorer := [host for host, count in self._gpus.items() if count < gpus]:
             options.append(f"--exclude={','.join(poorer)}")
         # The user's arguments may end in a program, such as a container's.
-        return [CommandLine(["srun", *options, *self._options, *self._extra, *argv], env)]
+        return CommandLine(["srun", *options, *self._options, *self._extra, *argv], env)
 
     def corrections(self, launched: Env, threads: int) -> Env:
         """Programs size their pools by this, which a step of the whole host does not set."""

@@ -1,4 +1,4 @@
-"""Starting processes over ``ssh``, which needs no MPI."""
+"""Starting an agent over ``ssh``, which needs no MPI."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ import json
 import shlex
 import shutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 
-from optuna_mn._cluster.driver.slots import Slots, hosts_of
+from optuna_mn._cluster.driver.slots import Slots
 from optuna_mn._cluster.host import remote
 from optuna_mn._cluster.sites.launchers.launcher import (
-    MOST_LOGINS,
     SSH_PATIENCE,
     CommandLine,
     Env,
@@ -24,30 +23,27 @@ _FOR_PYTHON = ("LD_LIBRARY_PATH", "PYTHONHOME")
 
 
 class Ssh(Launcher):
-    """It logs in once to each of a trial's hosts, other than this one."""
+    """It logs in to the hosts in `others`. On the driver's own host it runs the line as it is."""
 
-    rank_variables = (remote.RANK_VARIABLE,)
-    patience = SSH_PATIENCE
-    most_at_once = MOST_LOGINS
-
-    def __init__(self, extra: Sequence[str], is_this_host: Callable[[str], bool]) -> None:
-        super().__init__(extra)
-        if not shutil.which("ssh"):
+    def __init__(self, extra: Sequence[str], others: Collection[str]) -> None:
+        # None of ssh's options is about tasks, though `-c` and `-m` look so.
+        super().__init__()
+        if others and not shutil.which("ssh"):
             raise FileNotFoundError(
                 "Workers on other hosts are started with `ssh`, which is not on the PATH. Install "
                 "it, or load an MPI and pass `launcher='mpiexec'`."
             )
-        self._is_this_host = is_this_host
-
-    def command_lines(self, slots: Slots, argv: Sequence[str], env: Env) -> list[CommandLine]:
-        start = [sys.executable, "-S", remote.__file__]
-        needed = [f"{name}={env[name]}" for name in _FOR_PYTHON if name in env]
+        if others:
+            self.patience = SSH_PATIENCE
+        self._others = set(others)
         # Nobody could answer a question, such as for a password.
-        ssh = ["ssh", *self._extra, "-T", "-x", "-o", "BatchMode=yes"]
-        lines = []
-        for host in hosts_of(slots):
-            ranks = [rank for rank, slot in enumerate(slots) if slot.host == host]
-            request = json.dumps([list(argv), for_other_hosts(env), ranks]).encode()
-            login = [*ssh, host, shlex.join(["exec", "env", *needed, *start])]
-            lines.append(CommandLine(start if self._is_this_host(host) else login, env, request))
-        return lines
+        self._ssh = ["ssh", *extra, "-T", "-x", "-o", "BatchMode=yes"]
+
+    def command_line(self, slots: Slots, argv: Sequence[str], env: Env) -> CommandLine:
+        [(host, _)] = slots
+        if host not in self._others:
+            return CommandLine(list(argv), env)
+        needed = [f"{name}={env[name]}" for name in _FOR_PYTHON if name in env]
+        start = shlex.join(["exec", "env", *needed, sys.executable, "-S", remote.__file__])
+        request = json.dumps([list(argv), for_other_hosts(env)]).encode()
+        return CommandLine([*self._ssh, host, start], env, request)
