@@ -54,12 +54,14 @@ class World:
 
     def make_default(self, ranks: TorchTransport) -> None:
         """Collective: destroy every process group, and make `ranks` the default one."""
-        self.destroy_groups()
+        generation = next(self._generations.setdefault(ranks, itertools.count()))
+        # Before the very first group there is nothing to destroy, and looking takes a while.
+        if generation or ranks is not self.job:
+            self.destroy_groups()
         if self.gpu is not None:
             # NCCL allocates outside torch's cache, which a trial may have filled.
             gc.collect()
             torch.cuda.empty_cache()
-        generation = next(self._generations.setdefault(ranks, itertools.count()))
         store = dist.PrefixStore(f"default/{generation}", ranks.store)
         # torch wraps the hook anew at each start, so rebuilt groups would pile wrappers up.
         hook = sys.excepthook
