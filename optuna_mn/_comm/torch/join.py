@@ -14,6 +14,8 @@ from optuna_mn._comm import launcher, slow_join
 from optuna_mn._comm.environment import LOOPBACK
 from optuna_mn._comm.torch.transport import CONNECT_TIMEOUT, TorchTransport
 
+_POLL_SECONDS = 0.005
+_QUICK_TRIES = 400
 _HINTS = {
     "torchrun": "RANK, WORLD_SIZE and MASTER_ADDR say so. To run alone, unset them.",
     "srun": "SLURM_STEP_NUM_TASKS says so. To run alone, unset it.",
@@ -64,7 +66,7 @@ def _meet(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) 
         for number in range(answered + 1, drawn + 1):
             store.set(f"answer/{number}", str(ticket))
         answered = drawn
-        time.sleep(0.005)
+        time.sleep(_POLL_SECONDS)
     return fresh
 
 
@@ -133,4 +135,14 @@ def _serve(host: str, port: int, timeout: datetime.timedelta) -> dist.TCPStore:
 
 
 def _connect(host: str, port: int, timeout: datetime.timedelta) -> dist.TCPStore:
+    # If rank 0 is not listening yet, torch waits half a second or more before it tries again.
+    for _ in range(_QUICK_TRIES):
+        try:
+            socket.create_connection((host, port), timeout=1).close()
+        except ConnectionRefusedError:
+            time.sleep(_POLL_SECONDS)
+            continue
+        except OSError:
+            pass
+        break
     return dist.TCPStore(host, port, timeout=timeout)
