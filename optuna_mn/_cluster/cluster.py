@@ -39,6 +39,8 @@ class Cluster:
         reuse_workers: Keep the workers between healthy trials.
         setup: A function that each rank calls once, before it loads the objective. Workers do not
             run the script, so this is the place for resolvers, registries and patches.
+        preload: For "torch", import it once on each host, and fork the workers from there. With
+            False, each worker is a new Python that does its own imports.
     """
 
     framework: str
@@ -50,6 +52,7 @@ class Cluster:
     reuse_workers: bool
     setup: Setup | None = None
     launcher: str | None = None
+    preload: bool = True
 
     def __init__(
         self,
@@ -63,6 +66,7 @@ class Cluster:
         log_dir: str | os.PathLike[str] = DEFAULT_LOG_DIR,
         reuse_workers: bool = True,
         setup: Setup | None = None,
+        preload: bool = True,
     ) -> None:
         if str(framework).lower() not in FRAMEWORKS:
             raise ValueError(
@@ -84,6 +88,11 @@ class Cluster:
                 f"`setup` must be a function without arguments, not {setup!r}. Pass the function "
                 "itself, as in `setup=register`, and give it arguments with `functools.partial`."
             )
+        if preload not in (True, False):
+            raise TypeError(
+                f"`preload` must be True or False, not {preload!r}. To have a part of Lightning or "
+                "transformers preloaded, import it in the script."
+            )
         self.framework = framework.lower()
         if backend is not None and (self.framework == "mpi" or not isinstance(backend, str)):
             raise ValueError(
@@ -98,6 +107,7 @@ class Cluster:
         self.log_dir = os.fspath(log_dir)
         self.reuse_workers = reuse_workers
         self.setup = setup
+        self.preload = bool(preload)
 
 
 @dataclasses.dataclass

@@ -1,11 +1,14 @@
 """A `Cluster` with two NCCL ranks on one card: `make test-gpu`."""
 
 import ctypes
+import importlib
 import os
 import signal
+import sys
 import time
 
 import optuna
+import psutil
 import pytest
 import torch
 from harness.growing import growing, sizes
@@ -141,3 +144,26 @@ def test_the_trainer_gives_the_loss_of_one_process_on_the_cpu(on_one_card, tmp_p
     assert (job.value, job.notes) == (None, [[DEVICE]] * 2), job.output
     assert len(job.trials[0].intermediate_values) == 3
     assert job.trials[0].value == pytest.approx(alone.evaluate()["eval_loss"], rel=1e-2)
+
+
+@pytest.mark.parametrize("an_import_opens_it", [False, True])
+def test_workers_are_forked_unless_an_import_has_opened_the_gpu(on_one_card, an_import_opens_it):
+    def script(me):
+        def objective(trial, comm):
+            me.note((psutil.Process().cmdline()[2], step()))
+            return torch.rand(1, dtype=torch.double, device=DEVICE).item()
+
+        if an_import_opens_it:
+            (folder := me.folder / "site-packages").mkdir()
+            (folder / "lightning.py").write_text("import torch; torch.zeros(1, device='cuda')")
+            sys.path.insert(0, str(folder))
+        for name in ("lightning", *["transformers.trainer"] * (not an_import_opens_it)):
+            importlib.import_module(name)
+        me.study(comm=me.cluster(reuse_workers=False)).optimize(objective, 2)
+
+    job = on_one_card(script)
+
+    assert (job.value, job.states) == (None, ["COMPLETE"] * 2), job.output
+    assert job.notes == [[("worker" if an_import_opens_it else "agent", 12)] * 2] * 2, job.output
+    assert ("an import has opened a GPU" in job.output) == an_import_opens_it
+    assert job.trials[0].value != job.trials[1].value

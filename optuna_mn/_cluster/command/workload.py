@@ -41,6 +41,8 @@ Envs = list[dict[str, str]]
 class CommandWorkload:
     """Its workers are bare supervisors, which start the command when their one trial begins."""
 
+    preload = messages.Preload()
+
     def __init__(
         self,
         command: Command,

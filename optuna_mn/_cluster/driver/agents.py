@@ -8,19 +8,22 @@ from collections.abc import Callable, Iterable, Mapping
 
 from optuna_mn._cluster.driver.backend import Backend
 from optuna_mn._cluster.driver.config import ClusterConfig
-from optuna_mn._cluster.driver.group import SILENT, WorkerGroup
+from optuna_mn._cluster.driver.group import SILENT, TIME_TO_LOAD, WorkerGroup
 from optuna_mn._cluster.driver.launcher_process import FIX_HOST, Starter, launch_failure
 from optuna_mn._cluster.driver.slots import Slots
 from optuna_mn._cluster.driver.states import Connecting
+from optuna_mn._cluster.driver.warm_starts import WarmStarts
 from optuna_mn._cluster.wire import messages
 from optuna_mn._cluster.wire.listener import Closed, Peer
 
 TIME_TO_ANSWER = 20.0
 """The seconds after which an agent that has not answered an order counts as frozen."""
+_FIX = "With `Cluster(..., preload=False)`, each worker does the imports, and shows how they fail."
 
 
 class Stage(enum.Enum):
     CONNECTING = enum.auto()
+    IMPORTING = enum.auto()
     READY = enum.auto()
     GONE = enum.auto()
 
@@ -116,12 +119,14 @@ class Agents:
         self,
         config: ClusterConfig,
         backend: Backend,
+        preload: messages.Preload,
         groups: Mapping[int, WorkerGroup],
         on_lost: Callable[[str, str, float], None],
         retire: Callable[[Starter, bool], None],
     ) -> None:
         self._config = config
         self._backend = backend
+        self._warm_starts = WarmStarts(config, preload)
         self._groups = groups
         self._on_lost = on_lost
         self._retire = retire
@@ -159,6 +164,8 @@ class Agents:
                 case Stage.CONNECTING:
                     if failure := launch_failure(agent.launcher, agent.waited, patience):
                         self._fail(agent, *failure)
+                case Stage.IMPORTING if agent.waited > TIME_TO_LOAD:
+                    self._fail(agent, f"The agent was not ready after {TIME_TO_LOAD:g} s.", _FIX)
                 case Stage.READY if agent.waited > TIME_TO_ANSWER:
                     self._lose(agent, f"has an agent that has been frozen for {TIME_TO_ANSWER:g} s")
 
@@ -178,11 +185,19 @@ class Agents:
         if (agent := self._unheard.pop(greeting.agent_id, None)) is None:
             return peer.close()
         self._by_peer[peer] = agent
-        agent.peer, agent.stage, agent.waited = peer, Stage.READY, 0.0
+        agent.peer, agent.stage, agent.waited = peer, Stage.IMPORTING, 0.0
         peer.give_up_after(messages.DRIVER_PATIENCE)
+        peer.send(self._warm_starts.order_for(agent.host, greeting.hello))
 
     def _receive(self, agent: Agent, message: object) -> None:
         match message:
+            case messages.AgentReady():
+                agent.stage, agent.waited = Stage.READY, 0.0
+            case messages.CannotPreload(reason):
+                self._warm_starts.give_up(agent.host, reason)
+                self._hang_up(agent)
+                agent.stage, agent.waited = Stage.CONNECTING, 0.0
+                self._unheard[agent.id] = agent
             case messages.Obeyed():
                 agent.unanswered, agent.waited = agent.unanswered - 1, 0.0
             case messages.SupervisorEnded(group_id, rank, error):
@@ -194,6 +209,8 @@ class Agents:
             case messages.Signalled(signum):
                 for group, ranks in self._served_by(agent):
                     group.pass_on(signum, ranks)
+            case Closed(host_lost=False) if agent.stage is Stage.IMPORTING:
+                self._fail(agent, "The agent died while it was importing torch.", _FIX)
             case Closed(host_lost):
                 self._lose(agent, SILENT if host_lost else "has an agent that has died")
 
@@ -213,12 +230,16 @@ class Agents:
     def _remove(self, agent: Agent) -> None:
         del self._on_host[agent.host]
         self._unheard.pop(agent.id, None)
-        if agent.peer:
-            del self._by_peer[agent.peer]
-            agent.peer.close()
+        self._retire(agent.launcher, agent.peer is not None)
+        self._hang_up(agent)
         agent.stage, agent.last_output = Stage.GONE, agent.launcher.output()
         agent.supervisors.clear()
-        self._retire(agent.launcher, agent.peer is not None)
+
+    def _hang_up(self, agent: Agent) -> None:
+        if peer := agent.peer:
+            del self._by_peer[peer]
+            peer.close()
+        agent.peer = None
 
     def _served_by(self, agent: Agent) -> list[tuple[WorkerGroup, list[int]]]:
         """Each group that has ranks on this agent's host, with those ranks."""

@@ -43,7 +43,7 @@ class Fleet:
         self._grace = failure_timeout + _TIME_TO_EXIT
         self._owners: dict[Peer, tuple[WorkerGroup, int]] = {}
         self._exiting: dict[Starter, float] = {}
-        self._agents = Agents(config, backend, self.groups, on_lost, self._retire)
+        self._agents = Agents(config, backend, workload.preload, self.groups, on_lost, self._retire)
         self._unstarted: list[WorkerGroup] = []
         self._has_warned_of_cores = False
 

@@ -10,11 +10,14 @@ from optuna_mn._cluster.driver.results import Finished
 from optuna_mn._cluster.driver.states import Attempt
 from optuna_mn._cluster.host.logs import Logs
 from optuna_mn._cluster.sites.environment import Role
+from optuna_mn._cluster.wire.messages import Preload
 
 
 class Workload(Protocol):
     role: Role
     logs: Logs
+    preload: Preload
+    """What an agent may import for the ranks."""
 
     def prepare(self, group: WorkerGroup, envs: list[dict[str, str]]) -> None:
         """All supervisors have connected. This leads to `BecameReady`, now or later."""

@@ -1,18 +1,20 @@
 """The one process that a launcher starts on each host for a search with the framework "torch".
 
-It forks a supervisor for each rank that the driver asks for, so that a trial needs no launcher.
-It ends when the driver hangs up or is lost, and leaves no process behind.
+It imports what workers need, and forks a supervisor for each rank that the driver asks for. So a
+trial needs no launcher, and its workers, which the supervisors fork in turn, are warm. The agent
+ends when the driver hangs up or is lost, and leaves no process behind.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import json
 import os
 import signal
 import sys
 import time
 
-from optuna_mn._cluster.host import parent, supervisor
+from optuna_mn._cluster.host import entry, parent, supervisor, warm
 from optuna_mn._cluster.wire import messages, tcp
 from optuna_mn._cluster.wire.outbox import Outbox
 
@@ -22,16 +24,39 @@ _POLL_SECONDS = 0.02
 
 
 def main() -> None:
+    line, launched = [sys.executable, *sys.orig_argv[1:]], _environment_at_launch()
     agent_id, *rest = sys.argv[1:]
     contact = tcp.Contact.from_launch(rest)
+    # A worker's own handlers are what the imports make of these. Signals wait until then.
+    signal.pthread_sigmask(signal.SIG_BLOCK, parent.STOP_SIGNALS)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     hello, driver = supervisor.describe_host(), contact.connect()
     contact = contact.narrowed_to(driver)
     tcp.give_up_after(driver.socket, messages.SUPERVISOR_PATIENCE)
-    agent = Agent(driver)
     driver.send(messages.AgentHello(int(agent_id), hello))
+    order: messages.Preload = driver.receive()
+    try:
+        with driver.dying_if_closed():
+            imported_env = warm.preload(order) if order.modules else {}
+    except warm.UnfitToFork as unfit:
+        driver.send(messages.CannotPreload(str(unfit)))
+        os.sched_setaffinity(0, [cpu for core in hello.cores for cpu in core])
+        # Only a new program gives back what the imports have taken, such as a GPU's memory.
+        os.execve(sys.executable, line, launched)
+    agent = Agent(driver)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, parent.STOP_SIGNALS)
+    driver.send(messages.AgentReady())
     if forked := agent.run():
-        group_id, rank = forked
-        supervisor.supervise(contact, dataclasses.replace(hello, group_id=group_id, rank=rank))
+        hello = dataclasses.replace(hello, group_id=forked[0], rank=forked[1])
+        if env := supervisor.supervise(contact, hello, forks=bool(order.modules)):
+            return warm.run_worker(env | imported_env)
+    # Taking torch down in order would cost a second, and nothing here needs it.
+    os._exit(0)
+
+
+def _environment_at_launch() -> dict[str, str]:
+    return os.environ | {entry.PATH_VARIABLE: json.dumps(sys.path)}
 
 
 class Agent:

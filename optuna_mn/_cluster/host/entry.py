@@ -4,22 +4,29 @@ It runs by its path, so that the first two need not import the package, with Opt
 """
 
 import importlib
+import importlib.util
 import json
 import os
 import sys
-import types
 
 PATH_VARIABLE = "OPTUNA_MN_PATH"
-_MODULES = {"agent": "host.agent", "supervisor": "host.supervisor", "worker": "objective.worker"}
+MODULES = {
+    "agent": "optuna_mn._cluster.host.agent",
+    "supervisor": "optuna_mn._cluster.host.supervisor",
+    "worker": "optuna_mn._cluster.objective.worker",
+}
 
 
 def main() -> None:
     role = sys.argv.pop(1)
     sys.path[:] = json.loads(os.environ.pop(PATH_VARIABLE))
     if role != "worker":
-        package = sys.modules["optuna_mn"] = types.ModuleType("optuna_mn")
-        package.__path__ = [os.path.dirname(os.path.dirname(os.path.dirname(__file__)))]
-    importlib.import_module(f"optuna_mn._cluster.{_MODULES[role]}").main()
+        # The package's own `__init__.py` does not run, unless an agent asks for that later.
+        folder = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+        spec = importlib.util.spec_from_file_location("optuna_mn", f"{folder}/__init__.py")
+        assert spec is not None
+        sys.modules["optuna_mn"] = importlib.util.module_from_spec(spec)
+    importlib.import_module(MODULES[role]).main()
 
 
 if __name__ == "__main__":

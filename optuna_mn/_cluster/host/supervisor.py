@@ -24,6 +24,8 @@ from optuna_mn._cluster.host import cores, gpus, logs, parent, shared_memory
 from optuna_mn._cluster.wire import messages, tcp
 from optuna_mn._cluster.wire.outbox import Outbox
 
+Env = dict[str, str]
+
 _TAIL_BYTES = 3000
 _TAIL_BYTES_WITH_STACK = 20_000
 _TIME_TO_DUMP = 0.3
@@ -47,8 +49,11 @@ def describe_host() -> messages.Hello:
     return messages.Hello(0, 0, socket.gethostname(), env, gpus.visible(env), cores.usable(), 0)
 
 
-def supervise(contact: tcp.Contact, hello: messages.Hello) -> None:
-    """Look after the rank that `hello` names, until the driver hangs up."""
+def supervise(contact: tcp.Contact, hello: messages.Hello, *, forks: bool = False) -> Env | None:
+    """Look after the rank that `hello` names, until the driver hangs up.
+
+    With `forks`, the worker is a fork of this process, in which this returns its environment.
+    """
     driver = contact.connect()
     link = contact.narrowed_to(driver).connect()
     tcp.give_up_after(driver.socket, messages.SUPERVISOR_PATIENCE)
@@ -56,18 +61,27 @@ def supervise(contact: tcp.Contact, hello: messages.Hello) -> None:
     with socket.socket() as reserved:
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reserved.bind(("", 0))
-        supervisor = Supervisor(driver, link.socket)
+        supervisor = Supervisor(driver, link.socket, forks=forks)
         link.send(messages.LinkHello(hello.group_id, hello.rank))
         driver.send(dataclasses.replace(hello, free_port=reserved.getsockname()[1]))
-        supervisor.run()
+        return supervisor.run()
+
+
+@dataclasses.dataclass
+class _Fork:
+    pid: int
+    returncode: int | None = None
 
 
 class Supervisor:
-    def __init__(self, driver: tcp.Connection, link: socket.socket) -> None:
+    def __init__(self, driver: tcp.Connection, link: socket.socket, *, forks: bool) -> None:
+        self._forks = forks
+        self._workers_env: Env | None = None
+        """It is set only in the fork that is to be the worker."""
         self._driver = driver
         self._outbox = Outbox(driver.socket.sendall)
         self._link = link
-        self._child: subprocess.Popen[bytes] | None = None
+        self._child: subprocess.Popen[bytes] | _Fork | None = None
         self._command: CommandRank | None = None
         self._log = ""
         self._problem = ""
@@ -77,7 +91,7 @@ class Supervisor:
         self._is_killing = False
         self._events = parent.Events(driver)
 
-    def run(self) -> None:
+    def run(self) -> Env | None:
         parent.adopt_orphans()
         try:
             while True:
@@ -85,6 +99,8 @@ class Supervisor:
                     self._on_signals(signums)
                 for message in self._driver.arrived():
                     self._obey(message)
+                    if self._workers_env:
+                        return self._workers_env
                 if self._command:
                     self._command.advance(self._signum)
         except (EOFError, OSError):
@@ -92,9 +108,11 @@ class Supervisor:
                 self._kill_all()
                 self._driver.abort()
                 time.sleep(_TIME_FOR_OTHERS)
+            return None
         finally:
-            self._kill_all()
-            logs.remove_if_empty(self._log)
+            if not self._workers_env:
+                self._kill_all()
+                logs.remove_if_empty(self._log)
 
     def _wait(self) -> set[int]:
         if not (command := self._command):
@@ -173,17 +191,8 @@ class Supervisor:
                     self._command = CommandRank(start, self._outbox.put)
                     if self._command.terminal:
                         env, output = terminal.environment(env), self._command.terminal.theirs
-                self._child = subprocess.Popen(
-                    start.argv,
-                    cwd=start.cwd,
-                    env=env,
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                    # MPI's ranks reach their launcher through a descriptor that they inherit.
-                    close_fds=False,
-                    preexec_fn=functools.partial(parent.on_parents_death, signal.SIGKILL),
-                )
+                begin = self._fork if self._forks else _spawn
+                self._child = begin(start, env, output)
         except OSError as error:
             is_the_programs = error.filename == start.argv[0] and error.errno not in _EXHAUSTED
             if is_the_programs and self._command:
@@ -194,6 +203,18 @@ class Supervisor:
         self._link.close()
         if self._command and self._command.terminal:
             os.close(self._command.terminal.theirs)
+
+    def _fork(self, start: messages.Start, env: Env, output: int) -> _Fork:
+        """It leaves the child as `_spawn` would, but with this process's modules."""
+        os.chdir(start.cwd)
+        with open(os.devnull, "r+b") as nothing:
+            if not (pid := self._events.fork()):
+                parent.on_parents_death(signal.SIGKILL)
+                for descriptor, source in enumerate((nothing.fileno(), output, output)):
+                    os.dup2(source, descriptor)
+                self._link.detach()
+                self._workers_env = env
+        return _Fork(pid)
 
     def _last_output(self, path: str, size: int) -> str:
         shown = self._command and self._command.watcher
@@ -230,6 +251,20 @@ class Supervisor:
             time.sleep(0.01)
             statuses.append(self._reap())
         return next((status for status in statuses if status is not None), None)
+
+
+def _spawn(start: messages.Start, env: Env, output: int) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        start.argv,
+        cwd=start.cwd,
+        env=env,
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=output,
+        # MPI's ranks reach their launcher through a descriptor that they inherit.
+        close_fds=False,
+        preexec_fn=functools.partial(parent.on_parents_death, signal.SIGKILL),
+    )
 
 
 def _tail(path: str, size: int) -> str:

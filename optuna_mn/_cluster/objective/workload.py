@@ -11,6 +11,7 @@ import weakref
 from optuna_mn._cluster.driver.attempt import Assignment
 from optuna_mn._cluster.driver.group import WorkerGroup
 from optuna_mn._cluster.host import entry, gpus
+from optuna_mn._cluster.objective import preloading
 from optuna_mn._cluster.objective.attempt import ObjectiveAttempt
 from optuna_mn._cluster.objective.edits import Versions
 from optuna_mn._cluster.sites import environment
@@ -39,6 +40,7 @@ class ObjectiveWorkload:
     ) -> None:
         self._versions = versions
         self.logs = load.logs
+        self.preload = preloading.of_this_script()
         self._load = tcp.encode(load)
         self._store = store
         self._limits = limits

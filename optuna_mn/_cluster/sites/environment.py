@@ -61,7 +61,8 @@ def import_path() -> dict[str, str]:
 
 
 def for_launcher(site: Site) -> dict[str, str]:
-    return _for_any_process(os.environ, site) | import_path()
+    # A rank's last words must reach its log even if it crashes. A fork has its agent's setting.
+    return {"PYTHONUNBUFFERED": "1"} | _for_any_process(os.environ, site) | import_path()
 
 
 def _for_any_process(env: Mapping[str, str], site: Site) -> dict[str, str]:
@@ -134,10 +135,7 @@ def for_ranks(
         Role.RANK_UNDER_TORCHRUN: world.as_under_torchrun,
         Role.WHOLE_HOST: world.for_a_launcher,
     }[role]
-    # A rank's last words must reach its log even if it crashes.
-    defaults = {"PYTHONUNBUFFERED": "1"} | (
-        torchrun.DEFAULTS if role is Role.RANK_UNDER_TORCHRUN else {}
-    )
+    defaults = torchrun.DEFAULTS if role is Role.RANK_UNDER_TORCHRUN else {}
     drivers, settings = gpus.listed_in(os.environ), []
     for rank, (slot, hello) in enumerate(zip(slots, hellos, strict=True)):
         host, first = hosts[slot.host], rank - rank % each

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import signal
+from collections.abc import Mapping, Sequence
 
 from optuna_mn._cluster.command.reading import Reading, Watch
 from optuna_mn._cluster.host.cores import Core
@@ -212,6 +213,31 @@ class AgentHello:
     agent_id: int
     hello: Hello
     """What each of its supervisors will say, apart from its group, its rank and its port."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Preload:
+    """The driver's answer: import these modules as a worker on the host's first slot would."""
+
+    modules: Sequence[str] = ()
+    """With none, workers are started cold."""
+    env: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    cpus: Sequence[int] = ()
+    cwd: str = "."
+    users_folders: Sequence[str] = ()
+    """The agent must import nothing from these."""
+
+
+@dataclasses.dataclass(frozen=True)
+class AgentReady:
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class CannotPreload:
+    """No worker may be forked after these imports. The agent starts afresh, and connects again."""
+
+    reason: str
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,15 +7,18 @@ the driver answers with its own nonce and its proof, and the worker sends its pr
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
+import fcntl
 import hmac
 import os
 import pickle
 import select
+import signal
 import socket
 import struct
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 KEY_VARIABLE = "OPTUNA_MN_KEY"
@@ -98,6 +101,20 @@ class Connection:
         if poller.poll(0):
             self._read()
         return [self._inbox.popleft() for _ in range(len(self._inbox))]
+
+    @contextlib.contextmanager
+    def dying_if_closed(self) -> Iterator[None]:
+        """While no message is due, have SIGIO end this process if the driver is gone."""
+        signal.signal(signal.SIGIO, signal.SIG_DFL)
+        flags = fcntl.fcntl(self.socket, fcntl.F_GETFL)
+        fcntl.fcntl(self.socket, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(self.socket, fcntl.F_SETFL, flags | os.O_ASYNC)
+        try:
+            # This raises if it has gone already.
+            self.arrived()
+            yield
+        finally:
+            fcntl.fcntl(self.socket, fcntl.F_SETFL, flags)
 
     def abort(self) -> None:
         """Close without a farewell, which would arrive once the link is back and hide the cut."""

@@ -49,6 +49,15 @@ def pin_to_made_up_cpus(pid, cpus):
 if "FIRST_MADE_UP_CPU" in os.environ and "SLURM_STEP_ID" in os.environ:
     os.sched_getaffinity, os.sched_setaffinity = made_up_affinity, pin_to_made_up_cpus
 
+
+def pose_as_a_host(event, arguments):
+    if event == "os.putenv" and arguments[0] == b"RANK":
+        os.environ["NCCL_HOSTID"] = f"host-{int(arguments[1])}"
+
+
 # NCCL takes two ranks on one card if it believes that they are on different hosts.
-if "RANKS_POSE_AS_HOSTS" in os.environ and "RANK" in os.environ:
-    os.environ["NCCL_HOSTID"] = "host-" + os.environ["RANK"]
+if "RANKS_POSE_AS_HOSTS" in os.environ:
+    # A forked worker gets its rank long after Python has started.
+    sys.addaudithook(pose_as_a_host)
+    if "RANK" in os.environ:
+        os.environ["NCCL_HOSTID"] = "host-" + os.environ["RANK"]
