@@ -84,9 +84,6 @@ def test_a_rank_that_dies(cluster, culprit):
         "exited with code 0": lambda: os._exit(0),
         "was killed by SIGTERM": lambda: die(signal.SIGTERM),
     }
-    if cluster.kind == "cluster-torch":
-        # How a rank died is the supervisor's to tell. Torch adds only that its peer notices.
-        deaths = dict(list(deaths.items())[:1])
     faults = [[death] for death in deaths.values()]
 
     job = cluster.to_the_end(lambda me: beside_a_neighbour(me, culprit, faults), 4)
@@ -103,7 +100,7 @@ def test_a_rank_that_dies(cluster, culprit):
         assert f"last words of rank {culprit}" in failure["message"]
 
 
-def test_a_lone_sigterm_is_a_death_even_if_the_trial_ends_before_the_watchdog_runs(mpi_cluster):
+def test_a_lone_sigterm_is_a_death_even_if_the_trial_ends_before_the_watchdog_runs(cluster):
     def script(me):
         def objective(trial, comm):
             if trial.number == 0 and me.rank == 1:
@@ -115,7 +112,7 @@ def test_a_lone_sigterm_is_a_death_even_if_the_trial_ends_before_the_watchdog_ru
 
         me.study(max_retries=0).optimize(objective, 2)
 
-    job = mpi_cluster.to_the_end(script, 2)
+    job = cluster.to_the_end(script, 2)
 
     assert job.value is None
     assert job.states == ["FAIL", "COMPLETE"]
@@ -124,7 +121,7 @@ def test_a_lone_sigterm_is_a_death_even_if_the_trial_ends_before_the_watchdog_ru
 
 
 @pytest.mark.extended
-def test_an_error_decides_whatever_becomes_of_the_peer(mpi_cluster):
+def test_an_error_decides_whatever_becomes_of_the_peer(cluster):
     culprit = 1
 
     def script(me):
@@ -135,7 +132,7 @@ def test_an_error_decides_whatever_becomes_of_the_peer(mpi_cluster):
         ]
         return beside_a_neighbour(me, culprit, faults, catch=(MemoryError, RuntimeError))
 
-    job = mpi_cluster.to_the_end(script, 4)
+    job = cluster.to_the_end(script, 4)
 
     assert_only_the_faults_failed(job, 3)
     causes = [(job.failure(n)["type"], job.failure(n)["rank"]) for n in (1, 2, 3)]
@@ -144,7 +141,7 @@ def test_an_error_decides_whatever_becomes_of_the_peer(mpi_cluster):
 
 
 @pytest.mark.extended
-def test_after_an_error_only_a_peer_that_cannot_return_is_killed_early(mpi_cluster):
+def test_after_an_error_only_a_peer_that_cannot_return_is_killed_early(cluster):
     def script(me):
         def compute(seconds):
             until = time.monotonic() + seconds
@@ -153,7 +150,7 @@ def test_after_an_error_only_a_peer_that_cannot_return_is_killed_early(mpi_clust
 
         def objective(trial, comm):
             me.note(os.getpid())
-            comm.barrier()
+            me.sum(1, comm)
             if me.rank == 1:
                 raise optuna.TrialPruned if trial.number == 1 else MemoryError
             try:
@@ -177,10 +174,10 @@ def test_after_an_error_only_a_peer_that_cannot_return_is_killed_early(mpi_clust
 
         me.study().optimize(objective, 5, catch=(MemoryError, KeyError), failure_timeout=30)
 
-    job = mpi_cluster(script, 2)
+    job = cluster(script, 2)
 
     assert (job.value, job.states) == (None, ["FAIL", "PRUNED", "FAIL", "FAIL", "FAIL"])
-    assert sorted(path.name[-1] for path in mpi_cluster.folder.glob("left-*")) == ["0", "1", "2"]
+    assert sorted(path.name[-1] for path in cluster.folder.glob("left-*")) == ["0", "1", "2"]
     assert [len(set(pids[:4])) for pids in job.notes] == [1, 1]
     for number in (3, 4):
         assert (job.failure(number)["type"], job.failure(number)["rank"]) == ("MemoryError", 1)
@@ -189,13 +186,13 @@ def test_after_an_error_only_a_peer_that_cannot_return_is_killed_early(mpi_clust
 
 @pytest.mark.extended
 @pytest.mark.parametrize("culprit", [0, 1])
-def test_a_frozen_rank_times_out(mpi_cluster, culprit):
+def test_a_frozen_rank_times_out(cluster, culprit):
     def script(me):
         stop = [lambda: die(signal.SIGSTOP)]
         faults = [stop, [hold_the_gil, *stop]]
         return beside_a_neighbour(me, culprit, faults, stall_timeout=3)
 
-    job = mpi_cluster.to_the_end(script, 4)
+    job = cluster.to_the_end(script, 4)
 
     assert_only_the_faults_failed(job, 2)
     for number in (1, 2):
@@ -206,7 +203,7 @@ def test_a_frozen_rank_times_out(mpi_cluster, culprit):
     assert "in hold_the_gil" in job.failure(2)["message"]
 
 
-def test_a_timeout_that_the_ranks_can_answer_keeps_its_workers(mpi_cluster):
+def test_a_timeout_that_the_ranks_can_answer_keeps_its_workers(cluster):
     def script(me):
         def objective(trial, comm):
             me.note(os.getpid())
@@ -215,7 +212,7 @@ def test_a_timeout_that_the_ranks_can_answer_keeps_its_workers(mpi_cluster):
 
         me.study().optimize(objective, 2, trial_timeout=1)
 
-    job = mpi_cluster(script, 2)
+    job = cluster(script, 2)
 
     assert job.states == ["FAIL", "COMPLETE"]
     assert "time.sleep(600" in job.failure(0)["message"]
@@ -223,7 +220,7 @@ def test_a_timeout_that_the_ranks_can_answer_keeps_its_workers(mpi_cluster):
 
 
 @pytest.mark.extended
-def test_an_uncaught_error_with_its_peer_out_of_reach_is_raised_after_the_neighbour(mpi_cluster):
+def test_an_uncaught_error_with_its_peer_out_of_reach_is_raised_after_the_neighbour(cluster):
     def script(me):
         def objective(trial, comm):
             me.hurry_the_watchdog()
@@ -233,7 +230,7 @@ def test_an_uncaught_error_with_its_peer_out_of_reach_is_raised_after_the_neighb
 
         me.study(ranks_per_trial=2).optimize(objective, 9, failure_timeout=0)
 
-    job = mpi_cluster(script, 4)
+    job = cluster(script, 4)
 
     assert job.error[:2] == ("KeyError", "'k'")
     assert "in objective" in job.error.traceback
@@ -241,7 +238,7 @@ def test_an_uncaught_error_with_its_peer_out_of_reach_is_raised_after_the_neighb
 
 
 @pytest.mark.parametrize("storage", ["sqlite", "memory"])
-def test_a_trial_that_dies_is_run_once_more_in_its_folder(mpi_cluster, storage):
+def test_a_trial_that_dies_is_run_once_more_in_its_folder(cluster, storage):
     def script(me):
         def objective(trial, comm):
             x, marker = trial.suggest_int("x", 0, 9), trial.checkpoint_dir / "marker"
@@ -256,10 +253,10 @@ def test_a_trial_that_dies_is_run_once_more_in_its_folder(mpi_cluster, storage):
         study.optimize(objective, total_trials=1)
         return [(trial.params["x"], trial.state.name) for trial in study.trials]
 
-    assert mpi_cluster(script, 1).value == [(0, "FAIL"), (1, "FAIL"), (0, "FAIL"), (1, "COMPLETE")]
+    assert cluster(script, 1).value == [(0, "FAIL"), (1, "FAIL"), (0, "FAIL"), (1, "COMPLETE")]
 
 
-def test_a_search_waits_while_a_module_is_broken_and_then_goes_on(mpi_cluster):
+def test_a_search_waits_while_a_module_is_broken_and_then_goes_on(cluster):
     def script(me):
         def edit(study, trial):
             if trial.number == 0:
@@ -280,7 +277,7 @@ def test_a_search_waits_while_a_module_is_broken_and_then_goes_on(mpi_cluster):
             study = me.study(comm=me.cluster(reuse_workers=False))
             study.optimize(lambda trial, comm: len(helper.__name__), 2, callbacks=[edit])
 
-    job = mpi_cluster.to_the_end(script, 1)
+    job = cluster.to_the_end(script, 1)
 
     assert (job.value, job.states) == (None, ["COMPLETE"] * 2)
     assert "SyntaxError" in job.output.partition("The search waits")[2]
@@ -336,10 +333,10 @@ def test_a_stop_signal_queues_every_running_trial_again(cluster, signum, workers
     assert not any("optuna_mn:died" in trial.system_attrs for trial in job.trials)
 
 
-def test_nothing_outlives_a_driver_that_is_killed(mpi_cluster):
-    (mpi_cluster.folder / "freeze").touch()
-    running = mpi_cluster.start(train_for_ever, 4)
-    running_ranks(mpi_cluster)[0].suspend()
+def test_nothing_outlives_a_driver_that_is_killed(cluster):
+    (cluster.folder / "freeze").touch()
+    running = cluster.start(train_for_ever, 4)
+    running_ranks(cluster)[0].suspend()
 
     running.launched.process.kill()
 
@@ -348,7 +345,7 @@ def test_nothing_outlives_a_driver_that_is_killed(mpi_cluster):
 
 
 @pytest.mark.parametrize("slow", ["before_trial", "sample_independent", "callback"])
-def test_a_slow_sampler_or_callback_fails_no_other_trial(mpi_cluster, slow):
+def test_a_slow_sampler_or_callback_fails_no_other_trial(cluster, slow):
     def script(me):
         def hold_up(place, trial):
             """Trial 0 is still running at each of these places."""
@@ -378,10 +375,10 @@ def test_a_slow_sampler_or_callback_fails_no_other_trial(mpi_cluster, slow):
         study.optimize(objective, 4, trial_timeout=4, stall_timeout=4, callbacks=callbacks)
         return states(study.trials), held_up
 
-    assert mpi_cluster(script, 2).value == (["COMPLETE"] * 4, ["RUNNING"])
+    assert cluster(script, 2).value == (["COMPLETE"] * 4, ["RUNNING"])
 
 
-def test_a_suspended_driver_times_out_no_trial(mpi_cluster):
+def test_a_suspended_driver_times_out_no_trial(cluster):
     def script(me):
         def objective(trial, comm):
             me.note(os.getpid())
@@ -395,29 +392,29 @@ def test_a_suspended_driver_times_out_no_trial(mpi_cluster):
         study.optimize(objective, 2, stall_timeout=3, trial_timeout=60)
         return states(study.trials)
 
-    running = mpi_cluster.start(script, 2)
-    wait_until(lambda: len(read_notes(mpi_cluster.folder, 0)) == 2)
+    running = cluster.start(script, 2)
+    wait_until(lambda: len(read_notes(cluster.folder, 0)) == 2)
     running.launched.process.send_signal(signal.SIGSTOP)
     time.sleep(5)
     running.launched.process.send_signal(signal.SIGCONT)
     time.sleep(1)
-    (mpi_cluster.folder / "resumed").touch()
+    (cluster.folder / "resumed").touch()
 
     assert running.finish().value == ["COMPLETE"] * 2
 
 
-def test_sigterm_interrupts_the_drivers_callback(mpi_cluster):
+def test_sigterm_interrupts_the_drivers_callback(cluster):
     def script(me):
         callbacks = [lambda study, trial: die(signal.SIGTERM)]
         me.study().optimize(lambda trial, comm: 1, 5, callbacks=callbacks)
 
-    job = mpi_cluster(script, 1)
+    job = cluster(script, 1)
 
     assert job.error[:2] == ("SystemExit", "143")
     assert job.states == ["COMPLETE"]
 
 
-def test_with_no_timeout_a_frozen_rank_is_only_logged(mpi_cluster):
+def test_with_no_timeout_a_frozen_rank_is_only_logged(cluster):
     def script(me):
         def objective(trial, comm):
             ctypes.PyDLL(None).sleep(2)
@@ -428,7 +425,7 @@ def test_with_no_timeout_a_frozen_rank_is_only_logged(mpi_cluster):
             me.study().optimize(objective, 1, failure_timeout=0)
         return "mpi4py.MPI" in sys.modules
 
-    job = mpi_cluster(script, 1)
+    job = cluster(script, 1)
 
     assert (job.value, job.states) == (False, ["COMPLETE"])
     assert job.output.count("has been silent for 0.5 s") == 1

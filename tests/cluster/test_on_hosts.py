@@ -75,9 +75,11 @@ def test_trials_share_hosts_but_no_gpu_and_a_segfault_costs_one(across, how, fra
         assert one[0] != other[0] or one[2] <= other[1] or other[2] <= one[1]
 
 
-@pytest.mark.parametrize("how", ["srun", "hosts", "ssh"])
+@pytest.mark.parametrize(
+    ("how", "framework"), [("srun", "mpi"), ("srun", "torch"), ("hosts", "mpi"), ("ssh", "torch")]
+)
 @pytest.mark.deadline
-def test_a_trial_on_a_lost_host_resumes_on_the_others(across, hosts, tmp_path, how):
+def test_a_trial_on_a_lost_host_resumes_on_the_others(across, hosts, tmp_path, how, framework):
     def script(me, cluster):
         def objective(trial, comm):
             checkpoint = trial.checkpoint_dir / "epoch"
@@ -92,7 +94,7 @@ def test_a_trial_on_a_lost_host_resumes_on_the_others(across, hosts, tmp_path, h
         study = me.study(comm=cluster, ranks_per_trial=4, checkpoint_dir="checkpoints")
         study.optimize(objective, total_trials=3)
 
-    running = across(how, "torch" if how == "ssh" else "mpi", script)
+    running = across(how, framework, script)
     wait_until(lambda: not running.alive or all(read_notes(tmp_path, r) for r in range(4)))
     hosts.cut()
     cut_at = time.time()
@@ -193,7 +195,31 @@ def test_rerun_and_optimize_avoid_a_host_that_was_lost(across, hosts, tmp_path):
     assert (job.value, job.notes[0]) == (None, ["node2"] + ["node3"] * 4)
 
 
-def test_a_search_waits_while_slurms_controller_is_down(across, slurm, tmp_path):
+def test_agents_go_on_starting_trials_while_slurms_controller_is_down(across, slurm, tmp_path):
+    def script(me, cluster):
+        def arguments(trial):
+            wait = "touch running; until [ -e down ]; do sleep 0.1; done"
+            return ["sh", "-c", f"{wait}; echo $SLURM_STEP_ID >> steps; echo y=1"]
+
+        study = me.study(comm=cluster, ranks_per_trial=6)
+        study.optimize(optuna_mn.Command(arguments, metric="y"), 3)
+        (me.folder / "done").touch()
+
+    running = across("srun", "torch", script)
+    wait_until(lambda: not running.alive or (tmp_path / "running").exists())
+    slurm.stop_controller()
+    (tmp_path / "down").touch()
+    wait_until(lambda: not running.alive or (tmp_path / "done").exists(), 120)
+    # Without it, salloc could not give the nodes back.
+    slurm.start_controller()
+    job = running.finish()
+
+    assert (job.value, job.states) == (None, ["COMPLETE"] * 3)
+    assert sorted((tmp_path / "steps").read_text().split()) == sorted("012" * 6)
+    assert "No trial starts" not in job.output
+
+
+def test_with_mpi_a_search_waits_while_slurms_controller_is_down(across, slurm, tmp_path):
     def script(me, cluster):
         def arguments(trial):
             wait = "touch running; until [ -e down ]; do sleep 0.1; done"
@@ -202,7 +228,7 @@ def test_a_search_waits_while_slurms_controller_is_down(across, slurm, tmp_path)
         study = me.study(comm=cluster, ranks_per_trial=6)
         study.optimize(optuna_mn.Command(arguments, metric="y"), 2)
 
-    running = across("srun", "torch", script)
+    running = across("srun", "mpi", script)
     wait_until(lambda: not running.alive or (tmp_path / "running").exists())
     slurm.stop_controller()
     (tmp_path / "down").touch()
