@@ -41,8 +41,6 @@ class Agent:
         self.unanswered = 0
         self.waited = 0.0
         """The seconds that the driver has waited for its next stage, or for an answer."""
-        self.last_output = ""
-        """What its launcher had printed when it was given up."""
 
     def order(self, message: messages.StartRanks | messages.KillRanks) -> None:
         if self.peer and self.stage is Stage.READY:
@@ -90,7 +88,7 @@ class ThroughAgents:
             agent.order(messages.StartRanks(self._group_id, ranks))
 
     def output(self) -> str:
-        return self.speaker.last_output or self.speaker.launcher.output()
+        return self.speaker.launcher.output()
 
     def kill(self) -> None:
         for agent in () if self._is_killed else dict.fromkeys(self._running()):
@@ -232,7 +230,7 @@ class Agents:
         self._unheard.pop(agent.id, None)
         self._retire(agent.launcher, agent.peer is not None)
         self._hang_up(agent)
-        agent.stage, agent.last_output = Stage.GONE, agent.launcher.output()
+        agent.stage = Stage.GONE
         agent.supervisors.clear()
 
     def _hang_up(self, agent: Agent) -> None:

@@ -72,6 +72,8 @@ class LauncherProcess:
         self.is_started = False
         self._line = line
         self._output: IO[bytes] | None = None
+        self._last_output = ""
+        """An agent's launcher may be closed before its groups are asked why they failed."""
         self._process: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
@@ -94,7 +96,7 @@ class LauncherProcess:
 
     def output(self) -> str:
         if self._output is None:
-            return ""
+            return self._last_output
         descriptor = self._output.fileno()
         start = max(0, os.fstat(descriptor).st_size - _TAIL_BYTES)
         return os.pread(descriptor, _TAIL_BYTES, start).decode(errors="replace").strip()
@@ -119,6 +121,7 @@ class LauncherProcess:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(1.0)
         if self._output:
+            self._last_output = self.output()
             self._output.close()
         self._process = self._output = None
 
