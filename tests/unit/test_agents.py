@@ -74,8 +74,9 @@ class Site:
 def test_every_host_gets_one_agent_and_a_group_starts_once_its_own_are_ready():
     site = Site()
     site.make_ready("a")
+    assert not site.fleet.has_reached_all_hosts
     site.connect("b")
-    assert site.heard("a")[1:] == []
+    assert (site.fleet.has_reached_all_hosts, site.heard("a")[1:]) == (True, [])
 
     site.say("b", messages.AgentReady())
     site.launch(1)

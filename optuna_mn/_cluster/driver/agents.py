@@ -66,6 +66,10 @@ class ThroughAgents:
         return all(agent.stage is Stage.READY for agent in self.agents)
 
     @property
+    def has_reached_all(self) -> bool:
+        return all(agent.peer for agent in self.agents)
+
+    @property
     def command_line(self) -> str:
         return self.speaker.launcher.command_line
 

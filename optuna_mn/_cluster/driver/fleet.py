@@ -56,6 +56,15 @@ class Fleet:
         tasks = (group.state.task for group in self.groups.values())
         return any(isinstance(task, (states.Running, states.Growing)) for task in tasks)
 
+    @property
+    def has_reached_all_hosts(self) -> bool:
+        """Whether the launcher has worked for every group, though an agent may still import."""
+        for group in self.groups.values():
+            has_agents = isinstance(group.starter, ThroughAgents) and group.starter.has_reached_all
+            if group.is_leaving or not (has_agents or group.is_connected):
+                return False
+        return True
+
     def launch(self, launch: Launch) -> None:
         make = self._agents.starter_for if self._config.has_agents else self._backend.launch
         self.groups[launch.group_id] = WorkerGroup(

@@ -170,9 +170,7 @@ class Driver:
 
     def _may_begin(self) -> bool:
         """A cluster's first trial waits until the launcher has reached the first groups' hosts."""
-        if self._has_begun or self._memory.has_run_a_trial:
-            return True
-        return all(group.is_connected and not group.is_leaving for group in self._groups.values())
+        return self._has_begun or self._memory.has_run_a_trial or self._fleet.has_reached_all_hosts
 
     def _start_trials(self, is_running: bool) -> None:
         wanted = self._trials.wanted()
