@@ -137,6 +137,9 @@ def test_the_death_of_an_agent_with_no_ranks_costs_its_host_and_no_group():
 def test_ranks_keep_their_time_to_save_if_their_agent_is_killed_after_a_signal():
     site = Site()
     site.make_ready("a", "b")
+    site.say("a", messages.Signalled(15))
+    assert not site.group.is_leaving
+    site.group.finish_task(0)
 
     site.say("b", messages.Signalled(15))
     site.say("b", Closed(False))

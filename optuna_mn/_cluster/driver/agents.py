@@ -210,7 +210,9 @@ class Agents:
                     _cannot_start(group, agent, rank, problem, FIX_HOST)
             case messages.Signalled(signum):
                 for group, ranks in self._served_by(agent):
-                    group.pass_on(signum, ranks)
+                    # A group that has no ranks yet would wait for them to exit.
+                    if not isinstance(group.state, Connecting):
+                        group.pass_on(signum, ranks)
             case Closed(host_lost=False) if agent.stage is Stage.IMPORTING:
                 self._fail(agent, "The agent died while it was importing torch.", _FIX)
             case Closed(host_lost):
