@@ -1,7 +1,6 @@
 """The benchmarks of a `Cluster`, for run.py. Ray runs in a network namespace with only loopback."""
 
 import os
-import re
 import statistics
 import sys
 import tempfile
@@ -12,6 +11,11 @@ from harness import processes
 
 HERE = Path(__file__).resolve().parent
 RAY = Path(sys.prefix) / "ray" / "bin" / "python"
+RESTARTS = {
+    "crash": "After a crash",
+    "growth": "For a growth",
+    "fresh": "With reuse_workers=False",
+}
 CONTENDERS = {
     "job": "One job with groups, submitted again after each crash",
     "ray": "Ray Tune",
@@ -27,14 +31,16 @@ def isolated(*line):
 
 
 def recovery(bench):
-    output = bench.output([sys.executable, HERE / "recovery.py", "ours"])
-    cold, ours = (
-        float(re.search(rf"^{word} (\S+)", output, re.M)[1]) for word in ("cold", "result")
-    )
-    print(f"From a crash to the next trial: {ours:.2f} s, {ours / cold:.2f} times a cold start.")
+    script, restarts = HERE / "recovery.py", {}
+    cold = statistics.median(bench.result([sys.executable, script, "cold"]) for _ in range(5))
+    print(f"A cold start: {cold:.2f} s")
+    for case, label in RESTARTS.items():
+        seconds = restarts[case] = bench.result([sys.executable, script, case])
+        print(f"{label}: {seconds:.2f} s, {seconds / cold:.3f} of a cold start", flush=True)
     for contender in ("ray", "ray-reuse"):
-        theirs = bench.result(isolated(RAY, HERE / "recovery.py", contender))
-        print(f"{contender}: {theirs:.2f} s. Ours is {ours / theirs:.2f} of that.", flush=True)
+        theirs = bench.result(isolated(RAY, script, contender))
+        shares = ", ".join(f"{case} {restarts[case] / theirs:.3f}" for case in RESTARTS)
+        print(f"{contender}, after a crash: {theirs:.2f} s. Ours over that: {shares}", flush=True)
 
 
 def scale(bench):
@@ -53,7 +59,7 @@ def search_once(bench, contender, seed, halving="asynchronous"):
     script = [HERE / "whole_search.py", contender, seed, bench.epoch, halving]
     line = isolated(RAY, *script) if contender == "ray" else [sys.executable, *script]
     if contender == "job":
-        line = processes.command("mpich", 8, "-m", "mpi4py", *script)
+        line = processes.command("torchrun", 8, *script)
     for _ in range(4 if contender == "job" else 1):
         code, output = processes.run(line, folder, limit=900)
         if code == 0:

@@ -1,4 +1,4 @@
-"""One whole search of sleeping epochs on 8 slots.
+"""One whole search on 8 slots. An epoch is one step of a small torch model, and then a sleep.
 
 whole_search.py job|cluster|growth|ray SEED EPOCH_SECONDS asynchronous|synchronous, in an empty
 folder. Every contender gets the same 50 trials, in the same order, and prunes them at the same
@@ -46,10 +46,28 @@ def epochs_done(index):
     return int(checkpoint.read_text()) if checkpoint.exists() else 0
 
 
+def make_step():
+    import torch
+
+    model = torch.nn.Linear(64, 1)
+    # Ray gives a trial of one rank no process group.
+    if torch.distributed.is_initialized():
+        model = torch.nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step():
+        model(torch.randn(32, 64)).square().mean().backward()
+        optimizer.step()
+
+    return step
+
+
 def train(index, ranks, rank):
-    """Yield each epoch and its loss, from the trial's checkpoint on."""
+    """Yield each epoch and its loss, from the trial's checkpoint on. Only the sleep counts."""
+    step = make_step()
     checkpoint = folder / f"checkpoint-{index}"
     for epoch in range(epochs_done(index) + 1, LAST_EPOCH[index] + 1):
+        step()
         seconds = epoch_seconds / ranks / EFFICIENCY ** math.log2(ranks)
         if index in CRASHING and not (folder / f"crashed-{index}").exists():
             time.sleep(seconds / 2)
@@ -77,29 +95,35 @@ def with_optuna_mn():
         def prune(self, study, trial):
             return is_pruned(trial.params["index"], trial.last_step)
 
+    class InOrder(optuna.samplers.RandomSampler):
+        def sample_independent(self, study, trial, name, distribution):
+            earlier = study.get_trials(deepcopy=False)[: trial.number]
+            return sum("retry_history" not in each.system_attrs for each in earlier)
+
     def objective(trial, comm):
         index = trial.suggest_int("index", 0, TRIALS - 1)
-        for epoch, loss in train(index, comm.size, comm.rank):
+        for epoch, loss in train(index, comm.size(), comm.rank()):
             trial.report(loss, epoch)
             if trial.should_prune():
                 raise optuna.TrialPruned
         return QUALITY[index]
 
+    if contender == "job":
+        from optuna_mn.torch import world
+
     study = optuna_mn.create_study(
         study_name=contender,
         storage="sqlite:///search.db",
         load_if_exists=True,
+        sampler=InOrder(),
         pruner=Halving(),
-        comm=None if contender == "job" else optuna_mn.Cluster("mpi", ranks=SLOTS),
+        comm=world() if contender == "job" else optuna_mn.Cluster("torch", ranks=SLOTS),
         ranks_per_trial=1,
         grow_to=SLOTS if contender == "growth" else None,
         checkpoint_dir="checkpoints",
         # A job that is submitted again then finds its lost trials after 5 s, not after 150.
         heartbeat_interval=1,
     )
-    if not study.trials:
-        for index in range(TRIALS):
-            study.enqueue_trial({"index": index})
     study.optimize(objective, total_trials=TRIALS)
 
 

@@ -76,18 +76,24 @@ def test_a_frozen_rank_a_dead_agent_and_a_frozen_agent_are_each_got_over(request
     assert how == "here" or len(set(job.notes[0])) == 1
 
 
-def test_what_a_killed_supervisor_leaves_is_ended_before_the_next_trial(tmp_path):
+def test_what_a_killed_supervisor_leaves_is_ended_but_not_a_wrappers_helper(tmp_path):
+    write(
+        tmp_path, "enter.sh", 'tail --pid $$ -f /dev/null >log 2>&1 & echo $! >> helper; exec "$@"'
+    )
     _, trials = drive(
         tmp_path,
         """
         first = "setsid sleep 600 & echo $! > left; kill -KILL $PPID; wait"
-        second = "[ -e /proc/$(cat left) ]; echo y=$?"
-        study = make_study(ranks=1, ranks_per_trial=1, max_retries=0)
-        study.optimize(Command(scripts(first, second), metric="y"), 2)
+        others = [f"[ -e /proc/$(cat {name}) ]; echo y=$?" for name in ("left", "helper")]
+        cluster = optuna_mn.Cluster("torch", ranks=1, launcher_args=["sh", "enter.sh"])
+        url = "sqlite:///optuna-mn.db"
+        study = optuna_mn.create_study(storage=url, comm=cluster, max_retries=0)
+        study.optimize(Command(scripts(first, *others), metric="y"), 3)
         """,
     )
 
-    assert [trial.value for trial in trials] == [None, 1]
+    assert [trial.value for trial in trials] == [None, 1, 0]
+    assert len((tmp_path / "helper").read_text().split()) == 1
 
 
 def test_a_signal_to_the_agent_reaches_its_ranks_and_one_to_a_rank_reaches_no_other(tmp_path):

@@ -66,6 +66,8 @@ class Agent:
         self._events = parent.Events(driver)
         self._supervisors: dict[int, tuple[int, int]] = {}
         """The group and the rank of each, by its process id."""
+        self._helpers = parent.children()
+        """What a wrapper has started before it became the agent, such as a container's mounts."""
         self._may_have_strays = False
         """A supervisor that is killed leaves its rank's processes to us."""
 
@@ -120,16 +122,19 @@ class Agent:
         ended = {pid: status for pid, status in parent.reap() if pid in self._supervisors}
         gone = [self._supervisors.pop(pid) for pid in ended]
         if self._may_have_strays or any(ended.values()):
-            self._may_have_strays = parent.kill_descendants(spared=self._supervisors)
+            self._may_have_strays = self._kill_strays()
         for group_id, rank in gone:
             self._outbox.put(messages.SupervisorEnded(group_id, rank))
+
+    def _kill_strays(self) -> bool:
+        return parent.kill_descendants(spared={*self._supervisors, *self._helpers})
 
     def _end(self) -> None:
         self._driver.abort()
         for pid in self._supervisors:
             os.kill(pid, signal.SIGCONT)
         deadline = time.monotonic() + _TIME_FOR_SUPERVISORS
-        while parent.kill_descendants(spared=self._supervisors) or self._supervisors:
+        while self._kill_strays() or self._supervisors:
             time.sleep(_POLL_SECONDS)
             for pid, _ in parent.reap():
                 self._supervisors.pop(pid, None)

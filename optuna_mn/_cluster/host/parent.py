@@ -80,10 +80,13 @@ def reap() -> Iterator[tuple[int, int]]:
             yield ended[0], os.waitstatus_to_exitcode(ended[1])
 
 
+def children() -> set[int]:
+    return {child.pid for child in psutil.Process().children()}
+
+
 def kill_descendants(spared: Collection[int] = ()) -> bool:
     """Return whether there were any. The children in `spared` keep their own descendants too."""
-    me = psutil.Process()
-    roots = [child for child in me.children() if child.pid not in spared]
+    roots = [child for child in psutil.Process().children() if child.pid not in spared]
     for root in roots:
         with contextlib.suppress(psutil.Error):
             for process in (root, *root.children(recursive=True)):

@@ -14,9 +14,7 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-import psutil
-
-from optuna_mn._cluster.host import entry
+from optuna_mn._cluster.host import entry, parent
 from optuna_mn._cluster.wire import messages
 
 # With this, torch says whether there is a GPU without opening it.
@@ -34,7 +32,7 @@ def preload(order: messages.Preload) -> dict[str, str]:
     _set_environment({_GENTLE_GPU_CHECK: "1", **order.env})
     # This comes before the imports' own handlers, so it runs after them.
     atexit.register(_spare, preloaded := list[str]())
-    before = dict(os.environ)
+    before, children = dict(os.environ), parent.children()
     # A third of the imports' time would go to collections that find next to nothing.
     gc.disable()
     try:
@@ -47,7 +45,7 @@ def preload(order: messages.Preload) -> dict[str, str]:
                 importlib.import_module(name)
     except (Exception, SystemExit) as error:
         raise UnfitToFork(f"the imports raised {error!r}") from None
-    if left := _what_a_fork_would_lack():
+    if left := _what_a_fork_would_lack(children):
         raise UnfitToFork(f"an import has {left}")
     # If an import has run a parallel operation, a fork would wait for these threads for ever.
     with contextlib.suppress(AttributeError):
@@ -126,7 +124,7 @@ def _kept_out(folders: Sequence[str]) -> Iterator[None]:
     sys.meta_path.remove(guard)
 
 
-def _what_a_fork_would_lack() -> str | None:
+def _what_a_fork_would_lack(earlier_children: set[int]) -> str | None:
     if _has_opened_a_gpu():
         return "opened a GPU"
     if "mpi4py.MPI" in sys.modules:
@@ -135,7 +133,7 @@ def _what_a_fork_would_lack() -> str | None:
         each.name for each in threading.enumerate() if each is not threading.main_thread()
     ]:
         return f"started the thread {others[0]}"
-    return "started a process" if psutil.Process().children() else None
+    return "started a process" if parent.children() - earlier_children else None
 
 
 def _has_opened_a_gpu() -> bool:
