@@ -106,24 +106,25 @@ def test_a_grown_trial_has_one_trial_timeout(mpi_cluster):
 
 @pytest.mark.extended
 @pytest.mark.parametrize("fault", ["crash on the way out", "crash on arrival", "signal"])
-def test_a_fault_during_growth_costs_no_more_than_at_another_time(mpi_cluster, fault):
+def test_a_fault_during_growth_costs_no_more_than_at_another_time(cluster, fault):
     def script(me):
         driver = os.getpid()
 
         def objective(trial, comm):
-            if (trial.number, comm.size, fault) == (0, 2, "crash on arrival"):
+            size = me.sum(1, comm)
+            if (trial.number, size, fault) == (0, 2, "crash on arrival"):
                 os._exit(1)
             try:
                 return epochs(me, trial, comm)
             finally:
-                if (trial.number, comm.size, fault) == (0, 1, "crash on the way out"):
+                if (trial.number, size, fault) == (0, 1, "crash on the way out"):
                     os._exit(1)
                 if fault == "signal":
                     os.kill(driver, signal.SIGTERM)
 
         growing(me, objective)
 
-    job = mpi_cluster(script, 2)
+    job = cluster(script, 2)
 
     if fault == "signal":
         assert (job.error.type, job.states) == ("SystemExit", ["FAIL", "WAITING"])

@@ -75,12 +75,12 @@ def start_a_process():
 
 
 @pytest.mark.parametrize("start", [start_an_orphan, start_a_process])
-def test_a_failed_trials_process_ends_with_it_and_a_healthy_trials_stays(mpi_cluster, start):
+def test_a_failed_trials_process_ends_with_it_and_a_healthy_trials_stays(cluster, start):
     def script(me):
         def objective(trial, comm):
             children = [int(path.read_text()) for path in sorted(me.folder.glob("child-*"))]
             me.note((os.getpid(), [psutil.pid_exists(pid) for pid in children]))
-            comm.barrier()
+            me.sum(1, comm)
             if me.rank == 1 and trial.number in (0, 2):
                 pid = start() if trial.number else start_an_orphan()
                 (me.folder / f"child-{trial.number}").write_text(str(pid))
@@ -91,7 +91,7 @@ def test_a_failed_trials_process_ends_with_it_and_a_healthy_trials_stays(mpi_clu
 
         me.study().optimize(objective, 4, catch=MemoryError)
 
-    job = mpi_cluster(script, 2)
+    job = cluster(script, 2)
 
     assert states(job.trials) == ["COMPLETE", "FAIL", "FAIL", "COMPLETE"]
     for notes in job.notes:
@@ -191,10 +191,10 @@ def test_an_uncaught_error_says_at_once_what_the_search_waits_for(either_mode, c
     assert ("With `catch=KeyError`" in job.output) == (culprit == "objective")
 
 
-def test_only_ranks_that_print_leave_a_log(mpi_cluster):
+def test_only_ranks_that_print_leave_a_log(cluster):
     def script(me):
         def objective(trial, comm):
-            if (trial.number, comm.rank) == (1, 1):
+            if (trial.number, me.rank) == (1, 1):
                 print("something")
             return 0
 
@@ -205,7 +205,7 @@ def test_only_ranks_that_print_leave_a_log(mpi_cluster):
         study.optimize(objective, 3)
         study.optimize(optuna_mn.Command(line, metric="y", metric_file="values"), 1)
 
-    job = mpi_cluster(script, 2)
+    job = cluster(script, 2)
 
     [logs] = job.folder.glob("optuna-mn-logs/*")
     assert (job.value, job.states) == (None, ["COMPLETE"] * 4)
