@@ -53,10 +53,10 @@ def tail(bench):
     print(f"One long trial: {plain:.1f} s, and {grown:.1f} s with growth, {plain / grown:.2f} x")
 
 
-def search_once(bench, contender, seed, halving="asynchronous"):
+def search_once(bench, contender, seed, halving="asynchronous", framework="torch"):
     """The seconds from the launch to the end of the last epoch, and each epoch's line."""
     folder, began = Path(tempfile.mkdtemp(dir=bench.folder)), time.time()
-    script = [HERE / "whole_search.py", contender, seed, bench.epoch, halving]
+    script = [HERE / "whole_search.py", contender, seed, bench.epoch, halving, framework]
     line = isolated(RAY, *script) if contender == "ray" else [sys.executable, *script]
     if contender == "job":
         line = processes.command("torchrun", 8, *script)
@@ -73,6 +73,21 @@ def search_once(bench, contender, seed, halving="asynchronous"):
     return seconds, epochs
 
 
+def busy_share(runs):
+    in_epochs = sum(ranks * took for _, epochs in runs for _, ranks, _, took in epochs)
+    return in_epochs / 8 / sum(seconds for seconds, _ in runs)
+
+
+def busy(bench):
+    """A `Cluster` with growth, over more seeds than all the contenders have time for."""
+    runs = [search_once(bench, "growth", seed) for seed in range(12)]
+    shares = [busy_share([run]) for run in runs]
+    start = statistics.fmean(min(epoch[2] for epoch in epochs) for _, epochs in runs)
+    print(f"The slots are {busy_share(runs):.1%} busy; by seed, {min(shares):.0%} to", end="")
+    print(f" {max(shares):.0%}. A search takes {statistics.fmean(run[0] for run in runs):.0f} s,")
+    print(f"and its first epoch starts after {start:.1f} s.")
+
+
 def search(bench):
     runs = {name: [] for name in CONTENDERS}
     for seed in range(bench.seeds):
@@ -81,8 +96,7 @@ def search(bench):
     print("\n| | Seconds to finish | Slot time in epochs | `Cluster` ÷ this |\n|---|--:|--:|--:|")
     means = {name: statistics.fmean(run[0] for run in results) for name, results in runs.items()}
     for name, label in CONTENDERS.items():
-        busy = statistics.fmean(sum(r * took for _, r, _, took in run[1]) for run in runs[name])
-        share, ratio = busy / 8 / means[name], means["cluster"] / means[name]
+        share, ratio = busy_share(runs[name]), means["cluster"] / means[name]
         print(f"| {label} | {means[name]:.0f} | {share:.0%} | {ratio:.2f} |")
     plot({name: results[0] for name, results in runs.items()})
 
@@ -99,7 +113,7 @@ def synchronous(bench):
 
 def gain_of_growth(bench, halving, seeds):
     pairs = [
-        [search_once(bench, name, seed, halving)[0] for name in ("cluster", "growth")]
+        [search_once(bench, name, seed, halving, "mpi")[0] for name in ("cluster", "growth")]
         for seed in range(seeds)
     ]
     plain, grown = map(statistics.fmean, zip(*pairs, strict=True))

@@ -28,6 +28,7 @@ class Bench:
     scale = on_a_cluster.scale
     tail = on_a_cluster.tail
     search = on_a_cluster.search
+    busy = on_a_cluster.busy
     asynchronous = on_a_cluster.asynchronous
     synchronous = on_a_cluster.synchronous
     drivers = many_jobs.drivers
@@ -207,12 +208,14 @@ def main():
     everything = ["guard", "gather", "idle", "growth", "big", "groups", "command", "metric_file"]
     everything += ["cluster", "crowded", "recovery", "scale", "tail"]
     everything += ["journal", "drivers", "queue", "watch"]
-    everything += ["search", "asynchronous", "synchronous"]
+    everything += ["search", "busy", "asynchronous", "synchronous"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=everything)
     parser.add_argument("--rounds", type=int, default=2, help="for the parts that take medians")
-    parser.add_argument("--seeds", type=int, default=4, help="for `search` and the two after it")
-    parser.add_argument("--epoch", type=float, default=3.0, help="its seconds, for those three")
+    parser.add_argument("--seeds", type=int, default=4, help="for `search` and both halvings")
+    parser.add_argument(
+        "--epoch", type=float, default=3.0, help="its seconds, for those and `busy`"
+    )
     args = parser.parse_args()
     if not set(args.names) <= set(everything):
         parser.error(f"choose from {everything}")

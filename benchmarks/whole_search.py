@@ -1,8 +1,8 @@
 """One whole search on 8 slots. An epoch is one step of a small torch model, and then a sleep.
 
-whole_search.py job|cluster|growth|ray SEED EPOCH_SECONDS asynchronous|synchronous, in an empty
-folder. Every contender gets the same 50 trials, in the same order, and prunes them at the same
-epochs. Each epoch adds a line to the file `epochs`.
+whole_search.py job|cluster|growth|ray SEED EPOCH_SECONDS asynchronous|synchronous torch|mpi, in an
+empty folder. With mpi there is no model. Every contender gets the same 50 trials, in the same
+order, and prunes them at the same epochs. Each epoch adds a line to the file `epochs`.
 """
 
 import math
@@ -17,6 +17,7 @@ SLOTS, TRIALS, EPOCHS, RUNGS = 8, 50, 27, (1, 3, 9)
 EFFICIENCY = 0.85
 
 contender, seed, epoch_seconds = sys.argv[1], int(sys.argv[2]), float(sys.argv[3])
+framework = sys.argv[5]
 rng, folder = random.Random(seed), Path().absolute()
 QUALITY = [rng.random() for _ in range(TRIALS)]
 CRASHING = rng.sample(range(TRIALS), 3)
@@ -64,7 +65,7 @@ def make_step():
 
 def train(index, ranks, rank):
     """Yield each epoch and its loss, from the trial's checkpoint on. Only the sleep counts."""
-    step = make_step()
+    step = make_step() if framework == "torch" else lambda: None
     checkpoint = folder / f"checkpoint-{index}"
     for epoch in range(epochs_done(index) + 1, LAST_EPOCH[index] + 1):
         step()
@@ -102,7 +103,8 @@ def with_optuna_mn():
 
     def objective(trial, comm):
         index = trial.suggest_int("index", 0, TRIALS - 1)
-        for epoch, loss in train(index, comm.size(), comm.rank()):
+        place = (comm.size(), comm.rank()) if framework == "torch" else (comm.size, comm.rank)
+        for epoch, loss in train(index, *place):
             trial.report(loss, epoch)
             if trial.should_prune():
                 raise optuna.TrialPruned
@@ -117,7 +119,7 @@ def with_optuna_mn():
         load_if_exists=True,
         sampler=InOrder(),
         pruner=Halving(),
-        comm=world() if contender == "job" else optuna_mn.Cluster("torch", ranks=SLOTS),
+        comm=world() if contender == "job" else optuna_mn.Cluster(framework, ranks=SLOTS),
         ranks_per_trial=1,
         grow_to=SLOTS if contender == "growth" else None,
         checkpoint_dir="checkpoints",
