@@ -53,7 +53,8 @@ class JobRun:
         self._messenger = messenger
         self._trial_comm = trial_comm
         self._watchdog = Watchdog(job, group, trial_comm, messenger, limits, work.catch, self)
-        messenger.subscribe(Terminate, lambda message: self._watchdog.signals.terminate())
+        self._is_terminated = False
+        messenger.subscribe(Terminate, lambda message: self._terminate())
         self._ending = JobEnding(job, group, messenger, self.record)
         self._liveness = Liveness(job, messenger, limits, lambda: self._ranks.spec)
         on_start = self._liveness.announce if has_groups else lambda spec: None
@@ -103,6 +104,11 @@ class JobRun:
         store = (lambda: self._stand_in(self._ranks.spec, cause)) if stand_in else None
         self._ending.lead(cause, f"Ending the job: {report}", self._job.rank, store)
 
+    def _terminate(self) -> None:
+        if not self._is_terminated:
+            self._is_terminated = True
+            self._watchdog.signals.terminate()
+
     def _end_for(self, silence: Silence) -> NoReturn:
         cause = Failed(silence.failure)
         report = f"Ending the job: {silence.failure.message}"
@@ -135,7 +141,12 @@ class JobRun:
         self._messenger.close()
         # This exchange comes after everything that can take time, so few signals come too late.
         late = self._late_failure()
-        if self._job.reduce_max((late is not None,))[0]:
+        flags = late is not None, self._is_terminated
+        any_is_late, any_is_terminated = self._job.reduce_max(flags)
+        # A rank may have left its trial with the others before its own `Terminate` reached it.
+        if any_is_terminated:
+            self._terminate()
+        if any_is_late:
             lates = self._job.check_in.from_all("signals", lambda: late)
             late = next(filter(None, lates))
         return failure if failure and (failure.interrupted or not late) else late

@@ -199,6 +199,26 @@ def test_a_job_is_stopped_trial_by_trial_then_gently_and_then_at_once(
     assert sorted(states(trials_in(storage))[5:]) == ["FAIL"] * 2 + ["WAITING"] * 2
 
 
+def test_stopping_now_runs_the_handler_of_a_rank_that_no_message_reaches(here, mpich, tmp_path):
+    def script(me):
+        def objective(trial, comm):
+            (me.folder / "running").touch()
+            while not trial.should_prune():
+                time.sleep(0.05)
+
+        signal.signal(signal.SIGTERM, lambda *args: me.note("SIGTERM"))
+        me.study(storage="study.journal").optimize(objective, 1)
+
+    # With this MPI, rank 1 always hears of the stop at a trial call, as otherwise it only may.
+    job = mpich.start(script, 2, env={"MPI4PY_RC_THREAD_LEVEL": "funneled"})
+    wait_until((tmp_path / "running").exists)
+    assert here("stop --now")[0] == 0
+
+    result = job.finish()
+    assert result.notes == [["SIGTERM"]] * 2, result.output
+    assert (result.error[:2], result.exit_code) == (("SystemExit", "143"), 143)
+
+
 def test_the_manuals_lines_add_a_trial_to_a_running_search(here, tmp_path):
     script = "import optuna\n" + docs.snippet("during.md", "enqueue_trial")
     with present(open_study("tune.journal", name="tune")) as job:
