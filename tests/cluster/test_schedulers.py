@@ -1,5 +1,6 @@
 """Grid Engine, which is real here, and PBS and LSF, of which only the lists of hosts are."""
 
+import re
 import shlex
 
 import pytest
@@ -93,16 +94,23 @@ def test_trials_run_on_all_the_listed_hosts(hosts, sshd, tmp_path, variable, lau
     assert given == [(host, gpu) for host in ("node1", "node2") for gpu in "23"]
 
 
-def test_the_mpiexec_of_pals_gets_its_own_options(tmp_path):
+@pytest.mark.parametrize(
+    ("framework", "options"),
+    [
+        ("mpi", "--hosts 127.0.0.2,127.0.0.3 --ppn 2 --cpu-bind none -n 4 "),
+        ("torch", "--hosts 127.0.0.[23] --ppn 1 --cpu-bind none -n 1 .* agent "),
+    ],
+)
+def test_the_mpiexec_of_pals_gets_its_own_options(tmp_path, framework, options):
     version = '[ $1 = --version ] && exec echo "mpiexec version 1.8.0 revision 0"'
     write(tmp_path, "mpiexec", f"#!/bin/sh\n{version}\nexit 1\n")
     (tmp_path / "mpiexec").chmod(0o755)
     env = of_a_job("PBS_NODEFILE", tmp_path, "127.0.0.2\n127.0.0.3\n" * 2)
 
-    line = probe_line("--launcher=./mpiexec", trials=1, size=4)
+    line = probe_line("--launcher=./mpiexec", f"--framework={framework}", trials=1, size=4)
     _, output = processes.run(line, tmp_path, env=env)
 
-    assert "mpiexec --hosts 127.0.0.2,127.0.0.3 --ppn 2 --cpu-bind none -n 4 " in output
+    assert re.search(f"mpiexec {options}", output), output
 
 
 @pytest.mark.cluster
