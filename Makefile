@@ -46,6 +46,7 @@ soak: $(VENV)/.dev
 
 chaos: $(VENV)/.dev
 	$(BIN)/python benchmarks/chaos.py
+	FRAMEWORK=torch $(BIN)/python benchmarks/chaos.py
 	$(BIN)/python benchmarks/journal_chaos.py
 
 $(VENV)/.created:

@@ -1,7 +1,7 @@
 """500 trials on a `Cluster`, under seeded faults of its workers, its driver and its PostgreSQL.
 
 It fails unless the total is exact, nothing is left running, only frozen trials have timed out, and
-the driver does not grow. The variable SEED chooses the faults.
+the driver does not grow. The variable SEED chooses the faults, and FRAMEWORK is mpi or torch.
 """
 
 import collections
@@ -28,6 +28,7 @@ SPARED_FOR = 350
 TO_WORKERS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGTERM, signal.SIGINT, signal.SIGSTOP)
 TO_DRIVER = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
 STALL_TIMEOUT = 2
+FRAMEWORK = os.environ.get("FRAMEWORK", "mpi")
 
 
 def drive():
@@ -40,7 +41,7 @@ def drive():
         x = trial.suggest_float("x", 0, 1)
         for step in range(4):
             time.sleep(0.03)
-            trial.report(comm.allreduce(x), step)
+            trial.report(optuna_mn.mean(x, comm), step)
         return x
 
     def measure(study, trial):
@@ -55,7 +56,7 @@ def drive():
         storage=os.environ["STORAGE"],
         load_if_exists=True,
         sampler=optuna.samplers.RandomSampler(),
-        comm=optuna_mn.Cluster("mpi", ranks=6),
+        comm=optuna_mn.Cluster(FRAMEWORK, ranks=6),
         ranks_per_trial=2,
         heartbeat_interval=1,
     ).optimize(
@@ -76,6 +77,14 @@ def end_driver(driver, counts):
     signum = min(TO_DRIVER, key=lambda each: counts["driver", each.name])
     counts["driver", signum.name] += 1
     driver.send_signal(signum)
+
+
+def role_of(process):
+    """An agent's forks keep its command line, so their ancestors tell them apart."""
+    roles = [each.cmdline()[2:3] for each in (process, *process.parents())]
+    if roles[0] == ["agent"]:
+        return ("agent", "supervisor", "worker")[roles.count(["agent"]) - 1]
+    return roles[0][0] if roles[0] in (["supervisor"], ["worker"]) else "launcher"
 
 
 def strike(rng, driver, server, may_end_driver, counts):
@@ -100,10 +109,7 @@ def strike(rng, driver, server, may_end_driver, counts):
         end_driver(driver, counts)
     elif children := driver.children(recursive=True):
         victim, signum = rng.choice(children), rng.choice(TO_WORKERS)
-        role = next(
-            (word for word in ("worker", "supervisor") if victim.cmdline()[2:3] == [word]),
-            "launcher",
-        )
+        role = role_of(victim)
         # Only the driver can end a stopped supervisor, and the driver may be killed next.
         if signum != signal.SIGSTOP or role == "worker":
             counts[role, signum.name] += 1
