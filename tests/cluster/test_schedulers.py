@@ -97,8 +97,8 @@ def test_trials_run_on_all_the_listed_hosts(hosts, sshd, tmp_path, variable, lau
 @pytest.mark.parametrize(
     ("framework", "options"),
     [
-        ("mpi", "--hosts 127.0.0.2,127.0.0.3 --ppn 2 --cpu-bind none -n 4 "),
-        ("torch", "--hosts 127.0.0.[23] --ppn 1 --cpu-bind none -n 1 .* agent "),
+        ("mpi", r"--hosts 127\.0\.0\.2,127\.0\.0\.3 --ppn 2 --cpu-bind none -n 4 "),
+        ("torch", r"--hosts 127\.0\.0\.[23] --ppn 1 --cpu-bind none -n 1 .* agent "),
     ],
 )
 def test_the_mpiexec_of_pals_gets_its_own_options(tmp_path, framework, options):
