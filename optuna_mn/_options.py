@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import math
 import numbers
 import os
 from collections.abc import Callable, Iterable
@@ -106,6 +107,17 @@ def check_number(
     number = float(value)
     if not (number > 0 if above_zero else number >= 0) or (whole and not number.is_integer()):
         raise ValueError(message)
+
+
+def check_count(name: str, value: Any, least: int, most: float = math.inf, *, advice: str) -> int:
+    limits = f"{least} or more" if most == math.inf else f"from {least} to {most}"
+    message = f"`{name}` must be a whole number, {limits}; got {value!r}. {advice}"
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(message)
+    number: Any = value
+    if not least <= number <= most or number % 1 != 0:
+        raise ValueError(message)
+    return int(number)
 
 
 def _check_objective(objective: Any) -> None:

@@ -20,8 +20,13 @@ def view_of(study: optuna.Study) -> optuna.Study:
     The sampler stops this copy once every point is finished or running. That does not end the
     search, since a running trial may yet be lost.
     """
-    storage = _WithoutLostTrials(internals.storage_of(study))
-    return internals.with_storage(study, cast(BaseStorage, storage))
+    return internals.with_storage(study, cast(BaseStorage, _WithoutLostTrials(study)))
+
+
+def behind(study: optuna.Study) -> optuna.Study:
+    """The study of which this is a view, or else this study itself."""
+    storage: object = internals.storage_of(study)
+    return storage.study if isinstance(storage, _WithoutLostTrials) else study
 
 
 def points_left(study: optuna.Study) -> float:
@@ -52,8 +57,9 @@ def _branches_left(sampler: BruteForceSampler, trials: list[FrozenTrial]) -> flo
 
 
 class _WithoutLostTrials:
-    def __init__(self, storage: BaseStorage) -> None:
-        self._whole = storage
+    def __init__(self, study: optuna.Study) -> None:
+        self.study = study
+        self._whole = internals.storage_of(study)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return optuna.storages.get_storage, (self._whole,)

@@ -90,6 +90,34 @@ def test_a_trial_grows_and_stays_the_same_trial(mpi_cluster):
     assert "Trial 0 grows from 1 to 4 ranks" in job.output
 
 
+def test_a_grown_trial_is_judged_on_its_whole_curve(mpi_cluster):
+    def script(me):
+        rival = optuna.create_trial(value=0, intermediate_values={0: 0, 1: 9, 2: 0, 3: 0})
+        me.study().add_trial(rival)
+
+        def objective(trial, comm):
+            latest = trial.checkpoint_dir / "epoch"
+            for epoch in range(int(latest.read_text()) if latest.exists() else 0, 9):
+                me.sum(1, comm)
+                if me.rank == 0:
+                    latest.write_text(str(epoch + 1))
+                trial.report(1, epoch)
+                me.note((epoch, is_pruned := trial.should_prune()))
+                if is_pruned:
+                    raise optuna.TrialPruned
+                time.sleep(0.15)
+            return 0
+
+        options = {"pruner": optuna_mn.HalvingPruner(), "load_if_exists": True}
+        growing(me, objective, study_options=options, total_trials=2)
+
+    job = mpi_cluster(script, 2)
+
+    assert (job.value, job.states) == (None, ["COMPLETE", "PRUNED"])
+    assert (sizes(job.trials[1]), len(job.trials[1].intermediate_values)) == ([1, 2], 4)
+    assert [notes[-1] for notes in job.notes] == [(3, True)] * 2
+
+
 @pytest.mark.extended
 def test_a_grown_trial_has_one_trial_timeout(mpi_cluster):
     def script(me):

@@ -13,7 +13,7 @@ def sizes(trial):
     return [len(stretch.slots) for stretch in placements.stretches_of(trial, time.time())]
 
 
-def growing(me, objective, cluster=None, when=lambda: True, **options):
+def growing(me, objective, cluster=None, when=lambda: True, study_options=(), **options):
     """One trial that grows whenever it can and `when` allows, however short its epochs are."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(growth, "pays_off", lambda *args: when())
@@ -22,7 +22,7 @@ def growing(me, objective, cluster=None, when=lambda: True, **options):
             ranks_per_trial=1,
             grow_to=me.size,
             checkpoint_dir="checkpoints",
-            pruner=optuna.pruners.NopPruner(),
+            **{"pruner": optuna.pruners.NopPruner()} | dict(study_options),
         )
         study.optimize(objective, **{"total_trials": 1} | options)
 

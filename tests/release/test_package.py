@@ -16,7 +16,7 @@ from optuna_mn._lockstep.watchdog import roll_call
 
 PUBLIC = {
     "optuna_mn": "create_study load_study MultiNodeStudy MultiNodeTrial ChainerMNStudy "
-    "Cluster Command WorkerLostError plot_allocation "
+    "Cluster Command WorkerLostError plot_allocation HalvingPruner "
     "ChainerMNTrial shard gather mean AverageMeter LockstepError TrialTimeoutError RemoteError "
     "DatabaseOutageError __version__",
     "optuna_mn.chainer": "MultiNodeAggregationEvaluator ChainerPruningExtension",
@@ -27,7 +27,8 @@ PUBLIC = {
 LAYERS = (
     "exceptions _passwords _log _stack _failure _outcome _placement _trial_spec _options "
     "_host_names _submit _comm _evaluation _storage _search _lockstep _trial _ranks _job _cluster "
-    "_plot _study _creation _chainermn _cli chainer torch lightning transformers __init__ __main__"
+    "_plot _pruner _study _creation _chainermn _cli chainer torch lightning transformers "
+    "__init__ __main__"
 )
 
 

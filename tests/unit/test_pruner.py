@@ -1,0 +1,242 @@
+"""`HalvingPruner`, on Optuna's own studies and under a search of ours."""
+
+import copy
+import math
+import pickle
+import random
+import time
+
+import optuna
+import pytest
+from harness.jobs import states
+from harness.searching import extended, open_study, optimize, searching
+
+from optuna_mn import HalvingPruner, _pruner
+from optuna_mn._storage.retries import Retry
+
+NAN, INF = math.nan, math.inf
+
+
+def new_study(first=2, **arguments):
+    sampler = optuna.samplers.RandomSampler(0)
+    return optuna.create_study(pruner=HalvingPruner(first), sampler=sampler, **arguments)
+
+
+def report(trial, *values):
+    for value in values:
+        trial.report(value, len(trial._cached_frozen_trial.intermediate_values))
+    return trial
+
+
+def answers(trial, values):
+    return [report(trial, value).should_prune() for value in values]
+
+
+@pytest.mark.parametrize(("first", "rungs"), [(2, [2, 4, 8, 16]), (3, [3, 6, 12]), (5.0, [5, 10])])
+def test_a_trial_is_judged_at_first_and_at_each_doubling_whatever_its_steps(first, rungs):
+    study = new_study(first)
+    report(study.ask(), *[0] * 17)
+    trial, pruned_at = study.ask(), []
+
+    for count in range(1, 18):
+        trial.report(1, step=250 * count + 7)
+        pruned_at += [count] * trial.should_prune()
+
+    assert pruned_at == rungs
+
+
+@pytest.mark.parametrize("direction", ["minimize", "maximize"])
+@pytest.mark.parametrize(
+    ("others", "own", "is_pruned"),
+    [
+        ([], 9, False),
+        ([], NAN, False),
+        ([1], 2, True),
+        ([2], 1, False),
+        ([1, 3], 2, True),
+        ([1, 3, 4], 2, False),
+        ([1, 2, 4], 3, True),
+        ([1, 2, 3, 4], 2, False),
+        ([1, 1, 1], 1, False),
+        ([INF], NAN, True),
+        ([NAN], INF, False),
+        ([NAN, NAN, 1], 5, False),
+        ([NAN, NAN], NAN, False),
+        ([-INF], -1e300, True),
+    ],
+)
+def test_the_better_half_goes_on(direction, others, own, is_pruned):
+    study, sign = new_study(direction=direction), 1 if direction == "minimize" else -1
+    for value in others:
+        report(study.ask(), 0, sign * value)
+
+    assert answers(study.ask(), [sign * 1e9, sign * own]) == [False, is_pruned]
+
+
+@pytest.mark.parametrize("state", ["RUNNING", "COMPLETE", "PRUNED", "FAIL"])
+def test_a_trial_in_any_state_competes_with_its_nth_report_in_the_order_of_steps(state):
+    study = new_study()
+    other = study.ask()
+    for step, value in [(30, 9), (10, 9), (20, 1)]:
+        other.report(value, step)
+    if state != "RUNNING":
+        study.tell(other, 9 if state == "COMPLETE" else None, optuna.trial.TrialState[state])
+
+    assert answers(study.ask(), [0, 2]) == [False, True]
+
+
+def test_a_trial_that_asks_again_gets_the_same_answer_and_is_not_judged_twice():
+    study = new_study()
+    early, late = report(study.ask(), 5, 5), report(study.ask(), 6, 6)
+    assert (early.should_prune(), late.should_prune()) == (False, True)
+
+    for value in [9] * 6:
+        report(study.ask(), value, value)
+    assert late.should_prune()
+    for value in [0] * 20:
+        report(study.ask(), *[value] * 4)
+    assert not early.should_prune()
+    assert answers(early, [5, 5]) == [False, True]
+
+
+def test_a_trial_that_asks_seldom_is_judged_at_the_last_rung_that_it_has_passed():
+    study = new_study()
+    report(study.ask(), *[1] * 9)
+
+    assert report(study.ask(), 0, 2, 0).should_prune()
+    assert report(study.ask(), 0, 0, 0, 2, 0, 0).should_prune()
+    assert not report(study.ask(), 2, 2, 2, 0, 2, 2).should_prune()
+
+
+def by_the_rule(study, trial, rung):
+    """The rule, written as plainly as it can be."""
+
+    def score(each):
+        value = each.intermediate_values[sorted(each.intermediate_values)[rung - 1]]
+        return (1, 0) if math.isnan(value) else (0, -value)
+
+    scores = sorted(score(t) for t in study.trials if len(t.intermediate_values) >= rung)
+    return score(study.trials[trial.number]) > scores[max(1, len(scores) // 2) - 1]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_trials_that_run_at_once_are_judged_by_the_rule(seed):
+    rng, study = random.Random(seed), new_study(direction="maximize")
+    running = [(study.ask(), rng.sample(range(100), 9)) for _ in range(8)]
+    seen = set()
+
+    for _ in range(300):
+        trial, steps = running[index := rng.randrange(8)]
+        trial.report(rng.choice([NAN, INF, -INF, 0, 1, 2, 3]), steps.pop())
+        rung = 9 - len(steps)
+        expected = rung in (2, 4, 8) and by_the_rule(study, trial, rung)
+        assert trial.should_prune() == expected
+        seen.add((rung, expected))
+        if expected or not steps:
+            study.tell(trial, state=optuna.trial.TrialState.PRUNED)
+            running[index] = (study.ask(), rng.sample(range(100), 9))
+
+    assert seen >= {(rung, answer) for rung in (2, 4, 8) for answer in (True, False)}
+
+
+@pytest.fixture(params=["sqlite:///study.db", "study.journal", None, *extended("postgresql")])
+def storage(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return request.getfixturevalue("database") if request.param == "postgresql" else request.param
+
+
+def test_a_retry_does_not_compete_with_its_earlier_attempt_and_is_not_judged_again(storage):
+    study, seen = open_study(storage, pruner=HalvingPruner()), []
+
+    def interrupted(trial):
+        seen.append(answers(trial, [1, 1]))
+        report(trial, 1, 1)
+        raise KeyboardInterrupt
+
+    def retry(trial):
+        trial.report(2, 3)
+        seen.append(answers(trial, [2]))
+        return 0
+
+    optimize(study, interrupted, retry=Retry(3))
+    # It is better than the retry at the second report, which the retry has passed.
+    study.add_trial(optuna.create_trial(value=0, intermediate_values={0: 0, 1: 0}))
+    optimize(study, retry, 1)
+
+    assert seen == [[False, False], [False]]
+    assert states(study.trials) == ["FAIL", "COMPLETE", "COMPLETE"]
+
+
+def test_a_retry_that_waits_counts_once(storage):
+    study = open_study(storage, heartbeat_interval=None, pruner=HalvingPruner())
+    others = [study.ask() for _ in range(2)]
+
+    def interrupted(trial):
+        answers(trial, [9, 9])
+        raise KeyboardInterrupt
+
+    optimize(study, interrupted, retry=Retry(3))
+
+    assert states(study.trials) == ["RUNNING", "RUNNING", "FAIL", "WAITING"]
+    # It is the second of three. It would go on as the second of four.
+    assert [answers(trial, [n, n])[1] for n, trial in enumerate(others)] == [False, True]
+
+
+def test_the_running_trial_of_another_job_competes(storage):
+    if storage is None:
+        storage = optuna.storages.InMemoryStorage()
+    one, other = (open_study(storage, pruner=HalvingPruner()) for _ in range(2))
+
+    with searching(one) as (_, search), searching(other) as (_, elsewhere):
+        theirs, first, second = elsewhere.start().trial, search.start().trial, search.start().trial
+        assert answers(first, [2, 2]) == [False, False]
+        report(theirs, 0, 0)
+        deadline = time.monotonic() + 60
+        while len(one.get_trials()[0].intermediate_values) < 2:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+        assert answers(second, [1, 1]) == [False, True]
+
+
+@pytest.mark.parametrize("sampler", [optuna.samplers.RandomSampler, optuna.samplers.GridSampler])
+def test_a_judgement_reads_only_the_trials_that_have_changed(storage, monkeypatch, sampler):
+    grid = [{"x": range(20)}] if sampler is optuna.samplers.GridSampler else []
+    study = open_study(storage, pruner=HalvingPruner(), sampler=sampler(*grid))
+    for _ in range(30):
+        study.add_trial(optuna.create_trial(value=0, intermediate_values={0: 0, 1: 0}))
+    read, counts, scores = [], [], _pruner._Rungs._scores
+    monkeypatch.setattr(_pruner._Rungs, "_scores", lambda *a: read.append(1) or scores(*a))
+
+    def objective(trial):
+        read.clear()
+        assert answers(trial, [1, 1, 1]) == [False, True, False]
+        counts.append(len(read))
+        return 0
+
+    optimize(study, objective, 4)
+
+    assert counts[0] > 30
+    assert len(counts) == 4 and max(counts[1:]) <= 3
+
+
+def test_it_works_on_threads_and_after_pickling_and_in_a_second_study():
+    def objective(trial):
+        if any(answers(trial, [trial.number] * 4)):
+            raise optuna.TrialPruned
+        return 0
+
+    study = new_study()
+    study.optimize(objective, 1)
+    study.optimize(objective, 20, n_jobs=4)
+    assert states(study.trials).count("PRUNED") >= 15
+
+    for copied in (pickle.loads(pickle.dumps(study)), copy.deepcopy(study)):
+        assert answers(copied.ask(), [99, 99]) == [False, True]
+    second = optuna.create_study(pruner=study.pruner)
+    assert answers(second.ask(), [99, 99]) == [False, False]
+
+
+@pytest.mark.parametrize("first", [1, 0, -2, 2.5, NAN, INF, True, "2", None])
+def test_first_must_be_a_whole_number_from_2(first):
+    with pytest.raises((TypeError, ValueError), match=r"whole number, 2 or more.*untrained"):
+        HalvingPruner(first)
