@@ -42,8 +42,6 @@ def check_search(options: argparse.Namespace, line: Line) -> None:
             "value is to be tuned, as in --lr '{lr~loguniform(1e-5,1e-1)}'."
         )
     _check_folder(options, line)
-    if len(options.goals) > 1 and options.pruner != "none":
-        raise UsageError("Optuna cannot prune with several metrics. Leave --pruner out.")
     for name, each in template.space.items():
         is_continuous = isinstance(each, Range) and "uniform" in each.kind and not each.step
         if options.sampler == "grid" and is_continuous:

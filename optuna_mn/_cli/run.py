@@ -12,10 +12,11 @@ from typing import Any
 
 import optuna
 from optuna.exceptions import OptunaError
+from optuna.pruners import BasePruner
 from optuna.samplers import BaseSampler
 from optuna.trial import BaseTrial, TrialState
 
-from optuna_mn._cli import check_log, checks, first, purpose, run_options, summary
+from optuna_mn._cli import check_log, checks, first, pruning, purpose, run_options, summary
 from optuna_mn._cli.line import Line
 from optuna_mn._cli.placeholders import Filled
 from optuna_mn._cli.usage import UsageError, users_input, warn, with_options
@@ -32,7 +33,7 @@ from optuna_mn._submit import notes
 EXAMPLE = """\
 example: 50 trials of a script that works under torchrun and prints "val_loss=0.25"
 
-  optuna-mn run --ranks-per-trial 4 --trials 50 --minimize val_loss --pruner median -- \\
+  optuna-mn run --ranks-per-trial 4 --trials 50 --minimize val_loss --pruner auto -- \\
       python train.py --lr '{lr~loguniform(1e-5,1e-1)}' --out '{checkpoint_dir}'
 """
 _PLACEHOLDERS = """\
@@ -64,6 +65,7 @@ class Checked:
     cluster: Cluster
     study_name: str
     sampler: BaseSampler
+    pruner: BasePruner
     first_params: dict[str, Any]
     sample: BaseTrial
     filled: Filled
@@ -88,7 +90,7 @@ def execute(options: argparse.Namespace) -> int:
             storage=options.storage,
             study_name=checked.study_name,
             sampler=checked.sampler,
-            pruner=run_options.PRUNERS[options.pruner](),
+            pruner=checked.pruner,
             comm=checked.cluster,
             ranks_per_trial=template.fixed_size or template.size,
             checkpoint_dir=options.checkpoint_dir if template.uses("checkpoint_dir") else None,
@@ -105,6 +107,7 @@ def check(options: argparse.Namespace, jobs: int | None = None) -> Checked:
     """With `jobs`, the line is for that many jobs, whose hosts are not known yet."""
     line, command = _read_line(options)
     checks.check_search(options, line)
+    pruner = pruning.make_pruner(options)
     first_params = first.parse(options.first, line.template)
     name = options.study_name or run_options.default_study_name(line.words)
     sampler = run_options.make_sampler(options.sampler, options.seed)
@@ -123,7 +126,7 @@ def check(options: argparse.Namespace, jobs: int | None = None) -> Checked:
     checks.check_sample(options, line, filled, command, cluster, jobs)
     for warning in line.template.warnings:
         warn(warning)
-    return Checked(line, command, cluster, name, sampler, first_params, sample, filled)
+    return Checked(line, command, cluster, name, sampler, pruner, first_params, sample, filled)
 
 
 def _read_line(options: argparse.Namespace) -> tuple[Line, Command]:
@@ -141,6 +144,7 @@ def _search(study: MultiNodeStudy, command: Command, options: argparse.Namespace
             timeout=options.timeout,
             trial_timeout=options.trial_timeout,
             stall_timeout=options.stall_timeout,
+            callbacks=[pruning.FirstReportWarning(options)],
             show_progress_bar=bool(options.trials or options.timeout),
         )
     except (KeyboardInterrupt, SystemExit) as stop:

@@ -10,9 +10,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from optuna import pruners, samplers
+from optuna import samplers
 from optuna.exceptions import ExperimentalWarning
 
+from optuna_mn._cli import pruning
 from optuna_mn._cli.usage import UsageError
 from optuna_mn._cluster.cluster import DEFAULT_LOG_DIR
 from optuna_mn._cluster.command.launchers import python_module
@@ -27,12 +28,6 @@ SAMPLERS: dict[str, tuple[Callable[..., samplers.BaseSampler], tuple[str, ...]]]
     "cmaes": (samplers.CmaEsSampler, ("cmaes",)),
     "gp": (samplers.GPSampler, ("scipy", "torch")),
     "nsgaii": (samplers.NSGAIISampler, ()),
-}
-PRUNERS: dict[str, Callable[[], pruners.BasePruner]] = {
-    "none": pruners.NopPruner,
-    "median": pruners.MedianPruner,
-    "halving": pruners.SuccessiveHalvingPruner,
-    "hyperband": pruners.HyperbandPruner,
 }
 _SCRIPTS = (".py", ".sh", ".r", ".jl", ".lua", ".pl", ".rb", ".js")
 
@@ -107,7 +102,19 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--trial-timeout", help="fail a trial that takes longer", **time)
     add("--stall-timeout", help="fail a trial that prints nothing for this long", **time)
     add("--sampler", choices=SAMPLERS, type=str.lower, default="tpe", help="(default: tpe)")
-    add("--pruner", choices=PRUNERS, type=str.lower, default="none", help="(default: none)")
+    add(
+        "--pruner",
+        choices=pruning.NAMES,
+        type=str.lower,
+        default="none",
+        help="end unpromising trials early; auto suits most searches (default: none)",
+    )
+    add(
+        "--prune-after",
+        type=count,
+        metavar="N",
+        help="judge no trial before its Nth report (default: 2 for auto, 1 for the others)",
+    )
     add(
         "--first",
         action="append",

@@ -3,7 +3,6 @@
 import re
 import shutil
 
-import optuna
 import pytest
 from harness import docs, lammps, processes
 from harness.commands import rank_log, run, trials_in, write
@@ -30,17 +29,14 @@ def tune(folder, comment, options, env=None, **more):
 
 def complete_one_and_prune_one(folder, comment, shape, env=None, **more):
     """Return the complete trial. The second one learns nothing, and would run for hours."""
-    options, env = f"{shape} --pruner median", env or {}
+    options, env = f"{shape} --pruner auto", env or {}
     good = f"{options} --trials 1 --first lr=0.05"
     output = tune(folder, comment, good, env | {"EPOCHS": "3"}, **more)
-    # The median pruner waits for five complete trials.
-    study = optuna.load_study(study_name=None, storage=f"sqlite:///{folder}/optuna-mn.db")
-    study.add_trials(study.trials * 4)
-    bad = f"{options} --trials 6 --first lr=1e-5"
+    bad = f"{options} --trials 2 --first lr=1e-5"
     tune(folder, comment, bad, env | {"EPOCHS": "1000000"}, **more)
 
     trials = trials_in(folder)
-    assert states(trials) == ["COMPLETE"] * 5 + ["PRUNED"]
+    assert states(trials) == ["COMPLETE", "PRUNED"]
     reports = list(trials[0].intermediate_values.values())
     assert trials[0].value == reports[-1] < reports[0]
     assert "In trial" not in output
