@@ -69,7 +69,7 @@ own = optuna_mn.create_study(
     study_name="digits",
     storage=args.storage,
     direction="maximize",
-    pruner=optuna.pruners.MedianPruner(n_warmup_steps=3),
+    pruner=optuna_mn.HalvingPruner(),
     load_if_exists=True,
     comm=MPI.COMM_SELF,
 ).delegate

@@ -68,6 +68,7 @@ if __name__ == "__main__":
         study_name="lightning",
         storage="sqlite:///lightning.db",
         sampler=optuna.samplers.TPESampler(seed=0),
+        pruner=optuna_mn.HalvingPruner(),
         direction="maximize",
         load_if_exists=True,
         comm=optuna_mn.Cluster("torch", ranks=2),

@@ -34,6 +34,7 @@ study = optuna_mn.create_study(
     study_name="quickstart",
     storage="sqlite:///quickstart.db",
     sampler=optuna.samplers.TPESampler(seed=0),
+    pruner=optuna_mn.HalvingPruner(),
     load_if_exists=True,
 )
 study.optimize(objective, n_trials=20)

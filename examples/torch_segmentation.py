@@ -75,6 +75,7 @@ if __name__ == "__main__":
         study_name="segmentation",
         storage="sqlite:///segmentation.db",
         sampler=optuna.samplers.TPESampler(seed=0),
+        pruner=optuna_mn.HalvingPruner(),
         direction="maximize",
         load_if_exists=True,
         comm=optuna_mn.Cluster("torch", ranks=2),

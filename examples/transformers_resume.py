@@ -3,7 +3,6 @@
 python examples/transformers_resume.py
 """
 
-import optuna
 import torch
 import transformers
 from sklearn.datasets import load_digits
@@ -72,7 +71,7 @@ study = optuna_mn.create_study(
     study_name="transformers-resume",
     storage="sqlite:///resume.db",
     direction="maximize",
-    pruner=optuna.pruners.MedianPruner(n_startup_trials=2),
+    pruner=optuna_mn.HalvingPruner(),
     load_if_exists=True,
     comm=optuna_mn.Cluster("torch", ranks=2),
     checkpoint_dir="checkpoints",

@@ -6,7 +6,7 @@
  * To tune the relaxation factor:
  *
  *     optuna-mn run --framework mpi --ranks 4 --ranks-per-trial 2 --trials 20 \
- *         --minimize residual --step sweep --pruner median -- ./relax '{omega~uniform(1,1.99)}'
+ *         --minimize residual --step sweep --pruner auto -- ./relax '{omega~uniform(1,1.99)}'
  */
 #include <mpi.h>
 #include <stdio.h>

@@ -5,7 +5,7 @@
 To tune it:
 
     optuna-mn run --ranks 4 --ranks-per-trial 2 --trials 20 \
-        --minimize val_loss --step epoch --pruner median -- \
+        --minimize val_loss --step epoch --pruner auto -- \
         python train.py --lr '{lr~loguniform(1e-4,1)}' --out '{checkpoint_dir}'
 """
 

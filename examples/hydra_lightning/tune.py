@@ -10,7 +10,6 @@ import logging
 
 import hydra
 import lightning
-import optuna
 import torch
 from hydra.core.singleton import Singleton
 from hydra.utils import instantiate
@@ -56,7 +55,7 @@ def main(cfg):
         study_name=cfg.name,
         storage="sqlite:///hydra.db",
         direction="maximize",
-        pruner=optuna.pruners.MedianPruner(n_startup_trials=2),
+        pruner=optuna_mn.HalvingPruner(),
         load_if_exists=True,
         comm=optuna_mn.Cluster("torch", ranks=cfg.ranks, setup=setup),
         ranks_per_trial=cfg.ranks_per_trial,
