@@ -68,8 +68,10 @@ def check_sample(
     if not template.varies("cwd"):
         paths.check_folder(cwd)
     counts = [size] * (jobs or 1)
+    slots = sum(counts) * cluster.trials_per_gpu
     if jobs is None and (command.per_host or command.metric_file):
-        counts = list(slots_for(cluster, template.fixed_size or template.size)[0].slots.values())
+        found = slots_for(cluster, template.fixed_size or template.size)[0]
+        counts, slots = list(found.gpus.values()), sum(found.slots.values())
     fewest = (shape(size, counts) or (1,))[0]
     # The slots that are left over on several hosts may make up one more trial.
     most = (shape(size, [count % size for count in counts]) or (1,))[0]
@@ -84,7 +86,7 @@ def check_sample(
         is_own = template.varies("metric_file") or (
             template.varies("cwd") and not os.path.isabs(file)
         )
-        if not is_own and sum(counts) >= 2 * size and options.trials != 1:
+        if not is_own and slots >= 2 * size and options.trials != 1:
             raise paths.shared_file(file)
 
 

@@ -122,6 +122,7 @@ def check(options: argparse.Namespace, jobs: int | None = None) -> Checked:
         launcher=options.launcher,
         launcher_args=options.launcher_args,
         log_dir=options.log_dir,
+        trials_per_gpu=options.trials_per_gpu,
     )
     checks.check_sample(options, line, filled, command, cluster, jobs)
     for warning in line.template.warnings:

@@ -15,7 +15,7 @@ from optuna.exceptions import ExperimentalWarning
 
 from optuna_mn._cli import pruning
 from optuna_mn._cli.usage import UsageError
-from optuna_mn._cluster.cluster import DEFAULT_LOG_DIR
+from optuna_mn._cluster.cluster import DEFAULT_LOG_DIR, MOST_TRIALS_PER_GPU
 from optuna_mn._cluster.command.launchers import python_module
 from optuna_mn._cluster.command.reading.numbers import seconds_in
 
@@ -128,6 +128,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--ranks", type=count, metavar="N", help="the slots to use (default: all GPUs, or cores)")
     add("--ranks-per-trial", metavar="N", default="1", help="or a placeholder (default: 1)")
     add(
+        "--trials-per-gpu",
+        type=_trials_per_gpu,
+        default=1,
+        metavar="K",
+        help="the slots on each GPU, for small models (default: 1)",
+    )
+    add(
         "--hosts",
         metavar="HOSTS",
         help="a:8,b:8 or node[01-04]:8, or a host file (default: the job's)",
@@ -223,6 +230,14 @@ def _whole(text: str) -> int:
 def count(text: str) -> int:
     if _whole(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return _whole(text)
+
+
+def _trials_per_gpu(text: str) -> int:
+    if not 1 <= _whole(text) <= MOST_TRIALS_PER_GPU:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a whole number from 1 to {MOST_TRIALS_PER_GPU}"
+        )
     return _whole(text)
 
 

@@ -24,8 +24,10 @@ _PAST_ALL_TRIALS = 1_000_000
 
 def print_plan(cluster: Cluster, template: Template, sample: Filled) -> None:
     size = template.fixed_size
-    slots = slots_for(cluster, size or template.size)[0].slots
-    print(f"Slots: {', '.join(f'{count} on {host}' for host, count in slots.items())}")
+    found = slots_for(cluster, size or template.size)[0]
+    print(f"Slots: {', '.join(f'{count} on {host}' for host, count in found.slots.items())}")
+    if found.gpus != found.slots:
+        print(f"They share {sum(found.gpus.values())} GPU(s).")
     print(f"Each trial takes {size or 'its own number'} of them.")
     print("Search space:")
     for name, distribution in template.space.items():

@@ -9,13 +9,14 @@ from collections.abc import Callable, Mapping, Sequence
 
 from optuna_mn._cluster import host_slots
 from optuna_mn._cluster.objective.edits import Versions
-from optuna_mn._options import check_number
+from optuna_mn._options import check_count, check_number
 from optuna_mn._search.policy.blame import Hosts
 
 Setup = Callable[[], object]
 
 FRAMEWORKS = ("mpi", "chainermn", "torch")
 DEFAULT_LOG_DIR = "optuna-mn-logs"
+MOST_TRIALS_PER_GPU = 64
 
 
 @dataclasses.dataclass(init=False)
@@ -41,6 +42,9 @@ class Cluster:
             run the script, so this is the place for resolvers, registries and patches.
         preload: For "torch", import it once on each host, and fork the workers from there. With
             False, each worker is a new Python that does its own imports.
+        trials_per_gpu: How many slots each GPU has, from 1 to 64. The ranks of one trial are always
+            on different GPUs. The numbers in `hosts` then count GPUs. In a "torch" worker, torch's
+            allocator is limited to this share of the GPU's memory, less 1 GB.
     """
 
     framework: str
@@ -53,6 +57,7 @@ class Cluster:
     setup: Setup | None = None
     launcher: str | None = None
     preload: bool = True
+    trials_per_gpu: int = 1
 
     def __init__(
         self,
@@ -67,6 +72,7 @@ class Cluster:
         reuse_workers: bool = True,
         setup: Setup | None = None,
         preload: bool = True,
+        trials_per_gpu: int = 1,
     ) -> None:
         if str(framework).lower() not in FRAMEWORKS:
             raise ValueError(
@@ -108,6 +114,10 @@ class Cluster:
         self.reuse_workers = reuse_workers
         self.setup = setup
         self.preload = bool(preload)
+        advice = "To give a trial several GPUs, set `ranks_per_trial`."
+        self.trials_per_gpu = check_count(
+            "trials_per_gpu", trials_per_gpu, 1, MOST_TRIALS_PER_GPU, advice=advice
+        )
 
 
 @dataclasses.dataclass

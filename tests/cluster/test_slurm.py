@@ -10,7 +10,7 @@ import shutil
 import pytest
 from harness.commands import write
 from harness.hosts import OVER_TCP, Hosts
-from harness.probing import gpu_variables, probe, probe_line, probed
+from harness.probing import gpu_variables, gpus_of_trials, probe, probe_line, probed
 from harness.processes import BIN, OPENMPI, need, need_network_namespaces, run
 from harness.slurm import Slurm
 
@@ -89,6 +89,33 @@ def test_a_trial_spans_hosts_that_have_unequal_numbers_of_gpus(site, tmp_path):
     assert sorted(by_host(ranks).values(), key=len) == [divided(1, 4), divided(4, 1), divided(4, 1)]
     assert [rank.mpi for rank in ranks] == [[rank, 3] for rank in range(3)] * 3
     assert len({(rank.trial, rank.host) for rank in ranks}) == 5
+
+
+def test_trials_that_share_a_gpu_have_cores_of_their_own(site, tmp_path):
+    request = "-N1 --gpus=2 -c8"
+
+    ranks, _ = in_a_job(site, tmp_path, request, "--trials-per-gpu=2", trials=4)
+
+    assert by_host(ranks) == {"node1": [(n // 2, cpus) for n, cpus in divided(4, 2)]}
+
+
+def test_trials_spread_over_unequal_hosts_before_they_share(site, tmp_path):
+    request, options = "-n6 --gpus-per-task=1 -c2", ["--trials-per-gpu=2", "--framework=mpi"]
+
+    ranks, _ = in_a_job(site, tmp_path, request, *options, trials=4, size=2)
+
+    trials = gpus_of_trials(ranks)
+    users = collections.Counter(gpu for trial in trials for gpu in trial)
+    assert [len(set(trial)) for trial in trials] == [2] * 4
+    assert sorted(users.values()) == [1, 1, 1, 1, 2, 2]
+
+
+def test_sharing_is_refused_in_a_job_without_gpus(site, tmp_path):
+    line = site.hosts.on("node1", "salloc", "-N1", *probe_line("--trials-per-gpu=2", trials=1))
+
+    code, output = run(line, tmp_path, env=site.env)
+
+    assert (code, "`--trials-per-gpu` is 2, but the allocation has no GPU" in output) == (2, True)
 
 
 def test_steps_are_pinned_to_real_cores(site, tmp_path):

@@ -1,4 +1,4 @@
-"""A `Cluster` with two NCCL ranks on one card: `make test-gpu`."""
+"""A `Cluster` with two NCCL ranks, or two trials, on one card: `make test-gpu`."""
 
 import ctypes
 import importlib
@@ -167,3 +167,35 @@ def test_workers_are_forked_unless_an_import_has_opened_the_gpu(on_one_card, an_
     assert job.notes == [[("worker" if an_import_opens_it else "agent", 12)] * 2] * 2, job.output
     assert ("an import has opened a GPU" in job.output) == an_import_opens_it
     assert job.trials[0].value != job.trials[1].value
+
+
+def test_a_greedy_trial_fails_alone_while_its_neighbour_takes_its_whole_share(launcher):
+    assert torch.cuda.is_available(), "These tests need a GPU and a CUDA build of torch."
+    card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+
+    def script(me):
+        def objective(trial, comm):
+            share = torch.cuda.get_device_properties(0).total_memory // 2 - (1 << 30)
+            held = []
+            if trial.number == 0:
+                try:
+                    while True:
+                        held.append(torch.empty(share // 20, dtype=torch.uint8, device=DEVICE))
+                finally:
+                    me.note(len(held))
+                    (me.folder / "full").touch()
+                    me.wait_for("trained")
+            me.wait_for("full")
+            held.append(torch.empty(share * 8 // 10, dtype=torch.uint8, device=DEVICE))
+            gradient = step()
+            (me.folder / "trained").touch()
+            return gradient
+
+        study = me.study(comm=me.cluster(trials_per_gpu=2))
+        study.optimize(objective, 2, catch=torch.OutOfMemoryError, trial_timeout=90)
+
+    job = launcher("cluster-torch").to_the_end(script, 2, env={"CUDA_VISIBLE_DEVICES": card})
+
+    assert (job.value, job.states) == (None, ["FAIL", "COMPLETE"]), job.output
+    assert (job.failure(0)["type"], job.trials[1].value) == ("OutOfMemoryError", 8)
+    assert job.notes[0] in ([18], [19], [20])

@@ -45,5 +45,8 @@ def install(uuids):
     torch.cuda.device_count = lambda: len(uuids)
     torch.cuda.set_device = lambda index: setattr(state, "device", index)
     torch.cuda.current_device = lambda: state.device
-    torch.cuda.get_device_properties = lambda index: types.SimpleNamespace(uuid=uuids[index])
+    torch.cuda.get_device_properties = lambda index: types.SimpleNamespace(
+        uuid=uuids[index], total_memory=16 << 30
+    )
+    torch.cuda.set_per_process_memory_fraction = lambda *given: calls.append(("limit", *given))
     torch.cuda.empty_cache = lambda: calls.append("empty_cache")

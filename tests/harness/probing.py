@@ -40,3 +40,14 @@ def launcher_options(arguments):
 
 def gpu_variables(rank):
     return {name: rank.env[name] for name in gpus.VARIABLES if name in rank.env}
+
+
+def gpus_of_trials(ranks):
+    """For each trial, the host and the GPU of each of its ranks."""
+    found = {}
+    for rank in ranks:
+        [listed] = gpu_variables(rank).values()
+        assert len(listed.split(",")) == int(rank.env["LOCAL_WORLD_SIZE"])
+        gpu = listed.split(",")[int(rank.env["LOCAL_RANK"])]
+        found.setdefault(rank.trial, []).append((rank.host, gpu))
+    return list(found.values())

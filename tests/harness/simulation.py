@@ -23,7 +23,7 @@ from optuna_mn._cluster.driver.trials import Trials
 from optuna_mn._cluster.host.gpus import Gpus
 from optuna_mn._cluster.host.logs import Logs
 from optuna_mn._cluster.objective.workload import ObjectiveWorkload
-from optuna_mn._cluster.sites.allocation import Allocation, Host
+from optuna_mn._cluster.sites.allocation import Allocation, Host, shared_slots
 from optuna_mn._cluster.sites.launchers.launcher import Launcher
 from optuna_mn._cluster.sites.local import ThisMachine
 from optuna_mn._cluster.wire import messages, protocol
@@ -221,7 +221,15 @@ class Group:
 class SimulatedCluster:
     """Takes the place of the driver's `Backend`. Time passes only while the driver polls."""
 
-    def __init__(self, hosts, ranks_per_trial=1, grow_to=None, reuse_workers=True, max_retries=3):
+    def __init__(
+        self,
+        hosts,
+        ranks_per_trial=1,
+        grow_to=None,
+        reuse_workers=True,
+        max_retries=3,
+        trials_per_gpu=1,
+    ):
         self.time, self.arrived, self.groups, self.unreachable = 0.0, [], [], set()
         self.load_error, self._suspension = None, 0
         self.signals = types.SimpleNamespace(failure=None, signum=None)
@@ -229,9 +237,8 @@ class SimulatedCluster:
             sampler=optuna.samplers.RandomSampler(0), pruner=optuna.pruners.NopPruner()
         )
         cluster = Cluster("torch", reuse_workers=reuse_workers)
-        allocation = Allocation(
-            ThisMachine(), tuple(Host(name, slots) for name, slots in hosts.items())
-        )
+        whole = [Host(name, slots) for name, slots in hosts.items()]
+        allocation = Allocation(ThisMachine(), shared_slots(whole, trials_per_gpu, None))
         self._config = ClusterConfig(
             cluster,
             allocation,

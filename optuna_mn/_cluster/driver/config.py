@@ -67,8 +67,8 @@ def slots_for(cluster: Cluster, ranks_per_trial: Any) -> tuple[Allocation, Any]:
 
 def _fixed_size(found: Allocation, ranks_per_trial: Any) -> int:
     check_number("ranks_per_trial", ranks_per_trial, whole=True, above_zero=True)
-    pool = SlotPool(found.slots)
-    size = int(ranks_per_trial or pool.free_count)
+    pool = SlotPool(found.slots, found.gpus)
+    size = int(ranks_per_trial or sum(found.gpus.values()))
     if not pool.could_fit(size):
         raise ValueError(does_not_fit(size, pool))
     return size
@@ -93,7 +93,7 @@ def with_growth(config: ClusterConfig, grow_to: Any, *, has_checkpoints: bool) -
 
 def config_for_rerun(rerun: Rerun, config: ClusterConfig, ranks: int | None) -> ClusterConfig:
     size = ranks or placements.size_of(rerun.trial) or config.ranks_per_trial
-    pool = SlotPool(config.allocation.slots)
+    pool = SlotPool(config.allocation.slots, config.allocation.gpus)
     if not callable(size) and not pool.could_fit(size := int(size)):
         raise ValueError(does_not_fit(size, pool, "ranks"))
     rerun.announce(None if callable(size) else size)
@@ -105,9 +105,10 @@ def config_for_rerun(rerun: Rerun, config: ClusterConfig, ranks: int | None) -> 
 def does_not_fit(size: int, pool: SlotPool, argument: str = "ranks_per_trial") -> str:
     sizes = pool.sizes_that_fit()
     shown = ", ".join(map(str, sizes if len(sizes) <= 24 else [*sizes[:16], "...", *sizes[-6:]]))
+    needs = "another GPU for each rank, and " * pool.is_shared
     return (
-        f"A trial of {size} rank(s) does not fit the slots, since it needs the same number on each "
-        f"of its hosts. `{argument}` can be {shown or 'nothing, as no slot is left'}."
+        f"A trial of {size} rank(s) does not fit the slots, since it needs {needs}the same number "
+        f"on each of its hosts. `{argument}` can be {shown or 'nothing, as no slot is left'}."
     )
 
 

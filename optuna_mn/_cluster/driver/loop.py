@@ -62,7 +62,7 @@ class Driver:
         stop_signals: StopSignals,
     ) -> None:
         spans_alike = config.launcher.spans_alike and not config.has_agents
-        pool = SlotPool(config.allocation.slots, spans_alike=spans_alike)
+        pool = SlotPool(config.allocation.slots, config.allocation.gpus, spans_alike=spans_alike)
         size = config.ranks_per_trial
         self._config = config
         self._backend = backend

@@ -85,7 +85,14 @@ class ClusterRun:
         packed = shipping.pack(work, [study, store.study, *context.copy_of], cluster.setup)
         script = Script.of_this_process(packed)
         load = protocol.Load(
-            cluster.framework, cluster.backend, identity, make_study, limits, logs, script
+            cluster.framework,
+            cluster.backend,
+            identity,
+            make_study,
+            limits,
+            logs,
+            script,
+            cluster.trials_per_gpu,
         )
         self._workload = ObjectiveWorkload(load, store, limits, memory_of(cluster).versions)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from optuna_mn._cluster.driver.group import WorkerGroup
 from optuna_mn._cluster.driver.slots import Slot, SlotPool, Slots
@@ -80,6 +80,7 @@ class _Plan:
                 continue
             if isinstance(state, Idle):
                 idle[group] = state.since
+                pool.vacate(group.slots)
             elif group.is_leaving and group.attempt is None:
                 soon_free += group.slots
             if isinstance(state.task, Starting) and state.task.request is None:
@@ -87,6 +88,16 @@ class _Plan:
         plan = cls(pool, sorted(idle, key=idle.__getitem__), soon_free, starting_for_new)
         plan._set_aside_closed()
         return plan
+
+    def least_crowded(self, groups: Iterable[WorkerGroup]) -> WorkerGroup | None:
+        """The first of the idle groups whose GPUs have the fewest other trials."""
+        if not self.pool.is_shared:
+            return next(iter(groups), None)
+        return min(groups, key=lambda group: self.pool.neighbours(group.slots), default=None)
+
+    def would_share_needlessly(self, group: WorkerGroup) -> bool:
+        """Whether new workers could have GPUs to themselves, while this group has not."""
+        return self.pool.neighbours(group.slots) > 0 and self.pool.would_fit_alone(len(group.slots))
 
     def use(self, group: WorkerGroup, trial: int | None) -> None:
         self.idle.remove(group)
@@ -204,16 +215,19 @@ class Scheduler:
         return None
 
     def larger_size(self, group: WorkerGroup, most: int) -> int | None:
-        """The size to which this group's trial could double now, leaving others their share."""
+        """The size to which this group's trial could double now, leaving others their share.
+
+        It grows only onto GPUs of its own, since it would slow a neighbour as much as it gains.
+        """
         size = len(group.slots)
         if self._waiting or not _could_grow(group) or 2 * size > most:
             return None
         with_tasks = [each for each in self._groups.values() if each.state.task]
         others = [len(each.slots) for each in with_tasks if each is not group and _could_grow(each)]
         share = min(most, self.pool.healthy_count // max(1, len(with_tasks)))
-        spare = self.pool.free_count - sum(_doubled(other, share) - other for other in others)
+        spare = self.pool.unshared_count - sum(_doubled(other, share) - other for other in others)
         larger = _doubled(size, min(max(share, 2 * size), size + spare))
-        while larger > size and not self.pool.would_fit(larger, group.slots, healthy=True):
+        while larger > size and not self.pool.would_fit_alone(larger, group.slots):
             larger //= 2
         return larger if larger > size else None
 
@@ -248,7 +262,8 @@ class Scheduler:
         return True
 
     def _serve(self, plan: _Plan, request: SlotRequest) -> bool:
-        if same := next((group for group in plan.idle if len(group.slots) == request.size), None):
+        same = plan.least_crowded(group for group in plan.idle if len(group.slots) == request.size)
+        if same and not plan.would_share_needlessly(same):
             plan.use(same, request.trial)
         elif request.old_size:
             request.size, request.old_size = request.old_size, None
@@ -262,8 +277,8 @@ class Scheduler:
         return True
 
     def _serve_new(self, plan: _Plan, size: int, wanted: float) -> None:
-        while plan.idle and wanted >= 1:
-            if len((group := plan.idle[0]).slots) == size:
+        while wanted >= 1 and (group := plan.least_crowded(plan.idle)):
+            if len(group.slots) == size and not plan.would_share_needlessly(group):
                 plan.use(group, None)
                 wanted -= 1
             else:

@@ -22,7 +22,7 @@ from typing import Any, NoReturn
 import psutil
 
 from optuna_mn._cluster.host.logs import remove_if_empty
-from optuna_mn._cluster.objective import debugging, edits, leftovers
+from optuna_mn._cluster.objective import debugging, edits, gpu_memory, leftovers
 from optuna_mn._cluster.objective.link import DriverLink, as_number, wait_to_be_killed
 from optuna_mn._cluster.objective.script import SetupFailed
 from optuna_mn._cluster.wire import messages, protocol, tcp
@@ -66,6 +66,8 @@ class Worker:
     def __init__(self, link: DriverLink, load: protocol.Load) -> None:
         comm = _join(load.framework, load.backend)
         job = transport_for(comm)
+        if load.framework == "torch" and load.trials_per_gpu > 1:
+            gpu_memory.limit(load.trials_per_gpu, job.local_rank)
         snapshot = Snapshot(load.identity, link if job.rank == 0 else None)
         context = StudyContext(comm, job, job, None, snapshot)
         study = load.make_study(load.identity.name, context, self.stop)

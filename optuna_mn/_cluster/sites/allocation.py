@@ -22,6 +22,13 @@ class Host:
     slots: int
     cores: int | None = None
     """How many of the host's cores the job has, if its scheduler says so."""
+    shared_gpus: int | None = None
+    """With `trials_per_gpu`, the number of GPUs among which the slots are divided."""
+
+    @property
+    def gpus(self) -> int:
+        """How many GPUs the slots stand for, if the host has any."""
+        return self.shared_gpus or self.slots
 
 
 class Site(abc.ABC):
@@ -73,6 +80,11 @@ class Allocation:
         return {host.name: host.slots for host in self.hosts}
 
     @property
+    def gpus(self) -> dict[str, int]:
+        """The most ranks that one trial can have on each host."""
+        return {host.name: host.gpus for host in self.hosts}
+
+    @property
     def is_local(self) -> bool:
         return all(self.site.is_this_host(host.name) for host in self.hosts)
 
@@ -80,7 +92,9 @@ class Allocation:
         shown = ", ".join(f"{host.name}:{host.slots}" for host in self.hosts[:_MOST_SHOWN])
         if len(self.hosts) > _MOST_SHOWN:
             shown += f" and {len(self.hosts) - _MOST_SHOWN} more hosts"
-        return f"Under {self.site.name}, there are {sum(self.slots.values())} slot(s) on {shown}."
+        slots, count = sum(self.slots.values()), sum(self.gpus.values())
+        shared = f", which share {count} GPU(s)" * (count < slots)
+        return f"Under {self.site.name}, there are {slots} slot(s) on {shown}{shared}."
 
 
 def same_host(name: str, other: str) -> bool:
@@ -89,6 +103,16 @@ def same_host(name: str, other: str) -> bool:
 
 
 def check_gpus(cluster: Cluster, ranks: int, count: int, where: str) -> None:
+    if cluster.trials_per_gpu > 1 and not count:
+        raise ValueError(
+            f"`trials_per_gpu` is {cluster.trials_per_gpu}, but {where} has no GPU. Leave it out. "
+            "To run more trials at once on CPUs, raise `ranks`."
+        )
+    if cluster.trials_per_gpu > 1 and ranks > count:
+        raise ValueError(
+            f"With `trials_per_gpu`, the numbers in `hosts` count GPUs, but {where} has {count} "
+            f"and not {ranks}. Lower its number."
+        )
     if ranks > count and uses_nccl(cluster, has_gpus=count > 0):
         other = "gloo" if cluster.framework == "torch" else "naive"
         raise ValueError(
@@ -138,3 +162,24 @@ def first_slots(hosts: list[Host], ranks: int | None, owner_has: str) -> tuple[H
     if not rest and all(host.slots >= even for host in hosts[: len(shares)]):
         shares = [even] * len(shares)
     return tuple(dataclasses.replace(h, slots=n) for h, n in zip(hosts, shares, strict=False))
+
+
+def shared_slots(hosts: Sequence[Host], each: int, ranks: int | None) -> tuple[Host, ...]:
+    """Give each GPU `each` slots, or with `ranks`, spread that many slots evenly over the GPUs.
+
+    The slots of `hosts` are their GPUs.
+    """
+    count = sum(host.slots for host in hosts)
+    if (ranks or 0) > count * each:
+        raise ValueError(
+            f"ranks={ranks}, but {count} GPU(s) with {each} trials on each are only {count * each} "
+            "slots. Leave `ranks` out, or raise `trials_per_gpu`."
+        )
+    on_all, rest = divmod(ranks or count * each, count)
+    more = {host.name: host.slots for host in first_slots(list(hosts), rest, "")} if rest else {}
+    slots = [on_all * host.slots + more.get(host.name, 0) for host in hosts]
+    return tuple(
+        dataclasses.replace(host, slots=n, shared_gpus=min(n, host.slots))
+        for host, n in zip(hosts, slots, strict=True)
+        if n
+    )

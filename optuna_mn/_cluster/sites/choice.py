@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 
 from optuna_mn._cluster.cluster import Cluster
-from optuna_mn._cluster.sites.allocation import Allocation, Host, Site, first_slots
+from optuna_mn._cluster.sites.allocation import Allocation, Host, Site, first_slots, shared_slots
 from optuna_mn._cluster.sites.grid_engine import GridEngine
 from optuna_mn._cluster.sites.launchers import mpiexec
 from optuna_mn._cluster.sites.launchers.launcher import Launcher
@@ -21,10 +22,17 @@ _SCHEDULERS: tuple[type[Site], ...] = (Slurm, Pbs, GridEngine, Lsf)
 def discover(cluster: Cluster) -> Allocation:
     present = (each for each in _SCHEDULERS if os.environ.get(each.job_variable))
     site = next(present, ThisMachine)()
+    if cluster.trials_per_gpu == 1:
+        return Allocation(site, _hosts(site, cluster))
+    with_all_gpus = _hosts(site, dataclasses.replace(cluster, ranks=None))
+    return Allocation(site, shared_slots(with_all_gpus, cluster.trials_per_gpu, cluster.ranks))
+
+
+def _hosts(site: Site, cluster: Cluster) -> tuple[Host, ...]:
     if cluster.hosts is None:
-        return Allocation(site, site.hosts(cluster))
+        return site.hosts(cluster)
     hosts = [Host(name, slots) for name, slots in cluster.hosts.items()]
-    return Allocation(site, first_slots(hosts, cluster.ranks, "`hosts` has"))
+    return first_slots(hosts, cluster.ranks, "`hosts` has")
 
 
 def launcher_for(cluster: Cluster, allocation: Allocation) -> Launcher:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import psutil
 
 from optuna_mn._cluster.cluster import Cluster
-from optuna_mn._cluster.driver.slots import Slots, hosts_of
+from optuna_mn._cluster.driver.slots import Slots, gpu_of, hosts_of
 from optuna_mn._cluster.host import gpus
 from optuna_mn._cluster.host.entry import PATH_VARIABLE
 from optuna_mn._cluster.sites import shares
@@ -150,9 +150,10 @@ def for_ranks(
         env.setdefault("OMP_NUM_THREADS", str(share.threads))
         is_this_host = allocation.site.is_this_host(host.name)
         given = shares.gpus_of(host, hello, drivers, is_this_host=is_this_host)
-        if slot.device >= (count := len(given.names)):
-            check_gpus(cluster, host.slots, count, host.name)
-        own = (given.names[device % count] for _, device in slots[first : first + each] if count)
+        places = [gpu_of(n, host.slots, host.gpus) for _, n in slots[first : first + each]]
+        if max(places) >= (count := len(given.names)):
+            check_gpus(cluster, host.gpus, count, host.name)
+        own = (given.names[place % count] for place in places if count)
         env |= given.showing(dict.fromkeys(own))
         settings.append(RankSetting(env, cpus))
     return settings

@@ -21,7 +21,7 @@ def gpus_of(host: Host, hello: Hello, drivers: Gpus | None, *, is_this_host: boo
     # does one that only keeps the driver off its own host's GPUs.
     found, names = set(hello.gpus.names), drivers.names
     do_exist = found.issuperset(names) if found else all(name[0].isdigit() for name in names)
-    return drivers if do_exist and len(names) >= host.slots else hello.gpus
+    return drivers if do_exist and len(names) >= host.gpus else hello.gpus
 
 
 class CoreShare(NamedTuple):

@@ -29,6 +29,7 @@ class Load:
     limits: Limits
     logs: Logs
     script: Script
+    trials_per_gpu: int = 1
 
 
 @dataclasses.dataclass(frozen=True)

@@ -61,3 +61,9 @@ if "RANKS_POSE_AS_HOSTS" in os.environ:
     sys.addaudithook(pose_as_a_host)
     if "RANK" in os.environ:
         os.environ["NCCL_HOSTID"] = "host-" + os.environ["RANK"]
+
+# A worker joins its group before it runs any of a test's code.
+if "MADE_UP_NCCL" in os.environ and sys.orig_argv[-1] == "worker":
+    from harness import fake_nccl
+
+    fake_nccl.install(os.environ["CUDA_VISIBLE_DEVICES"].split(","))
