@@ -35,7 +35,7 @@ def test_commands_spread_and_then_share(tmp_path, options, trials, size, expecte
     ("visible", "message"), [("", "localhost has no GPU"), ("0", "count GPUs, but localhost has 1")]
 )
 def test_a_listed_host_that_lacks_its_gpus_is_refused_before_any_trial(tmp_path, visible, message):
-    line = "--hosts localhost:2 --trials-per-gpu 2 --backend gloo --ranks-per-trial 2 --minimize y"
+    line = "--hosts localhost:2 --trials-per-gpu 2 --backend gloo --trials 1 --minimize y"
 
     code, output = run(
         f"{line} -- echo y={{x~int(0,9)}}", tmp_path, env={"CUDA_VISIBLE_DEVICES": visible}

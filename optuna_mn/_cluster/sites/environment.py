@@ -136,6 +136,8 @@ def for_ranks(
         Role.WHOLE_HOST: world.for_a_launcher,
     }[role]
     defaults = torchrun.DEFAULTS if role is Role.RANK_UNDER_TORCHRUN else {}
+    # Whoever has listed slots instead of GPUs must hear so from the first group, whatever its GPUs.
+    checks_listed_gpus = cluster.trials_per_gpu > 1 and cluster.hosts and not launcher.spans_alike
     drivers, settings = gpus.listed_in(os.environ), []
     for rank, (slot, hello) in enumerate(zip(slots, hellos, strict=True)):
         host, first = hosts[slot.host], rank - rank % each
@@ -151,7 +153,7 @@ def for_ranks(
         is_this_host = allocation.site.is_this_host(host.name)
         given = shares.gpus_of(host, hello, drivers, is_this_host=is_this_host)
         places = [gpu_of(n, host.slots, host.gpus) for _, n in slots[first : first + each]]
-        if max(places) >= (count := len(given.names)):
+        if max(places) >= (count := len(given.names)) or checks_listed_gpus:
             check_gpus(cluster, host.gpus, count, host.name)
         own = (given.names[place % count] for place in places if count)
         env |= given.showing(dict.fromkeys(own))
