@@ -110,6 +110,23 @@ def test_new_workers_are_started_on_an_unused_gpu_rather_than_share_another(size
     assert others == [Dismiss(2)] * bool(size)
 
 
+def test_idle_workers_of_another_size_make_way_rather_than_have_a_trial_share():
+    scheduler = Scheduling(shared({"a": 3}, 2), None)
+    for trial, size in enumerate([1, 2]):
+        scheduler.enqueue(trial, size)
+    scheduler.decide(0)
+    scheduler.pool.remove([("a", 3), ("a", 5)])
+    for group_id in (0, 1):
+        scheduler.on_idle(group_id)
+    scheduler.scheduler.withdraw(lambda trial: trial == 1)
+    assert scheduler.decide(0) == [Use(0, 0)]
+
+    scheduler.enqueue(2, 1)
+    assert (scheduler.decide(0), scheduler.decide(0)) == ([Dismiss(1)], [])
+    scheduler.on_gone(1)
+    assert [gpus_in(launch.slots, 2) for launch in scheduler.decide(0)] == [["a1"]]
+
+
 @pytest.mark.parametrize(("trials", "sizes"), [(1, [4]), (2, [2, 2]), (3, [2]), (4, []), (6, [])])
 def test_a_trial_grows_only_onto_gpus_that_no_other_trial_uses(trials, sizes):
     scheduler, grown = Scheduling(shared({"a": 4}, 3), 1, may_grow=True), []
@@ -195,5 +212,5 @@ def test_sharing_that_cannot_work_is_refused(monkeypatch, visible, options, size
 def test_a_trial_may_allocate_its_share_less_a_gigabyte():
     assert gpu_memory.fraction_of(80 * GB, 4) * 80 == pytest.approx(19)
     assert gpu_memory.fraction_of(16 * GB, 15) > 0
-    with pytest.raises(ValueError, match=r"nothing on a GPU of 16 GB.*Lower it to 15 or less"):
+    with pytest.raises(ValueError, match=r"nothing on a GPU of 16 GB.*Lower it to 8 or less"):
         gpu_memory.fraction_of(16 * GB, 16)

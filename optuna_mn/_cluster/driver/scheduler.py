@@ -99,6 +99,23 @@ class _Plan:
         """Whether new workers could have GPUs to themselves, while this group has not."""
         return self.pool.neighbours(group.slots) > 0 and self.pool.would_fit_alone(len(group.slots))
 
+    def clear_gpus(self, size: int) -> bool:
+        """Dismiss idle groups of other sizes, if a trial of this size then need not share a GPU.
+
+        Return whether the trial should wait for them to leave.
+        """
+        pool = self.pool
+        if not pool.is_shared or pool.would_fit_alone(size):
+            return False
+        in_the_way = [g for g in self.idle if any(not pool.neighbours([s]) for s in g.slots)]
+        held = self.soon_free + [slot for group in in_the_way for slot in group.slots]
+        can_reuse = any(len(g.slots) == size and not pool.neighbours(g.slots) for g in in_the_way)
+        if can_reuse or not pool.would_fit_alone(size, held):
+            return False
+        while not pool.would_fit_alone(size, self.soon_free):
+            self.dismiss(in_the_way.pop(0))
+        return True
+
     def use(self, group: WorkerGroup, trial: int | None) -> None:
         self.idle.remove(group)
         self.decisions.append(Use(group.id, trial))
@@ -243,6 +260,8 @@ class Scheduler:
         """Return whether later trials may have what is left."""
         passed_over: list[SlotRequest] = []
         for request in self._waiting[:]:
+            if not request.old_size and plan.clear_gpus(request.size):
+                return False
             if self._serve(plan, request):
                 self._waiting.remove(request)
                 for earlier in passed_over:

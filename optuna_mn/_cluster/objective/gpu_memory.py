@@ -24,6 +24,6 @@ def fraction_of(total: int, trials_per_gpu: int) -> float:
         raise ValueError(
             f"`trials_per_gpu` is {trials_per_gpu}, which leaves a trial nothing on a GPU of "
             f"{total / (1 << 30):.0f} GB, since each process needs 1 GB for itself. Lower it to "
-            f"{max(1, (total - 1) // _CONTEXT_BYTES)} or less."
+            f"{max(1, total // (2 * _CONTEXT_BYTES))} or less, which leaves a trial 1 GB."
         )
     return fraction
