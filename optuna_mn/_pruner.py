@@ -61,11 +61,13 @@ class HalvingPruner(BasePruner):
         rung = _rungs_up_to(reports, self._first)[-1]
         # The record lets a trial ask often, or be retried, and still be judged once at each rung.
         judged = trial.system_attrs.get(JUDGED_ATTR)
-        if judged and rung <= judged["reports"] <= reports:
+        # An attempt may have been lost after it was told to stop. Its retry is then judged anew.
+        is_void = judged and judged["pruned"] and judged["trial"] != trial.number
+        if judged and not is_void and rung <= judged["reports"] <= reports:
             return bool(judged["pruned"] and judged["reports"] == reports)
         is_pruned = self._judge(exhaustive.behind(study), trial, rung)
         if trial.state == TrialState.RUNNING:
-            record = {"reports": reports, "pruned": is_pruned}
+            record = {"trial": trial.number, "reports": reports, "pruned": is_pruned}
             storage = internals.storage_of(study)
             storage.set_trial_system_attr(internals.trial_id(trial), JUDGED_ATTR, record)
         return is_pruned
@@ -84,7 +86,7 @@ class HalvingPruner(BasePruner):
 class _Rungs:
     """A rung is a report at which trials are judged. This keeps each one's scores in order.
 
-    It reads only the trials that have changed, so a judgement costs no more in a large study.
+    It looks again only at new and unfinished trials, so a judgement costs no more in a large study.
     """
 
     def __init__(self, study: optuna.Study, first: int) -> None:

@@ -167,6 +167,20 @@ def test_a_retry_does_not_compete_with_its_earlier_attempt_and_is_not_judged_aga
     assert states(study.trials) == ["FAIL", "COMPLETE", "COMPLETE"]
 
 
+def test_a_trial_that_is_lost_after_it_was_told_to_stop_does_not_escape(storage):
+    study, seen = open_study(storage, pruner=HalvingPruner()), []
+    study.add_trial(optuna.create_trial(value=0, intermediate_values={0: 0, 1: 0}))
+
+    def interrupted(trial):
+        seen.append(answers(trial, [1, 1]))
+        raise KeyboardInterrupt
+
+    optimize(study, interrupted, retry=Retry(3))
+    optimize(study, lambda trial: seen.append(answers(trial, [1])) or 0, 1)
+
+    assert seen == [[False, True], [True]]
+
+
 def test_a_retry_that_waits_counts_once(storage):
     study = open_study(storage, heartbeat_interval=None, pruner=HalvingPruner())
     others = [study.ask() for _ in range(2)]
