@@ -1,5 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
+# The learning curves for the benchmark of pruning. They are not part of the project.
+CURVES ?= ../shared/curves/curves.npz
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/pytest -n auto
@@ -38,7 +40,7 @@ test-gpu: $(VENV)/.dev
 	$(BIN)/pytest -m gpu $(ARGS)
 
 bench: $(VENV)/.dev $(VENV)/old/.ready $(VENV)/ray/.ready $(VENV)/.bench
-	$(BIN)/python benchmarks/run.py $(ARGS)
+	$(BIN)/python benchmarks/run.py --curves "$(CURVES)" $(ARGS)
 
 soak: $(VENV)/.dev
 	$(BIN)/mpiexec -n 3 python -m mpi4py benchmarks/soak.py

@@ -37,9 +37,10 @@ class Bench:
     def __init__(self, server, folder, args):
         self.server, self.folder = server, folder
         self.rounds, self.seeds, self.epoch = args.rounds, args.seeds, args.epoch
+        self.curves = args.curves
 
-    def output(self, line):
-        code, output = processes.run(line, self.folder, limit=900)
+    def output(self, line, limit=900):
+        code, output = processes.run(line, self.folder, limit=limit)
         assert code == 0, output
         return output
 
@@ -171,6 +172,17 @@ class Bench:
         one, eight = rate(1), rate(8)
         print(f"Trials/s: 1 group {one:.3f}, 8 groups {eight:.3f}, {eight / one / 8:.1%} of 8 x")
 
+    def pruning(self):
+        if not (self.curves and self.curves.exists()):
+            return print("`pruning` was not run. Give it learning curves with CURVES=FILE.")
+        print(self.output([sys.executable, HERE / "pruning.py", self.curves.resolve()], limit=7200))
+
+    def judgement(self):
+        print(self.output([sys.executable, HERE / "judgement.py"]))
+
+    def shared_gpu(self):
+        print(self.output([sys.executable, HERE / "shared_gpu.py"]))
+
     def guard(self):
         print(self.output(processes.command("mpich", 2, HERE / "guard.py")))
 
@@ -208,7 +220,13 @@ def main():
     everything = ["guard", "gather", "idle", "growth", "big", "groups", "command", "metric_file"]
     everything += ["cluster", "crowded", "recovery", "scale", "tail"]
     everything += ["journal", "drivers", "queue", "watch"]
-    everything += ["search", "busy", "asynchronous", "synchronous"]
+    everything += [
+        "search",
+        "busy",
+        "asynchronous",
+        "synchronous",
+    ]
+    everything += ["pruning", "judgement", "shared_gpu"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=everything)
     parser.add_argument("--rounds", type=int, default=2, help="for the parts that take medians")
@@ -216,6 +234,7 @@ def main():
     parser.add_argument(
         "--epoch", type=float, default=3.0, help="its seconds, for those and `busy`"
     )
+    parser.add_argument("--curves", type=Path, help="the learning curves for `pruning`")
     args = parser.parse_args()
     if not set(args.names) <= set(everything):
         parser.error(f"choose from {everything}")
