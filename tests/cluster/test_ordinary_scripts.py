@@ -352,4 +352,4 @@ def test_a_hydra_app_works_by_the_recipe_to_which_the_error_points(tmp_path):
     code, output = processes.run([sys.executable, "tune.py"], tmp_path)
     recipe = "functools.partial(Singleton.set_state, Singleton.get_state())"
     assert (code, "UnsupportedInterpolationType" in output, recipe in output) == (1, True, True)
-    assert recipe in (processes.ROOT / "docs" / "cluster.md").read_text()
+    assert recipe in (processes.ROOT / "docs" / "script.md").read_text()

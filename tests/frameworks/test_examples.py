@@ -134,7 +134,7 @@ def curve(folder, tag):
 @pytest.mark.extended
 def test_the_snippets_keep_their_curves_when_checkpoints_are_deleted(torchrun):
     for_lightning = docs.snippet("pytorch.md", "trainer = lightning.Trainer(")
-    for_transformers = docs.snippet("transformers.md", "def objective").partition("\ncluster = ")[0]
+    for_transformers = docs.snippet("pytorch.md", "TrainingArguments(").partition("\ncluster = ")[0]
 
     def script(me):
         import lightning
@@ -143,17 +143,12 @@ def test_the_snippets_keep_their_curves_when_checkpoints_are_deleted(torchrun):
         from harness.lightning_training import Module
         from harness.transformers_training import samples, trainer_for
 
-        import optuna_mn.lightning
-        import optuna_mn.transformers
-
         class WithAuc(Module):
             def validation_step(self, batch):
                 self.log("auc", self.score)
 
         def with_lightning(trial, comm):
-            parts = (lightning.pytorch.callbacks, lightning.pytorch.loggers, optuna_mn.lightning)
-            names = {name: getattr(part, name) for part in parts for name in part.__all__}
-            exec(for_lightning, names := names | {"lightning": lightning, "trial": trial})
+            exec(for_lightning, names := {"lightning": lightning, "trial": trial})
             data = torch.utils.data.DataLoader(range(2))
             names["trainer"].fit(WithAuc(float(trial.number)), data, data)
             return trial.number
@@ -287,11 +282,7 @@ def test_dice_and_auc_equal_one_processs_with_batch_normalisation(torchrun, rank
 
 
 SAMPLES = {
-    f"{page.name}:{name}": text
-    for page in docs.PAGES
-    for name, text in docs.scripts(page).items()
-    # That one needs an outage, so it is run in test_outages.py.
-    if name != "add_trial.py"
+    f"{page.name}:{name}": text for page in docs.PAGES for name, text in docs.scripts(page).items()
 }
 
 
@@ -310,16 +301,3 @@ def test_sample_in_the_docs(name, tmp_path):
 
     assert code == 0, output
     assert "finished with value" in output
-
-
-def test_links_in_the_docs_lead_somewhere():
-    for page in docs.PAGES:
-        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            path = page.parent / target if target else page
-            assert path.exists(), f"{page.name}: {target}"
-            if anchor:
-                titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-                slugs = [
-                    re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles
-                ]
-                assert anchor in slugs, f"{page.name}: {target}#{anchor}"

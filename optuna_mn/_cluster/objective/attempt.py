@@ -43,7 +43,7 @@ _HYDRA_ADVICE = (
     "Workers do not run the script, so they lack its resolvers and Hydra's state. In a Hydra app, "
     "import `Singleton` from `hydra.core.singleton`, and give the `Cluster` "
     "`setup=functools.partial(Singleton.set_state, Singleton.get_state())`. Without Hydra, "
-    'register the resolvers in `setup`. See "Hydra" in docs/cluster.md.'
+    'register the resolvers in `setup`. See "Hydra" in docs/script.md.'
 )
 
 

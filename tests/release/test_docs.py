@@ -1,0 +1,50 @@
+"""The manual is whole, and names what exists. frameworks/test_examples.py runs its scripts."""
+
+import inspect
+import re
+
+import pytest
+from harness import docs
+from harness.processes import ROOT
+from harness.surface import command_line
+
+import optuna_mn
+
+README, *MANUAL = docs.PAGES
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for page in docs.PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), f"{page.name}: {target}"
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+                slugs = [
+                    re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles
+                ]
+                assert anchor in slugs, f"{page.name}: {target}#{anchor}"
+
+
+@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
+def test_a_page_is_listed_in_the_readme_and_starts_with_something_to_copy(page):
+    assert f"(docs/{page.name})" in README.read_text().partition("## Manual")[2]
+    assert any(line.startswith("```") for line in page.read_text().splitlines()[:5])
+
+
+def test_the_pages_that_the_code_names_exist():
+    sources = [ROOT / "pyproject.toml", *(ROOT / "optuna_mn").rglob("*.py")]
+    named = {name for path in sources for name in re.findall(r"docs/[\w-]+\.md", path.read_text())}
+
+    assert len(named) > 1
+    assert [name for name in named if not (ROOT / name).exists()] == []
+
+
+def test_the_manual_has_every_option_and_every_argument_of_a_cluster():
+    text = "".join(page.read_text() for page in MANUAL)
+    options = {name.split()[-1] for name in command_line()} - {"--help", "--version"}
+    wanted = [name for name in options if name.startswith("--")]
+    wanted += [f"| `{name}` |" for name in inspect.signature(optuna_mn.Cluster).parameters]
+
+    assert len(wanted) > 50
+    assert [name for name in wanted if not re.search(rf"{re.escape(name)}(?![\w-])", text)] == []
