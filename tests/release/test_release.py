@@ -35,7 +35,7 @@ def takes_every_call(new, old):
     )
 
 
-@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "0.3.0"])
 def test_every_released_name_and_signature_remains(release):
     released, today = json.loads((RELEASE / f"surface-{release}.json").read_text()), surface()
 
@@ -49,8 +49,9 @@ def test_every_released_name_and_signature_remains(release):
     assert changed == {}
 
 
-def test_every_released_option_remains_with_its_default_and_its_choices():
-    released, today = json.loads((RELEASE / "options-0.2.0.json").read_text()), command_line()
+@pytest.mark.parametrize("release", ["0.2.0", "0.3.0"])
+def test_every_released_option_remains_with_its_default_and_its_choices(release):
+    released, today = json.loads((RELEASE / f"options-{release}.json").read_text()), command_line()
 
     assert len(released) > 30
     assert released.keys() - today.keys() == set()
