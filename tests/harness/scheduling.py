@@ -47,3 +47,15 @@ class Scheduling:
         group = self.groups[group_id]
         group.kill()
         group.leave_to_grow(self.scheduler.reserve(group, trial, size))
+
+    def start_and_grow(self, trials, most):
+        """Start a search's last trials, let each grow if it can, and return the new sizes."""
+        grown = []
+        for launch in self.decide(trials):
+            self.on_idle(launch.group_id)
+        for use in self.decide(trials):
+            if size := self.larger_size(use.group_id, most):
+                self.leave_to_grow(use.group_id, use.group_id, size)
+                self.on_gone(use.group_id)
+                grown.append(size)
+        return grown

@@ -129,16 +129,9 @@ def test_idle_workers_of_another_size_make_way_rather_than_have_a_trial_share():
 
 @pytest.mark.parametrize(("trials", "sizes"), [(1, [4]), (2, [2, 2]), (3, [2]), (4, []), (6, [])])
 def test_a_trial_grows_only_onto_gpus_that_no_other_trial_uses(trials, sizes):
-    scheduler, grown = Scheduling(shared({"a": 4}, 3), 1, may_grow=True), []
-    for launch in scheduler.decide(trials):
-        scheduler.on_idle(launch.group_id)
-    for use in scheduler.decide(trials):
-        if size := scheduler.larger_size(use.group_id, 8):
-            scheduler.leave_to_grow(use.group_id, use.group_id, size)
-            scheduler.on_gone(use.group_id)
-            grown.append(size)
+    scheduler = Scheduling(shared({"a": 4}, 3), 1, may_grow=True)
 
-    assert grown == sizes
+    assert scheduler.start_and_grow(trials, most=8) == sizes
     in_use = [gpu for group in scheduler.groups.values() for gpu in gpus_in(group.slots, 3)]
     assert len(set(in_use)) == 4
     assert len(in_use) == max(4, trials)

@@ -213,16 +213,9 @@ def test_smaller_trials_fill_gaps_but_not_for_ever():
     ("trials", "sizes"), [(1, [8]), (2, [4, 4]), (3, [2, 2, 2]), (5, [2, 2, 2])]
 )
 def test_the_last_trials_share_the_free_slots(trials, sizes):
-    scheduler, grown = Scheduling(SlotPool({"a": 4, "b": 4}), 1, may_grow=True), []
-    for launch in scheduler.decide(trials):
-        scheduler.on_idle(launch.group_id)
-    for use in scheduler.decide(trials):
-        if size := scheduler.larger_size(use.group_id, 8):
-            scheduler.leave_to_grow(use.group_id, use.group_id, size)
-            scheduler.on_gone(use.group_id)
-            grown.append(size)
+    scheduler = Scheduling(SlotPool({"a": 4, "b": 4}), 1, may_grow=True)
 
-    assert grown == sizes
+    assert scheduler.start_and_grow(trials, most=8) == sizes
 
 
 def finished(state, reports):
