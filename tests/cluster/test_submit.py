@@ -249,7 +249,8 @@ def test_the_example_is_requeued_and_resumes(search):
     search.slurm("scontrol", "requeue", search.job(0))
 
     assert (search.end_of(0), search.field(0, "Restarts")) == ("COMPLETED", "1"), search.output()
-    assert states(search.trials()) == ["FAIL", "COMPLETE", "COMPLETE"]
+    # The second trial's parameters are random, so it may be worse than the first.
+    assert states(search.trials()) in (["FAIL", "COMPLETE", end] for end in ("COMPLETE", "PRUNED"))
     assert list(search.trials()[1].intermediate_values)[-1] == 19
     logs = search.folder.glob("optuna-mn-logs/*/trial-1/rank-0.log")
     assert "Resuming at epoch" in "".join(log.read_text() for log in logs)
