@@ -173,7 +173,7 @@ class Bench:
         print(f"Trials/s: 1 group {one:.3f}, 8 groups {eight:.3f}, {eight / one / 8:.1%} of 8 x")
 
     def pruning(self):
-        if not (self.curves and self.curves.exists()):
+        if not (self.curves and self.curves.is_file()):
             return print("`pruning` was not run. Give it learning curves with CURVES=FILE.")
         print(self.output([sys.executable, HERE / "pruning.py", self.curves.resolve()], limit=7200))
 

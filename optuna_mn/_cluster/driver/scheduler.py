@@ -234,7 +234,7 @@ class Scheduler:
     def larger_size(self, group: WorkerGroup, most: int) -> int | None:
         """The size to which this group's trial could double now, leaving others their share.
 
-        It grows only onto GPUs of its own, since it would slow a neighbour as much as it gains.
+        It grows only onto GPUs of its own, since it would slow any other trial there.
         """
         size = len(group.slots)
         if self._waiting or not _could_grow(group) or 2 * size > most:
