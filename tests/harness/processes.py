@@ -66,11 +66,16 @@ class Launched:
     def __init__(self, argv, folder, env=None):
         self._mark = f"{os.getpid()}-{time.monotonic_ns()}"
         self._log = Path(folder) / f"launcher-{self._mark}.log"
+        own = {
+            "LAUNCHED_BY_TEST": self._mark,
+            # Open MPI's launcher cannot start among the files of a killed one with its process id.
+            "PRTE_MCA_prte_tmpdir_base": str(Path(folder).resolve() / f"openmpi-{self._mark}"),
+        }
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
                 list(map(str, argv)),
                 cwd=folder,
-                env=os.environ | ENV | (env or {}) | {"LAUNCHED_BY_TEST": self._mark},
+                env=os.environ | ENV | (env or {}) | own,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -55,7 +55,8 @@ class Submitted:
 
     def try_to_submit(self, *arguments):
         # Every submission has the same environment, as from one shell.
-        line = self.slurm.hosts.on("node1", "env", "-u", "LAUNCHED_BY_TEST", *CLI, "submit")
+        unset = ("-u", "LAUNCHED_BY_TEST", "-u", "PRTE_MCA_prte_tmpdir_base")
+        line = self.slurm.hosts.on("node1", "env", *unset, *CLI, "submit")
         return processes.run([*line, *arguments], self.folder, env=self.slurm.env)
 
     def submit(self, *arguments):
