@@ -220,12 +220,7 @@ def main():
     everything = ["guard", "gather", "idle", "growth", "big", "groups", "command", "metric_file"]
     everything += ["cluster", "crowded", "recovery", "scale", "tail"]
     everything += ["journal", "drivers", "queue", "watch"]
-    everything += [
-        "search",
-        "busy",
-        "asynchronous",
-        "synchronous",
-    ]
+    everything += ["search", "busy", "asynchronous", "synchronous"]
     everything += ["pruning", "judgement", "shared_gpu"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=everything)
