@@ -58,12 +58,15 @@ def test_every_released_option_remains_with_its_default_and_its_choices(release)
     for name, old in released.items():
         assert set(old["choices"] or ()) <= set(today[name]["choices"] or ()), name
         assert today[name] | {"choices": old["choices"]} == old, name
-    assert [name for name in today.keys() - released.keys() if is_demanded(name, today)] == []
+    subcommands = {name.split()[1] for name in released}
+    added = [name for name in today.keys() - released.keys() if name.split()[1] in subcommands]
+    assert [name for name in added if today[name]["required"]] == []
 
 
-def is_demanded(name, options):
-    """Whether a line of a released subcommand would be refused without this option."""
-    return options[name]["required"] and name.split()[1] in ("run", "status")
+def test_the_last_release_is_pinned_with_every_subcommand():
+    released = json.loads((RELEASE / "options-0.3.0.json").read_text())
+
+    assert {name.split()[1] for name in released} >= {"run", "submit", "status", "logs", "stop"}
 
 
 @pytest.fixture
@@ -203,3 +206,55 @@ def test_a_pickle_of_a_released_clusters_study_loads_and_goes_on(by_0_2_0, name)
     assert (type(study), states(study.trials)) == (optuna.Study, PLACED)
     study.optimize(lambda trial: trial.suggest_float("x", 0, 1), 1)
     assert study.trials[4].value == study.trials[3].params["x"]
+
+
+@pytest.fixture
+def by_0_3_0(tmp_path, monkeypatch):
+    """What commit 1ce4634 wrote."""
+    shutil.copytree(RELEASE / "format_1_by_0_3_0", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+JUDGED = ["COMPLETE", "PRUNED", "FAIL", "WAITING"]
+
+
+def test_a_released_retry_keeps_its_judgement_and_its_curve(mpich, by_0_3_0):
+    def script(me):
+        def objective(trial, comm):
+            trial.report(9, 4)
+            me.note(trial.should_prune())
+            return trial.suggest_float("x", 0, 1)
+
+        study = optuna_mn.load_study(
+            study_name="judged", storage=url, pruner=optuna_mn.HalvingPruner(3)
+        )
+        study.optimize(objective, 1)
+
+    before = stored_trials(url := f"sqlite:///{by_0_3_0}/study.db")
+    job = mpich(script, 2)
+
+    assert (job.value, job.notes, states(before)) == (None, [[False]] * 2, JUDGED)
+    *old, retry = job.trials
+    assert (old, retry.value) == (before[:3], before[2].params["x"])
+    assert list(retry.intermediate_values.values()) == [0, 0, 0, 0, 9]
+
+
+@pytest.mark.parametrize("name", ["study.pickle", "delegate.pickle"])
+def test_a_released_pickle_keeps_its_pruner(by_0_3_0, name):
+    study = pickle.loads((by_0_3_0 / name).read_bytes())
+
+    assert (type(study.pruner), states(study.trials)) == (optuna_mn.HalvingPruner, JUDGED)
+    study.tell(study.ask(), 0)
+    trial = study.ask()
+    answers = [trial.report(5, step) or trial.should_prune() for step in range(3)]
+    assert answers == [False, False, True]
+
+
+def test_a_released_journal_of_a_line_shows_in_status(by_0_3_0):
+    code, output = processes.run([*CLI, "status", "--json", "--storage", "study.journal"], ".")
+
+    assert code == 0, output
+    facts = json.loads(output)
+    assert [facts["counts"][state] for state in ("complete", "pruned", "failed")] == [2, 2, 1]
+    assert facts["best"][0]["params"] == {"x": 1}
