@@ -6,7 +6,7 @@ from optuna_mn._cluster.command import Command
 from optuna_mn._creation import create_study, load_study
 from optuna_mn._evaluation import AverageMeter, gather, mean, shard
 from optuna_mn._plot import plot_allocation
-from optuna_mn._pruner import HalvingPruner
+from optuna_mn._sampling.pruner import HalvingPruner
 from optuna_mn._study import MultiNodeStudy
 from optuna_mn._trial import MultiNodeTrial
 from optuna_mn.exceptions import (

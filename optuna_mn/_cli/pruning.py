@@ -10,7 +10,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from optuna_mn._cli.usage import UsageError
 from optuna_mn._log import logger
-from optuna_mn._pruner import HalvingPruner
+from optuna_mn._sampling.pruner import HalvingPruner
 from optuna_mn._search import outside
 
 _OPTUNAS: dict[str, type[pruners.BasePruner]] = {

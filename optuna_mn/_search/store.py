@@ -21,7 +21,8 @@ from optuna.trial import FrozenTrial, Trial, TrialState
 from optuna_mn._failure import FAILURE_ATTR, LAPSED, Failure
 from optuna_mn._log import logger
 from optuna_mn._outcome import Completed, Failed, Outcome, Pruned
-from optuna_mn._search import checkpoints, exhaustive, outside, resumed
+from optuna_mn._sampling import exhaustive
+from optuna_mn._search import checkpoints, outside, resumed
 from optuna_mn._search.census import Census
 from optuna_mn._search.keeping import Keep, Keeper
 from optuna_mn._search.pending import Arrival, PendingEnd, as_ended, state_and_values

@@ -11,7 +11,8 @@ import pytest
 from harness.jobs import states
 from harness.searching import extended, open_study, optimize, searching
 
-from optuna_mn import HalvingPruner, _pruner
+from optuna_mn import HalvingPruner
+from optuna_mn._sampling import pruner
 from optuna_mn._storage.retries import Retry
 
 NAN, INF = math.nan, math.inf
@@ -218,8 +219,8 @@ def test_a_judgement_reads_only_the_trials_that_have_changed(storage, monkeypatc
     study = open_study(storage, pruner=HalvingPruner(), sampler=sampler(*grid))
     for _ in range(30):
         study.add_trial(optuna.create_trial(value=0, intermediate_values={0: 0, 1: 0}))
-    read, counts, scores = [], [], _pruner._Rungs._scores
-    monkeypatch.setattr(_pruner._Rungs, "_scores", lambda *a: read.append(1) or scores(*a))
+    read, counts, scores = [], [], pruner._Rungs._scores
+    monkeypatch.setattr(pruner._Rungs, "_scores", lambda *a: read.append(1) or scores(*a))
 
     def objective(trial):
         read.clear()

@@ -6,7 +6,7 @@ import random
 import optuna
 import pytest
 
-from optuna_mn._search.ranking import Ranking
+from optuna_mn._sampling.ranking import Ranking
 
 
 @pytest.mark.parametrize("seed", range(3))
