@@ -16,7 +16,6 @@ from optuna_mn._passwords import scrub
 from optuna_mn._stack import from_callee
 from optuna_mn.exceptions import RemoteError
 
-FAILURE_ATTR = "optuna_mn:failure"
 LAPSED = "HeartbeatLapsed"
 """The `type` of a trial's failure if its job has gone without a word."""
 

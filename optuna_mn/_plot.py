@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import optuna
 from optuna.trial import FrozenTrial
 
-from optuna_mn._failure import FAILURE_ATTR
+from optuna_mn._attributes import FAILURE_ATTR
 from optuna_mn._search import board, outside, placements
 from optuna_mn._search.placements import Period, Stretch
 from optuna_mn._search.slot_time import SlotTime

@@ -8,6 +8,7 @@ from typing import Any
 import optuna
 from optuna.trial import TrialState
 
+from optuna_mn._attributes import FIRST_ATTR
 from optuna_mn._cli.distributions import Flag
 from optuna_mn._cli.placeholders import Template
 from optuna_mn._cli.usage import UsageError
@@ -15,8 +16,6 @@ from optuna_mn._storage import opening
 from optuna_mn._storage.write_behind.backends import backend_for
 from optuna_mn._storage.write_behind.commands import Create
 from optuna_mn._study import MultiNodeStudy
-
-FIRST_ATTR = "optuna_mn:first"
 
 
 def parse(assignments: Sequence[str], template: Template) -> dict[str, Any]:

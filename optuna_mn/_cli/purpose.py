@@ -14,17 +14,15 @@ import optuna
 from optuna.distributions import check_distribution_compatibility
 from optuna.trial import BaseTrial, TrialState
 
+from optuna_mn._attributes import HISTORY_ATTR, PURPOSE_ATTR, READING_ATTR
 from optuna_mn._cli.placeholders import Template
 from optuna_mn._cli.run_options import Goal
 from optuna_mn._cli.usage import UsageError
 from optuna_mn._creation import create_study, load_study
 from optuna_mn._passwords import scrub
 from optuna_mn._storage import internals
-from optuna_mn._storage.retries import HISTORY_ATTR
 from optuna_mn._study import MultiNodeStudy
 
-PURPOSE_ATTR = "optuna_mn:command"
-READING_ATTR = "optuna_mn:reading"
 _PARTS = {"goals": "metric", "command": "command", "step": "step", "options": "option or template"}
 _FIX = "Choose another name with --study-name"
 

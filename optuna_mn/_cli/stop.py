@@ -13,11 +13,12 @@ import psutil
 from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import TrialState
 
+from optuna_mn._attributes import BOARD_ATTR, ROSTER_ATTR
 from optuna_mn._cli import choice
 from optuna_mn._cli.choice import Chosen
 from optuna_mn._cli.usage import UsageError, complain, number, warn
 from optuna_mn._search import board, outside, placements
-from optuna_mn._search.roster import ROSTER_ATTR, Roster
+from optuna_mn._search.roster import Roster
 from optuna_mn._storage import retries
 from optuna_mn._submit import notes, slurm
 
@@ -84,7 +85,7 @@ def _stop_trial(chosen: Chosen, number: int) -> bool:
 def _stop_search(chosen: Chosen, options: argparse.Namespace) -> None:
     backend, who = chosen.backend, _who()
     attrs = backend.direct.get_study_system_attrs(backend.study_id)
-    before = board.Board.parse(attrs.get(board.BOARD_ATTR))
+    before = board.Board.parse(attrs.get(BOARD_ATTR))
     ours = _HERE.twins(Roster.parse(attrs.get(ROSTER_ATTR)).submissions)
     # Which study a submission is of shows only once it has run. Each stops if it is of this one.
     submissions = {*ours, *_HERE.names()}

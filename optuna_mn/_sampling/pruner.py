@@ -14,13 +14,11 @@ from optuna.pruners import BasePruner
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
+from optuna_mn._attributes import HISTORY_ATTR, JUDGED_ATTR
 from optuna_mn._options import check_count
 from optuna_mn._sampling import exhaustive
 from optuna_mn._storage import internals
 from optuna_mn._storage.follower import Follower
-from optuna_mn._storage.retries import HISTORY_ATTR
-
-JUDGED_ATTR = "optuna_mn:judged"
 
 _Score = tuple[bool, float]
 """Whether a value is `nan`, and otherwise the value, negated if need be. Lower is better."""

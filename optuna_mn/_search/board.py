@@ -13,12 +13,11 @@ from typing import Any
 
 from optuna.storages import BaseStorage
 
+from optuna_mn._attributes import BOARD_ATTR
 from optuna_mn._search.placements import Period
 from optuna_mn._storage import opening
 from optuna_mn._storage.journal import beats
 from optuna_mn._storage.write_behind.backend import Backend
-
-BOARD_ATTR = "optuna_mn:live"
 
 
 @dataclasses.dataclass(frozen=True)

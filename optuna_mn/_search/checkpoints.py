@@ -13,13 +13,11 @@ from typing import Any
 import optuna
 from optuna.trial import FrozenTrial
 
+from optuna_mn._attributes import CHECKPOINT_ATTR, HOME_ATTR, TOKEN_ATTR
 from optuna_mn._storage import internals
 from optuna_mn._storage.folders import study_folder
 
-_STUDY_ATTR = "optuna_mn:id"
-_HOME_ATTR = "optuna_mn:home"
 _HOME_FILE = ".home"
-_TRIAL_ATTR = "optuna_mn:checkpoint"
 _WELL_FORMED = re.compile(r"[\w-]+/trial-\d+", re.ASCII)
 
 
@@ -42,7 +40,7 @@ def assign_folder(study: optuna.Study, trial: FrozenTrial, root: Path, home: str
         return inherited
     folder = f"{study_folder(study.study_name, _own_token(study, root, home))}/trial-{trial.number}"
     storage = internals.storage_of(study)
-    storage.set_trial_system_attr(internals.trial_id(trial), _TRIAL_ATTR, folder)
+    storage.set_trial_system_attr(internals.trial_id(trial), CHECKPOINT_ATTR, folder)
     return folder
 
 
@@ -55,20 +53,20 @@ def _own_token(study: optuna.Study, root: Path, home: str) -> str:
     storage, study_id = internals.storage_of(study), internals.study_id(study)
     attrs = storage.get_study_system_attrs(study_id)
     store = functools.partial(storage.set_study_system_attr, study_id)
-    homes = {token: attrs.get(f"{_HOME_ATTR}:{token}") for token in _tokens(attrs)}
+    homes = {token: attrs.get(f"{HOME_ATTR}:{token}") for token in _tokens(attrs)}
     token: str | None = None
-    if (current := attrs.get(_STUDY_ATTR)) is not None and homes[current] is None:
+    if (current := attrs.get(TOKEN_ATTR)) is not None and homes[current] is None:
         # Release 0.1.0 kept its token only under the key that is overwritten below.
-        store(f"{_STUDY_ATTR}:{current}", current)
+        store(f"{TOKEN_ATTR}:{current}", current)
         if _claim(root / study_folder(study.study_name, current), home):
             token = str(current)
     elif own := [each for each in homes if homes[each] == home]:
         return own[0]
     token = token or uuid.uuid4().hex
-    store(f"{_HOME_ATTR}:{token}", home)
+    store(f"{HOME_ATTR}:{token}", home)
     # Jobs that start together overwrite each other's token, so each also has its own key.
-    store(f"{_STUDY_ATTR}:{token}", token)
-    store(_STUDY_ATTR, token)
+    store(f"{TOKEN_ATTR}:{token}", token)
+    store(TOKEN_ATTR, token)
     return token
 
 
@@ -84,12 +82,12 @@ def _claim(folder: Path, home: str) -> bool:
 
 
 def _tokens(attrs: dict[str, Any]) -> list[str]:
-    return [attrs[key] for key in sorted(attrs) if key.startswith(_STUDY_ATTR)]
+    return [attrs[key] for key in sorted(attrs) if key.startswith(TOKEN_ATTR)]
 
 
 def folder_of(trial: FrozenTrial) -> str | None:
     """The folder that the trial names, if that cannot lead out of ``checkpoint_dir``."""
-    named = trial.system_attrs.get(_TRIAL_ATTR)
+    named = trial.system_attrs.get(CHECKPOINT_ATTR)
     return named if isinstance(named, str) and _WELL_FORMED.fullmatch(named) else None
 
 

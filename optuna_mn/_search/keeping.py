@@ -20,11 +20,11 @@ from typing import Any
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
+from optuna_mn._attributes import SAVED_ATTR
 from optuna_mn._log import logger
 from optuna_mn._sampling.ranking import Ranking
 from optuna_mn._search import checkpoints
 from optuna_mn._search.deleting import Deleter
-from optuna_mn._search.recovery import SAVED_ATTR
 from optuna_mn._storage import internals, opening, retries
 from optuna_mn._storage.follower import Follower
 from optuna_mn._storage.rescue import Rescue

@@ -7,8 +7,9 @@ import time
 import uuid
 from collections.abc import Callable, Collection, Sequence
 
+from optuna_mn._attributes import ROSTER_ATTR
 from optuna_mn._options import Callback
-from optuna_mn._search.roster import ROSTER_ATTR, IfAlone, Member, Roster, Verdict
+from optuna_mn._search.roster import IfAlone, Member, Roster, Verdict
 from optuna_mn._search.search import EndedTrial, Search
 from optuna_mn._search.store import RECORD_TIME, TrialStore
 from optuna_mn._storage import heartbeats

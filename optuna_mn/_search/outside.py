@@ -10,15 +10,12 @@ import optuna
 from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import FrozenTrial, TrialState
 
-from optuna_mn._failure import FAILURE_ATTR
+from optuna_mn._attributes import FAILURE_ATTR, SAVED_ATTR, STOPPED_ATTR
 from optuna_mn._outcome import Pruned
 from optuna_mn._search.pending import as_ended
-from optuna_mn._search.recovery import SAVED_ATTR
 from optuna_mn._storage import internals, retries
 from optuna_mn._storage.write_behind.backend import Backend
 from optuna_mn._storage.write_behind.commands import Claim, End, Write
-
-STOPPED_ATTR = "optuna_mn:stopped"
 
 
 def stop_trial(backend: Backend, trial: FrozenTrial, who: str) -> None:

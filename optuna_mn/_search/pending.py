@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 
 from optuna.trial import FrozenTrial, Trial, TrialState
 
-from optuna_mn._failure import FAILURE_ATTR
+from optuna_mn._attributes import FAILURE_ATTR
 from optuna_mn._outcome import Completed, Failed, Outcome, Pruned
 
 _STATES = {Completed: TrialState.COMPLETE, Pruned: TrialState.PRUNED, Failed: TrialState.FAIL}

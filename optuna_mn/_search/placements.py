@@ -8,10 +8,9 @@ from typing import Any
 
 from optuna.trial import FrozenTrial, Trial, TrialState
 
+from optuna_mn._attributes import HISTORY_ATTR, PLACEMENT_ATTR
 from optuna_mn._storage import internals
-from optuna_mn._storage.retries import HISTORY_ATTR, has_lapsed
-
-PLACEMENT_ATTR = "optuna_mn:placement"
+from optuna_mn._storage.retries import has_lapsed
 
 
 @dataclasses.dataclass(frozen=True)

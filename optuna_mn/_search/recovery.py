@@ -12,7 +12,8 @@ import optuna
 from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import FrozenTrial, TrialState
 
-from optuna_mn._failure import FAILURE_ATTR, Failure
+from optuna_mn._attributes import FAILURE_ATTR, HISTORY_ATTR, SAVED_ATTR, SECOND_RESULT_ATTR
+from optuna_mn._failure import Failure
 from optuna_mn._log import logger
 from optuna_mn._storage import internals, opening, rescue, retries
 from optuna_mn._storage.follower import Follower
@@ -21,8 +22,6 @@ from optuna_mn._storage.write_behind.buffer import Buffer
 from optuna_mn._storage.write_behind.commands import End, Write, writes_of
 from optuna_mn.exceptions import DatabaseOutageError
 
-SAVED_ATTR = "optuna_mn:result_of"
-_SECOND_ATTR = "optuna_mn:second_result"
 _RESULTS = (TrialState.COMPLETE, TrialState.PRUNED)
 
 # The failures that are the database's fault. Release 0.1.0 called an outage "Outage".
@@ -63,7 +62,7 @@ class Recovery:
         if not retries.only_retries(self._callback):
             self._callback(self._study, lost)
         elif retry := retries.retry_from(self._callback, lost):
-            self._add_once(retry, retries.HISTORY_ATTR)
+            self._add_once(retry, HISTORY_ATTR)
 
     def queue_missing_retries(self) -> None:
         """A job may have been killed between storing a failure and storing its retry."""
@@ -150,7 +149,7 @@ class Recovery:
         if retry.state == TrialState.WAITING:
             internals.storage_of(self._study).set_trial_state_values(retry_id, TrialState.RUNNING)
         if is_new:
-            result.system_attrs.pop(retries.HISTORY_ATTR, None)
+            result.system_attrs.pop(HISTORY_ATTR, None)
             self._end(retry_id, writes_of(result, retry_id), End(saved.state, saved.values))
         else:
             self.fail(retry_id, _NOT_NEEDED)
@@ -158,7 +157,7 @@ class Recovery:
 
     def _keep_aside(self, saved: FrozenTrial, done: FrozenTrial) -> None:
         """A second result of one trial must not count towards the total, nor be thrown away."""
-        key = f"{_SECOND_ATTR}:{saved.number}"
+        key = f"{SECOND_RESULT_ATTR}:{saved.number}"
         internals.storage_of(self._study).set_study_system_attr(self._study_id, key, saved.values)
         logger.warning(
             f"Trial {saved.number} came to {saved.values}, but trial {done.number} holds that "
@@ -193,7 +192,7 @@ class Recovery:
 
 def _attempts_of(row: FrozenTrial, trials: Sequence[FrozenTrial]) -> list[FrozenTrial]:
     """The trial, its retries, and the trials that were added for their saved results."""
-    retried = (t for t in trials if row.number in t.system_attrs.get(retries.HISTORY_ATTR, ()))
+    retried = (t for t in trials if row.number in t.system_attrs.get(HISTORY_ATTR, ()))
     numbers = {row.number, *retries.retried_numbers([row]), *(t.number for t in retried)}
     return [
         trial

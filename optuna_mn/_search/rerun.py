@@ -14,7 +14,8 @@ import optuna
 from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, Trial, TrialState
 
-from optuna_mn._failure import FAILURE_ATTR, Failure
+from optuna_mn._attributes import FAILURE_ATTR
+from optuna_mn._failure import Failure
 from optuna_mn._log import logger, quietly
 from optuna_mn._options import Callback
 from optuna_mn._outcome import Completed, Failed, Outcome, Pruned

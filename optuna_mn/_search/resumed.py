@@ -7,8 +7,8 @@ from typing import cast
 
 from optuna.trial import FrozenTrial, Trial
 
+from optuna_mn._attributes import HISTORY_ATTR
 from optuna_mn._storage import internals
-from optuna_mn._storage.retries import HISTORY_ATTR
 
 
 def continue_curve(trial: Trial) -> None:

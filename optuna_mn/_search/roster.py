@@ -11,8 +11,6 @@ import enum
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-ROSTER_ATTR = "optuna_mn:jobs"
-
 
 @dataclasses.dataclass(frozen=True)
 class Member:

@@ -18,7 +18,8 @@ from optuna.samplers import BaseSampler, BruteForceSampler, GridSampler, QMCSamp
 from optuna.storages import BaseStorage, RDBStorage
 from optuna.trial import FrozenTrial, Trial, TrialState
 
-from optuna_mn._failure import FAILURE_ATTR, LAPSED, Failure
+from optuna_mn._attributes import FAILURE_ATTR, SAVED_ATTR
+from optuna_mn._failure import LAPSED, Failure
 from optuna_mn._log import logger
 from optuna_mn._outcome import Completed, Failed, Outcome, Pruned
 from optuna_mn._sampling import exhaustive
@@ -26,7 +27,7 @@ from optuna_mn._search import checkpoints, outside, resumed
 from optuna_mn._search.census import Census
 from optuna_mn._search.keeping import Keep, Keeper
 from optuna_mn._search.pending import Arrival, PendingEnd, as_ended, state_and_values
-from optuna_mn._search.recovery import SAVED_ATTR, Recovery
+from optuna_mn._search.recovery import Recovery
 from optuna_mn._stack import call_out
 from optuna_mn._storage import internals, opening, rescue, retries
 from optuna_mn._storage.values import advise_on_choices

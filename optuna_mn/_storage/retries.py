@@ -10,13 +10,11 @@ import optuna
 from optuna.storages import RetryFailedTrialCallback, RetryHeartbeatStaleTrialCallback
 from optuna.trial import FrozenTrial, TrialState
 
-from optuna_mn._failure import FAILURE_ATTR, LAPSED
+from optuna_mn._attributes import FAILURE_ATTR, HEARTBEAT_ATTR, HISTORY_ATTR, RESUMED_ATTR
+from optuna_mn._failure import LAPSED
 from optuna_mn._log import logger
 from optuna_mn._storage import internals
 
-HISTORY_ATTR = "retry_history"
-HEARTBEAT_ATTR = "optuna_mn:heartbeat"
-RESUMED_ATTR = "optuna_mn:resumed"
 DEFAULT_MAX_RETRIES = 3
 
 

@@ -10,8 +10,8 @@ from optuna.storages import BaseStorage
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
+from optuna_mn._attributes import HISTORY_ATTR
 from optuna_mn._storage import internals
-from optuna_mn._storage.retries import HISTORY_ATTR
 
 _FINISHED = (TrialState.COMPLETE, TrialState.PRUNED, TrialState.FAIL)
 _WAITING_AT_ONCE = 8

@@ -6,6 +6,7 @@ import time
 import optuna
 
 from harness.searching import searching
+from optuna_mn._attributes import PLACEMENT_ATTR
 from optuna_mn._failure import Failure
 from optuna_mn._options import Limits
 from optuna_mn._outcome import Completed, Failed
@@ -64,7 +65,7 @@ def recorded_study(name="plain", storage=None, failure="why"):
             params={"x": failure},
             distributions={"x": optuna.distributions.CategoricalDistribution([failure])},
             user_attrs=attrs if state == "FAIL" else {},
-            system_attrs={placements.PLACEMENT_ATTR: stretches} if stretches else {},
+            system_attrs={PLACEMENT_ATTR: stretches} if stretches else {},
         )
         study.add_trial(trial)
     return study

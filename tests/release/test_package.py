@@ -25,10 +25,10 @@ PUBLIC = {
     "optuna_mn.transformers": "PruningCallback",
 }
 LAYERS = (
-    "exceptions _passwords _log _stack _failure _outcome _placement _trial_spec _options "
-    "_host_names _submit _comm _evaluation _storage _sampling _search _lockstep _trial _ranks _job "
-    "_cluster _plot _pruner _study _creation _chainermn _cli chainer torch lightning transformers "
-    "__init__ __main__"
+    "_attributes exceptions _passwords _log _stack _failure _outcome _placement _trial_spec "
+    "_options _host_names _submit _comm _evaluation _storage _sampling _search _lockstep _trial "
+    "_ranks _job _cluster _plot _pruner _study _creation _chainermn _cli chainer torch lightning "
+    "transformers __init__ __main__"
 )
 
 

@@ -11,6 +11,7 @@ from typing import Literal, cast
 import optuna
 from optuna.trial import FrozenTrial
 
+from optuna_mn._attributes import HISTORY_ATTR
 from optuna_mn._cluster.command import Command, paths
 from optuna_mn._cluster.command.arguments import to_argv
 from optuna_mn._cluster.command.attempt import CommandAttempt, Plan
@@ -32,7 +33,6 @@ from optuna_mn._outcome import Pruned
 from optuna_mn._search.search import RunningTrial
 from optuna_mn._stack import call_out
 from optuna_mn._storage import internals
-from optuna_mn._storage.retries import HISTORY_ATTR
 from optuna_mn._trial import MultiNodeTrial, TrialContext
 
 Envs = list[dict[str, str]]

@@ -12,6 +12,7 @@ from typing import Any, cast
 import optuna
 from optuna.trial import FrozenTrial
 
+from optuna_mn._attributes import DIED_ATTR, GROW_TO_ATTR
 from optuna_mn._cluster.driver.results import (
     CommandFailed,
     Died,
@@ -36,9 +37,6 @@ from optuna_mn._search.slot_time import SlotTime
 from optuna_mn._search.store import COUNTED
 from optuna_mn._stack import call_out
 from optuna_mn._storage import internals
-
-DIED_ATTR = "optuna_mn:died"
-GROW_TO_ATTR = "optuna_mn:grow_to"
 
 
 @dataclasses.dataclass

@@ -5,14 +5,13 @@ from __future__ import annotations
 import pickle
 from typing import Any
 
+from optuna_mn._attributes import RESULT_ATTR
 from optuna_mn._options import Objective
 from optuna_mn._ranks import results
 from optuna_mn._search.rerun import Rerun
 from optuna_mn._stack import call_out
 from optuna_mn._storage import internals
 from optuna_mn._trial import MultiNodeTrial, context_of
-
-_RESULT_ATTR = "optuna_mn:result"
 
 
 class SendingResult:
@@ -26,9 +25,9 @@ class SendingResult:
         if context_of(trial).transport.rank == 0:
             data: Any = results.dumps(result, to_cpu=True)
             study_id = internals.study_id(trial.study)
-            trial.storage.set_study_system_attr(study_id, _RESULT_ATTR, data)
+            trial.storage.set_study_system_attr(study_id, RESULT_ATTR, data)
 
 
 def sent_result(rerun: Rerun) -> Any:
     storage, study_id = internals.storage_of(rerun.study), internals.study_id(rerun.study)
-    return pickle.loads(storage.get_study_system_attrs(study_id)[_RESULT_ATTR])
+    return pickle.loads(storage.get_study_system_attrs(study_id)[RESULT_ATTR])

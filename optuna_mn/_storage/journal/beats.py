@@ -11,7 +11,7 @@ from pathlib import Path
 
 from optuna.trial import FrozenTrial
 
-from optuna_mn._storage.retries import HEARTBEAT_ATTR
+from optuna_mn._attributes import HEARTBEAT_ATTR
 
 _NAME = re.compile("[0-9a-f]{32}")
 

@@ -16,7 +16,7 @@ from optuna.exceptions import UpdateFinishedTrialError
 from optuna.storages import RDBStorage
 from optuna.trial import FrozenTrial, TrialState
 
-from optuna_mn._failure import FAILURE_ATTR
+from optuna_mn._attributes import FAILURE_ATTR
 from optuna_mn._storage import internals, opening, rescue
 from optuna_mn._storage.mirror import Mirror
 from optuna_mn._storage.values import as_json

@@ -9,10 +9,10 @@ from optuna.exceptions import UpdateFinishedTrialError
 from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState
 
+from optuna_mn._attributes import HEARTBEAT_ATTR
 from optuna_mn._storage import internals
 from optuna_mn._storage.journal.beats import Heartbeat
 from optuna_mn._storage.journal.file import JournalFile
-from optuna_mn._storage.retries import HEARTBEAT_ATTR
 from optuna_mn._storage.write_behind.backend import Attrs, Backend
 from optuna_mn._storage.write_behind.commands import Claim, Create, End, Write
 
