@@ -4,44 +4,50 @@ from __future__ import annotations
 
 import bisect
 import collections
-import math
+import contextlib
+import heapq
+import itertools
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import optuna
 from optuna.pruners import BasePruner
-from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from optuna_mn._attributes import HISTORY_ATTR, JUDGED_ATTR
 from optuna_mn._options import check_count
-from optuna_mn._sampling import exhaustive
+from optuna_mn._sampling import ends, exhaustive, ranking
 from optuna_mn._storage import internals
 from optuna_mn._storage.follower import Follower
 
-_Score = tuple[bool, float]
-"""Whether a value is `nan`, and otherwise the value, negated if need be. Lower is better."""
+_DEFAULT_FIRST = 2
+# Earlier reports of a long curve are mostly noise, and waiting for this share of it costs little.
+_SKIPPED_SHARE = 1 / 25
 
 
 class HalvingPruner(BasePruner):
     """Prunes the worse half of the trials at their reports number `first`, twice that, and so on.
 
     At its Nth report, a trial is compared with the Nth report of every trial that has one, running
-    or finished. It goes on if it is in the better half, or ties with the last of that half. ``nan``
-    is the worst value. Reports are counted in the order of their steps, whose unit does not matter.
+    or finished. It goes on if it is in the better half, or ties with the last of that half. Reports
+    are counted in the order of their steps, whose unit does not matter.
+
+    A trial that has failed counts as the worst, whatever it had reported. ``nan`` is pruned if any
+    trial has a number at that report, and two in a row are pruned at once if a complete trial has
+    numbers at both. A trial is not pruned at the report at which every complete trial has ended.
 
     It is an ordinary Optuna pruner, and works in any study.
 
     Args:
         first: The report at which trials are first judged. It is at least 2, since a first report
-            is often of an untrained model. With hundreds of reports in a trial, set it to about a
-            twenty-fifth of their number.
+            is often of an untrained model. By default it is 2, and once a trial has completed, the
+            judgements before a twenty-fifth of the median complete trial's reports are skipped.
     """
 
-    def __init__(self, first: int = 2) -> None:
+    def __init__(self, first: int | None = None) -> None:
         why = "A trial's first report is often of an untrained model, so it is never judged."
-        self._first = check_count("first", first, 2, advice=why)
+        self._first = None if first is None else check_count("first", first, 2, advice=why)
         self._lock = threading.Lock()
         self._rungs: _Rungs | None = None
 
@@ -53,79 +59,119 @@ class HalvingPruner(BasePruner):
 
     def prune(self, study: optuna.Study, trial: FrozenTrial) -> bool:
         reports = len(trial.intermediate_values)
-        if reports < self._first:
+        if _ends_with_two_diverged_reports(trial, ranking.sign_of(study.direction)):
+            with self._caught_up(study) as rungs:
+                if reports in rungs.after_two_numbers and not rungs.is_the_last(reports):
+                    return True
+        if not (passed := ranking.rungs_up_to(reports, self._first or _DEFAULT_FIRST)):
             return False
         # A trial that asks seldom may have passed several rungs. The latest one says the most.
-        rung = _rungs_up_to(reports, self._first)[-1]
+        rung = passed[-1]
         # The record lets a trial ask often, or be retried, and still be judged once at each rung.
         judged = trial.system_attrs.get(JUDGED_ATTR)
         # An attempt may have been lost after it was told to stop. Its retry is then judged anew.
         is_void = judged and judged["pruned"] and judged["trial"] != trial.number
         if judged and not is_void and rung <= judged["reports"] <= reports:
             return bool(judged["pruned"] and judged["reports"] == reports)
-        is_pruned = self._judge(exhaustive.behind(study), trial, rung)
+        with self._caught_up(study) as rungs:
+            # Nothing is recorded, so a trial that does report again is judged then.
+            if rungs.is_the_last(reports):
+                return False
+            is_skipped = self._first is None and rung < _SKIPPED_SHARE * rungs.median_length()
+            is_pruned = not is_skipped and rungs.is_beaten(trial, rung)
         if trial.state == TrialState.RUNNING:
             record = {"trial": trial.number, "reports": reports, "pruned": is_pruned}
             storage = internals.storage_of(study)
             storage.set_trial_system_attr(internals.trial_id(trial), JUDGED_ATTR, record)
         return is_pruned
 
-    def _judge(self, study: optuna.Study, trial: FrozenTrial, rung: int) -> bool:
+    @contextlib.contextmanager
+    def _caught_up(self, study: optuna.Study) -> Iterator[_Rungs]:
+        study = exhaustive.behind(study)
         with self._lock:
             # If an error interrupts the update, the next call starts afresh.
             rungs, self._rungs = self._rungs, None
             if rungs is None or rungs.study is not study:
-                rungs = _Rungs(study, self._first)
+                rungs = _Rungs(study, self._first or _DEFAULT_FIRST)
             rungs.catch_up()
             self._rungs = rungs
-            return rungs.is_in_the_worse_half(trial, rung)
+            yield rungs
+
+
+def _ends_with_two_diverged_reports(trial: FrozenTrial, sign: int) -> bool:
+    reports = trial.intermediate_values
+    if len(reports) < 2 or not _has_diverged(reports[max(reports)], sign):
+        return False
+    return _has_diverged(reports[heapq.nlargest(2, reports)[1]], sign)
+
+
+def _has_diverged(value: float, sign: int) -> bool:
+    return ranking.loss_of(value, sign) >= ranking.INFINITE
 
 
 class _Rungs:
-    """A rung is a report at which trials are judged. This keeps each one's scores in order.
+    """Keeps the losses at each rung in order, and the lengths of the complete trials.
 
     It looks again only at new and unfinished trials, so a judgement costs no more in a large study.
     """
 
     def __init__(self, study: optuna.Study, first: int) -> None:
         self.study = study
+        self.after_two_numbers: set[int] = set()
+        """The counts of reports at which a complete trial's last two were numbers."""
         self._first = first
-        self._sign = -1 if study.direction == StudyDirection.MAXIMIZE else 1
+        self._sign = ranking.sign_of(study.direction)
         self._follower = Follower(study)
-        self._in_order: dict[int, list[_Score]] = collections.defaultdict(list)
-        self._of_trial: dict[int, dict[int, _Score]] = {}
-        self._retried: set[int] = set()
+        self._in_order: dict[int, list[float]] = collections.defaultdict(list)
+        self._of_trial: dict[int, dict[int, float]] = {}
+        self._settled: set[int] = set()
+        """The trials that have finished, or have been retried."""
+        self._lengths: list[int] = []
 
     def catch_up(self) -> None:
         for trial in self._follower.news():
+            if trial.number in self._settled:
+                continue
             earlier_attempts = trial.system_attrs.get(HISTORY_ATTR, ())
-            self._retried.update(earlier_attempts)
+            self._settled.update(earlier_attempts)
             self._remove([*earlier_attempts, trial.number])
-            if trial.number not in self._retried:
-                scores = self._of_trial[trial.number] = self._scores(trial)
-                for rung, score in scores.items():
-                    bisect.insort(self._in_order[rung], score)
+            losses = self._of_trial[trial.number] = self._losses(trial)
+            for rung, loss in losses.items():
+                bisect.insort(self._in_order[rung], loss)
+            if trial.state.is_finished():
+                self._settled.add(trial.number)
+            if trial.state == TrialState.COMPLETE:
+                self._add_complete(ranking.curve_of(trial))
 
-    def is_in_the_worse_half(self, trial: FrozenTrial, rung: int) -> bool:
-        scores = self._in_order[rung]
-        better = bisect.bisect_left(scores, self._scores(trial)[rung])
-        return better >= max(1, len(scores) // 2)
+    def is_the_last(self, reports: int) -> bool:
+        return bool(self._lengths) and self._lengths[0] == reports == self._lengths[-1]
+
+    def median_length(self) -> float:
+        lengths, middle = self._lengths, len(self._lengths) // 2
+        return (lengths[middle] + lengths[-middle - 1]) / 2 if lengths else 0
+
+    def is_beaten(self, trial: FrozenTrial, rung: int) -> bool:
+        losses, own = self._in_order[rung], self._losses(trial)[rung]
+        better = bisect.bisect_left(losses, own)
+        return better >= (1 if own == ranking.WORST else max(1, len(losses) // 2))
+
+    def _add_complete(self, curve: list[float]) -> None:
+        bisect.insort(self._lengths, len(curve))
+        for count, pair in enumerate(itertools.pairwise(curve), 2):
+            if count not in self.after_two_numbers and not any(
+                _has_diverged(value, self._sign) for value in pair
+            ):
+                self.after_two_numbers.add(count)
 
     def _remove(self, numbers: Iterable[int]) -> None:
         for number in numbers:
-            for rung, score in self._of_trial.pop(number, {}).items():
-                scores = self._in_order[rung]
-                del scores[bisect.bisect_left(scores, score)]
+            for rung, loss in self._of_trial.pop(number, {}).items():
+                losses = self._in_order[rung]
+                del losses[bisect.bisect_left(losses, loss)]
 
-    def _scores(self, trial: FrozenTrial) -> dict[int, _Score]:
-        reports = trial.intermediate_values
-        steps = sorted(reports)
-        values = {rung: reports[steps[rung - 1]] for rung in _rungs_up_to(len(steps), self._first)}
-        return {
-            rung: (True, 0.0) if math.isnan(value) else (False, self._sign * value)
-            for rung, value in values.items()
-        }
-
-
-def _rungs_up_to(reports: int, first: int) -> list[int]:
-    return [first << doublings for doublings in range((reports // first).bit_length())]
+    def _losses(self, trial: FrozenTrial) -> dict[int, float]:
+        curve = ranking.curve_of(trial)
+        rungs = ranking.rungs_up_to(len(curve), self._first)
+        if ends.has_failed_by_itself(trial):
+            return dict.fromkeys(rungs, ranking.WORST)
+        return {rung: ranking.loss_of(curve[rung - 1], self._sign) for rung in rungs}

@@ -1,16 +1,45 @@
-"""Finding a study's best trials, or its Pareto front, as trials complete."""
+"""How trials rank: by their reports, by their results, and as a study's best ones.
+
+A **loss** is a value with its sign set so that lower is better. A **rung** is a number of reports
+at which trials are compared.
+"""
 
 from __future__ import annotations
 
 import itertools
+import math
+import sys
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
+WORST = math.inf
+"""The loss of ``nan``, and of a trial that has failed."""
+INFINITE = sys.float_info.max
+"""The loss of an infinitely bad value, which is still better than ``nan``."""
+
 _Ranked = tuple[bool, tuple[float, ...], int]
 """Whether a trial is infeasible, its values to minimise, and its number."""
+
+
+def sign_of(direction: StudyDirection) -> int:
+    return -1 if direction == StudyDirection.MAXIMIZE else 1
+
+
+def loss_of(value: float, sign: int) -> float:
+    return WORST if math.isnan(value) else max(-INFINITE, min(sign * value, INFINITE))
+
+
+def curve_of(trial: FrozenTrial) -> list[float]:
+    """The trial's reports, in the order of their steps."""
+    reports = trial.intermediate_values
+    return [reports[step] for step in sorted(reports)]
+
+
+def rungs_up_to(reports: int, first: int) -> list[int]:
+    return [first << doublings for doublings in range((reports // first).bit_length())]
 
 
 def is_feasible(trial: FrozenTrial) -> bool:
@@ -22,7 +51,7 @@ class Ranking:
 
     def __init__(self, count: int, directions: Sequence[StudyDirection]) -> None:
         self._count = count
-        self._signs = [-1 if each == StudyDirection.MAXIMIZE else 1 for each in directions]
+        self._signs = list(map(sign_of, directions))
         self._best: list[_Ranked] = []
         self._losses = np.empty((len(directions), 0))
         """With several objectives, a column for each trial of the front."""

@@ -71,3 +71,16 @@ def test_a_search_says_once_that_it_has_pruned_at_a_first_report(
     assert (code, states(trials)) == (0, ["COMPLETE"] * 5 + ["PRUNED"] * 2), output
     assert [len(trial.intermediate_values) for trial in trials[5:]] == [reports] * 2
     assert output.count(WARNING) == output.count("--prune-after N") == warnings
+
+
+def test_a_leader_that_diverges_does_not_have_the_others_pruned(tmp_path):
+    program = """
+        if [ "$1" = 0 ]; then printf 'loss %s\\n' 1 0.1 0.1 0.1 nan; exit; fi
+        for epoch in 1 2 3 4 5; do echo "loss $((10 + $1 - epoch))"; sleep 0.2; done
+    """
+    write(tmp_path, "train.sh", program)
+    line = "--ranks 1 --trials 1 --minimize loss --pruner auto"
+
+    code, output = run(f"{line} -- sh train.sh {{trial}} {{x~uniform(0,1)}}", tmp_path)
+
+    assert (code, states(trials_in(tmp_path))) == (0, ["FAIL", "COMPLETE"]), output

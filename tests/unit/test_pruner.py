@@ -18,7 +18,7 @@ from optuna_mn._storage.retries import Retry
 NAN, INF = math.nan, math.inf
 
 
-def new_study(first=2, **arguments):
+def new_study(first=None, **arguments):
     sampler = optuna.samplers.RandomSampler(0)
     return optuna.create_study(pruner=HalvingPruner(first), sampler=sampler, **arguments)
 
@@ -63,6 +63,7 @@ def test_a_trial_is_judged_at_first_and_at_each_doubling_whatever_its_steps(firs
         ([NAN], INF, False),
         ([NAN, NAN, 1], 5, False),
         ([NAN, NAN], NAN, False),
+        ([NAN, NAN, NAN, NAN, 1], NAN, True),
         ([-INF], -1e300, True),
     ],
 )
@@ -74,8 +75,8 @@ def test_the_better_half_goes_on(direction, others, own, is_pruned):
     assert answers(study.ask(), [sign * 1e9, sign * own]) == [False, is_pruned]
 
 
-@pytest.mark.parametrize("state", ["RUNNING", "COMPLETE", "PRUNED", "FAIL"])
-def test_a_trial_in_any_state_competes_with_its_nth_report_in_the_order_of_steps(state):
+@pytest.mark.parametrize("state", ["RUNNING", "COMPLETE", "PRUNED"])
+def test_a_trial_that_has_not_failed_competes_with_its_nth_report_in_the_order_of_steps(state):
     study = new_study()
     other = study.ask()
     for step, value in [(30, 9), (10, 9), (20, 1)]:
@@ -84,6 +85,120 @@ def test_a_trial_in_any_state_competes_with_its_nth_report_in_the_order_of_steps
         study.tell(other, 9 if state == "COMPLETE" else None, optuna.trial.TrialState[state])
 
     assert answers(study.ask(), [0, 2]) == [False, True]
+
+
+def add(study, state, curve, **user_attrs):
+    state, reports = optuna.trial.TrialState[state], dict(enumerate(curve))
+    value = 0 if state == optuna.trial.TrialState.COMPLETE else None
+    study.add_trial(
+        optuna.create_trial(
+            state=state, value=value, intermediate_values=reports, user_attrs=user_attrs
+        )
+    )
+
+
+def pruned_at(study, curve):
+    trial = study.ask()
+    return next((n for n, value in enumerate(curve, 1) if answers(trial, [value])[0]), None)
+
+
+@pytest.mark.parametrize(
+    ("state", "last", "user_attrs", "expected"),
+    [
+        ("FAIL", 0, {}, None),
+        ("FAIL", NAN, {"optuna_mn:failure": {"type": "ValueError", "interrupted": False}}, None),
+        ("PRUNED", NAN, {}, None),
+        ("PRUNED", 0, {}, 2),
+        ("PRUNED", NAN, {"optuna_mn:stopped": "Stopped."}, 2),
+        ("FAIL", 0, {"optuna_mn:failure": {"type": "SystemExit", "interrupted": True}}, 2),
+    ],
+)
+def test_a_leader_that_has_failed_by_itself_prunes_nobody(state, last, user_attrs, expected):
+    study = new_study()
+    add(study, state, [1, 0, 0, 0, last], **user_attrs)
+
+    assert pruned_at(study, [9, 8, 7, 6, 5]) == expected
+
+
+def test_a_failed_trial_is_the_worst_only_at_the_judgements_that_it_reached():
+    study = new_study()
+    add(study, "PRUNED", [1] * 5)
+    for _ in range(2):
+        add(study, "FAIL", [0] * 3)
+
+    # It is the second of four, and then the second of two.
+    assert pruned_at(study, [2] * 5) == 4
+
+
+@pytest.mark.parametrize("bad", [NAN, INF])
+@pytest.mark.parametrize(
+    ("complete", "expected"),
+    [([9] * 10, 6), ([9] * 5 + [NAN] + [9] * 4, 8), ([9] * 6, None), ([9] * 5, None)],
+)
+def test_two_diverged_reports_prune_at_once_where_a_complete_trial_has_numbers(
+    bad, complete, expected
+):
+    study = new_study()
+    add(study, "COMPLETE", complete)
+
+    assert pruned_at(study, [0] * 4 + [bad] * 4) == expected
+
+
+def test_one_nan_between_judgements_is_forgiven():
+    study = new_study()
+    add(study, "COMPLETE", [9] * 10)
+
+    assert pruned_at(study, [0, 0, NAN, 0, NAN, 0, NAN, 0]) is None
+
+
+def test_trials_that_diverge_are_pruned_even_if_most_do():
+    study, rng = new_study(), random.Random(0)
+
+    def objective(trial):
+        x = trial.suggest_float("x", 0, 1)
+        if any(answers(trial, [x])[0] if x < 0.4 else answers(trial, [NAN])[0] for _ in range(20)):
+            raise optuna.TrialPruned
+        return x + rng.random()
+
+    study.enqueue_trial({"x": 0.3})
+    study.optimize(objective, 50)
+
+    diverged = [t for t in study.trials if t.params["x"] >= 0.4]
+    assert len(diverged) > 20
+    assert {(t.state.name, len(t.intermediate_values)) for t in diverged} == {("PRUNED", 2)}
+
+
+@pytest.mark.parametrize("epochs", [4, 8, 16, 32])
+def test_a_trial_is_not_pruned_after_its_last_epoch_once_one_has_completed(epochs):
+    study, curve = new_study(), [0] * (epochs - 1) + [9]
+    add(study, "PRUNED", [1] * epochs)
+    assert pruned_at(study, curve) == epochs
+
+    add(study, "COMPLETE", [1] * epochs)
+    assert pruned_at(study, curve) is None
+    # A longer trial is judged at its next report.
+    assert pruned_at(study, [*curve, 9]) == epochs + 1
+
+    add(study, "COMPLETE", [1] * (epochs + 1))
+    assert pruned_at(study, curve) == epochs
+
+
+@pytest.mark.parametrize(
+    ("first", "lengths", "expected"),
+    [
+        (None, [50], 2),
+        (None, [100], 4),
+        (None, [1000], 64),
+        (None, [90, 200, 1000], 8),
+        (2, [1000], 2),
+    ],
+)
+def test_by_default_the_early_judgements_of_long_trials_are_skipped(first, lengths, expected):
+    study = new_study(first)
+    for length in lengths:
+        add(study, "COMPLETE", [0] * length)
+
+    assert pruned_at(study, [1] * 80) == expected
 
 
 def test_a_trial_that_asks_again_gets_the_same_answer_and_is_not_judged_twice():
@@ -114,10 +229,13 @@ def by_the_rule(study, trial, rung):
 
     def score(each):
         value = each.intermediate_values[sorted(each.intermediate_values)[rung - 1]]
-        return (1, 0) if math.isnan(value) else (0, -value)
+        is_pruned = each.state == optuna.trial.TrialState.PRUNED
+        has_failed = is_pruned and math.isnan(each.intermediate_values[each.last_step])
+        return (1, 0) if has_failed or math.isnan(value) else (0, -value)
 
     scores = sorted(score(t) for t in study.trials if len(t.intermediate_values) >= rung)
-    return score(study.trials[trial.number]) > scores[max(1, len(scores) // 2) - 1]
+    own = score(study.trials[trial.number])
+    return own > scores[0 if own == (1, 0) else max(1, len(scores) // 2) - 1]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -170,7 +288,7 @@ def test_a_retry_does_not_compete_with_its_earlier_attempt_and_is_not_judged_aga
 
 def test_a_trial_that_is_lost_after_it_was_told_to_stop_does_not_escape(storage):
     study, seen = open_study(storage, pruner=HalvingPruner()), []
-    study.add_trial(optuna.create_trial(value=0, intermediate_values={0: 0, 1: 0}))
+    study.add_trial(optuna.create_trial(value=0, intermediate_values={0: 0, 1: 0, 2: 0, 3: 0}))
 
     def interrupted(trial):
         seen.append(answers(trial, [1, 1]))
@@ -218,9 +336,9 @@ def test_a_judgement_reads_only_the_trials_that_have_changed(storage, monkeypatc
     grid = [{"x": range(20)}] if sampler is optuna.samplers.GridSampler else []
     study = open_study(storage, pruner=HalvingPruner(), sampler=sampler(*grid))
     for _ in range(30):
-        study.add_trial(optuna.create_trial(value=0, intermediate_values={0: 0, 1: 0}))
-    read, counts, scores = [], [], pruner._Rungs._scores
-    monkeypatch.setattr(pruner._Rungs, "_scores", lambda *a: read.append(1) or scores(*a))
+        add(study, "COMPLETE", [0] * 3)
+    read, counts, scores = [], [], pruner._Rungs._losses
+    monkeypatch.setattr(pruner._Rungs, "_losses", lambda *a: read.append(1) or scores(*a))
 
     def objective(trial):
         read.clear()
@@ -251,7 +369,7 @@ def test_it_works_on_threads_and_after_pickling_and_in_a_second_study():
     assert answers(second.ask(), [99, 99]) == [False, False]
 
 
-@pytest.mark.parametrize("first", [1, 0, -2, 2.5, NAN, INF, True, "2", None])
+@pytest.mark.parametrize("first", [1, 0, -2, 2.5, NAN, INF, True, "2"])
 def test_first_must_be_a_whole_number_from_2(first):
     with pytest.raises((TypeError, ValueError), match=r"whole number, 2 or more.*untrained"):
         HalvingPruner(first)

@@ -1,0 +1,41 @@
+"""What a trial's end says about its parameters."""
+
+from __future__ import annotations
+
+import math
+
+from optuna.trial import FrozenTrial, TrialState
+
+from optuna_mn._attributes import FAILURE_ATTR, STOPPED_ATTR
+
+# The failures that come from our own checks or from the storage, whatever the parameters were.
+_NOT_THE_TRIALS_DOING = frozenset(
+    {
+        "CommandError",
+        "DatabaseOutageError",
+        "LockstepError",
+        "OtherMpiError",
+        "RetryNotNeeded",
+        "StorageInternalError",
+        "UpdateFinishedTrialError",
+    }
+)
+
+
+def teaches_nothing(trial: FrozenTrial) -> bool:
+    """Whether the trial was interrupted, or was stopped by the user or by one of our checks."""
+    if trial.state == TrialState.PRUNED:
+        return STOPPED_ATTR in trial.user_attrs
+    record = trial.user_attrs.get(FAILURE_ATTR) if trial.state == TrialState.FAIL else None
+    if not isinstance(record, dict):
+        return False
+    return bool(record.get("interrupted")) or record.get("type") in _NOT_THE_TRIALS_DOING
+
+
+def has_failed_by_itself(trial: FrozenTrial) -> bool:
+    """Whether the trial has failed by its own doing, or was pruned for ``nan``."""
+    if trial.state == TrialState.PRUNED and (step := trial.last_step) is not None:
+        has_failed = math.isnan(trial.intermediate_values[step])
+    else:
+        has_failed = trial.state == TrialState.FAIL
+    return has_failed and not teaches_nothing(trial)
