@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from typing import Any
 
@@ -19,7 +20,8 @@ class ChainerPruningExtension(chainer.training.Extension):  # type: ignore[misc]
     """Reports an observation to the trial, and raises ``TrialPruned`` when the pruner says so.
 
     Add it to the Trainer on every rank. Only rank 0 needs to have the observation. If training
-    ends and rank 0 never had it, a ``ValueError`` lists the keys that it did have.
+    ends and rank 0 never had it, a ``ValueError`` lists the keys that it did have. It never
+    prunes at the last report before the Trainer's end.
 
     Args:
         trial: The objective's trial.
@@ -67,8 +69,21 @@ class ChainerPruningExtension(chainer.training.Extension):  # type: ignore[misc]
         self._has_reported = True
         step = getattr(trainer.updater, self._trigger.unit)
         trial.report(value, step)
-        if trial.should_prune():
+        if not self._is_last(trainer) and trial.should_prune():
             raise optuna.TrialPruned(f"Trial was pruned at {self._trigger.unit} {step}.")
+
+    def _is_last(self, trainer: Any) -> bool:
+        """Whether the Trainer is known to end before the trigger fires again."""
+        if not hasattr(trainer.stop_trigger, "get_training_length"):
+            return False
+        trigger, now = self._trigger, _progress(trainer, self._trigger.unit)
+        if isinstance(trigger, triggers.ManualScheduleTrigger):
+            next_report = min((point for point in trigger.points if point > now), default=math.inf)
+        else:
+            next_report = (now // trigger.period + 1) * trigger.period
+        length, unit = trainer.stop_trigger.get_training_length()
+        end = length * now / _progress(trainer, unit)
+        return bool(next_report > end and not math.isclose(next_report, end))
 
     def serialize(self, serializer: Any) -> None:
         self._trigger.serialize(serializer["trigger"])
@@ -83,3 +98,7 @@ class ChainerPruningExtension(chainer.training.Extension):  # type: ignore[misc]
                 f"nothing could be pruned. Rank 0 had: {sorted(self._other_keys)}. Use one of "
                 "these, or give the evaluator the same trigger."
             )
+
+
+def _progress(trainer: Any, unit: str) -> float:
+    return float(trainer.updater.epoch_detail if unit == "epoch" else trainer.updater.iteration)

@@ -20,8 +20,9 @@ class PruningCallback(Callback):
     """Reports a logged metric after each validation, and prunes on all ranks together.
 
     Give it to the Trainer on every rank. The steps count validations from 0, or epochs if there
-    is no validation. ``fit`` raises ``TrialPruned`` once that validation's checkpoint is saved.
-    One callback may serve the Trainers of several folds, and its steps then count on.
+    is no validation. ``fit`` raises ``TrialPruned`` once that validation's checkpoint is saved,
+    but never after its last validation. One callback may serve the Trainers of several folds. Its
+    steps then count on, and a fold's last validation may keep the next fold from starting.
 
     Args:
         trial: The objective's trial.
@@ -34,6 +35,9 @@ class PruningCallback(Callback):
         self._step = 0
         self._pruned_at: int | None = None
         self._growth: LeavesToGrow | None = None
+        self._reported_at = 0
+        """The Trainer's ``global_step`` at the last report, or at the start of training."""
+        self._is_finishing = False
         if isinstance(trial, MultiNodeTrial):
             context_of(trial).leaves_cycles = True
 
@@ -42,6 +46,9 @@ class PruningCallback(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._step = state_dict["step"]
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._reported_at, self._is_finishing = trainer.global_step, False
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
@@ -61,10 +68,9 @@ class PruningCallback(Callback):
     def on_fit_end(self, *args: Any) -> None:
         # With nothing left to train, more ranks would be of no use.
         self._growth = None
-        self._leave_if_told()
 
     def _leave_if_told(self) -> None:
-        if self._pruned_at is not None:
+        if self._pruned_at is not None and not self._is_finishing:
             raise optuna.TrialPruned(f"Trial was pruned at step {self._pruned_at}.")
         if self._growth is not None:
             raise self._growth
@@ -86,4 +92,8 @@ class PruningCallback(Callback):
             if self._growth is None:
                 save_before_leaving(trainer)
             self._growth = growth
+        if self._pruned_at is not None:
+            next_report = 2 * trainer.global_step - self._reported_at
+            self._is_finishing = 0 <= trainer.estimated_stepping_batches < next_report
         self._step += 1
+        self._reported_at = trainer.global_step

@@ -17,7 +17,8 @@ class PruningCallback(TrainerCallback):
     """Reports a metric after each evaluation in training, and prunes on all ranks together.
 
     Give it to the Trainer on every rank. The step is the Trainer's ``global_step``. ``train``
-    raises ``TrialPruned`` once that evaluation's checkpoint, if one is due, has been saved.
+    raises ``TrialPruned`` once that evaluation's checkpoint, if one is due, has been saved, but
+    never after its last evaluation.
 
     Args:
         trial: The objective's trial.
@@ -56,7 +57,8 @@ class PruningCallback(TrainerCallback):
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        self._report(state)
+        if self._report(state):
+            self._ask(state)
         if self._growth and self._saved_at == state.global_step:
             raise self._growth
 
@@ -78,10 +80,11 @@ class PruningCallback(TrainerCallback):
         self._is_training = False
         self._report(state)
 
-    def _report(self, state: TrainerState) -> None:
+    def _report(self, state: TrainerState) -> bool:
+        """Return whether there was an evaluation to report."""
         metrics, self._unreported = self._unreported, None
         if metrics is None:
-            return
+            return False
         value: Any = metrics.get(self.monitor, metrics.get(f"eval_{self.monitor}"))
         if value is None and state.is_world_process_zero:
             raise ValueError(
@@ -89,6 +92,9 @@ class PruningCallback(TrainerCallback):
                 f"{sorted(metrics)}. Use one of these, or return it from `compute_metrics`."
             )
         self._trial.report(value, state.global_step)
+        return True
+
+    def _ask(self, state: TrainerState) -> None:
         try:
             if self._trial.should_prune():
                 self._is_training = False

@@ -195,7 +195,7 @@ def test_in_a_trainer_it_reports_on_every_rank_and_leaves_main_loss_alone(mpich)
     [
         (lambda: (1, "epoch"), [1, 2, 3]),
         (lambda: training.triggers.IntervalTrigger(3, "iteration"), [3, 6]),
-        (lambda: training.triggers.ManualScheduleTrigger([1, 4], "epoch"), [1, 4]),
+        (lambda: training.triggers.ManualScheduleTrigger([1, 4, 5], "epoch"), [1, 4]),
     ],
 )
 def test_pruning_when_only_rank_0_has_the_observation(mpich, trigger, steps):
@@ -205,7 +205,7 @@ def test_pruning_when_only_rank_0_has_the_observation(mpich, trigger, steps):
                 score = [0, trainer.updater.epoch, float("nan")][trial.number]
                 chainer.report({"score": chainer.Variable(np.array(score, "f"))})
 
-            _, trainer = make_trainer(me, 4)
+            _, trainer = make_trainer(me, 5)
             if me.rank == 0:
                 trainer.extend(observe, priority=training.PRIORITY_WRITER)
             trainer.extend(ChainerPruningExtension(trial, "score", trigger()))
@@ -220,6 +220,31 @@ def test_pruning_when_only_rank_0_has_the_observation(mpich, trigger, steps):
     assert job.states == ["COMPLETE", "PRUNED", "PRUNED"]
     assert sorted(job.trials[1].intermediate_values) == steps
     assert np.isnan(job.trials[2].intermediate_values[steps[0]])
+
+
+@pytest.mark.parametrize(
+    "trigger",
+    [
+        lambda: (3, "epoch"),
+        lambda: (2, "epoch"),
+        lambda: (5, "iteration"),
+        lambda: training.triggers.ManualScheduleTrigger([2, 9], "epoch"),
+    ],
+)
+def test_the_last_report_never_prunes(mpich, trigger):
+    def script(me):
+        def objective(trial, comm):
+            _, trainer = make_trainer(me, 3)
+            trainer.extend(ChainerPruningExtension(trial, "main/loss", trigger()))
+            trainer.run()
+            return 0
+
+        me.study(pruner=optuna.pruners.ThresholdPruner(upper=-1)).optimize(objective, 1)
+
+    job = mpich(script)
+
+    assert (job.value, job.states) == (None, ["COMPLETE"])
+    assert len(job.trials[0].intermediate_values) == 1
 
 
 def test_a_key_that_never_appears_is_named_beside_those_that_do(mpich):

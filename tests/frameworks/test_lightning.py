@@ -107,6 +107,36 @@ def test_sigterm_is_not_exit_code_0_and_the_retry_reports_on(torchrun):
     assert [sorted(trial.intermediate_values) for trial in resumed.trials] == [[0], [0, 1, 2]]
 
 
+@pytest.mark.parametrize(
+    ("arguments", "folds", "state", "reports"),
+    [
+        ({"max_epochs": 2}, 1, "COMPLETE", 2),
+        ({"max_epochs": 5, "check_val_every_n_epoch": 2}, 1, "COMPLETE", 2),
+        ({"max_epochs": 3}, 1, "PRUNED", 2),
+        ({"max_epochs": 2}, 2, "PRUNED", 2),
+    ],
+)
+def test_the_last_validation_never_prunes(torchrun, arguments, folds, state, reports):
+    def script(me):
+        def objective(trial, comm):
+            callbacks = [PruningCallback(trial, "score")]
+            loader = torch.utils.data.DataLoader(range(4), 2)
+            for _ in range(folds):
+                quiet = {"enable_progress_bar": False, "enable_checkpointing": False}
+                settings = trainer_kwargs(trial) | quiet | arguments
+                trainer = lightning.Trainer(**settings, logger=False, callbacks=callbacks[:])
+                trainer.fit(Module(score=1.0), loader, loader)
+            return 0
+
+        pruner = optuna.pruners.ThresholdPruner(upper=0.5, n_warmup_steps=1)
+        me.study(pruner=pruner).optimize(objective, 1)
+
+    job = torchrun(script, 2)
+
+    assert (job.value, job.states) == (None, [state])
+    assert len(job.trials[0].intermediate_values) == reports
+
+
 def test_a_missing_monitor_is_named_beside_the_logged_keys(torchrun):
     job = torchrun(lambda me: me.study().optimize(lambda t, c: fit(t, Module(), "scroe"), 1), 2)
 

@@ -133,3 +133,14 @@ def test_pruning_between_steps_on_one_of_several_data_sets(torchrun):
     assert job.states == ["PRUNED"]
     assert sorted(job.trials[0].intermediate_values) == [2, 4, 6]
     assert (job.folder / "saved/checkpoint-6/trainer_state.json").exists()
+
+
+def test_the_last_evaluation_never_prunes(torchrun):
+    def script(me):
+        pruner = optuna.pruners.ThresholdPruner(upper=-1, n_warmup_steps=9)
+        me.study(pruner=pruner, checkpoint_dir="saved").optimize(train, 1)
+
+    job = torchrun(script, 2)
+
+    assert (job.value, job.states) == (None, ["COMPLETE"])
+    assert sorted(job.trials[0].intermediate_values) == [3, 6, 9]
