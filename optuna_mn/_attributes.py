@@ -13,6 +13,7 @@ GROW_TO_ATTR = "optuna_mn:grow_to"
 HEARTBEAT_ATTR = "optuna_mn:heartbeat"
 JUDGED_ATTR = "optuna_mn:judged"
 PLACEMENT_ATTR = "optuna_mn:placement"
+REPLACED_ATTR = "optuna_mn:replaced"
 RESUMED_ATTR = "optuna_mn:resumed"
 SAVED_ATTR = "optuna_mn:result_of"
 

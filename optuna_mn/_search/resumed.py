@@ -7,7 +7,7 @@ from typing import cast
 
 from optuna.trial import FrozenTrial, Trial
 
-from optuna_mn._attributes import HISTORY_ATTR
+from optuna_mn._attributes import HISTORY_ATTR, REPLACED_ATTR
 from optuna_mn._storage import internals
 
 
@@ -37,6 +37,10 @@ class _Curve:
             return Trial.report(self._trial, value, step)
         trial_id = internals.trial_id(self._trial)
         self._trial.storage.set_trial_intermediate_value(trial_id, step, value)
+        # A replaced report keeps its row, so other jobs on a SQL database need to be told.
+        self._trial.storage.set_trial_system_attr(
+            trial_id, REPLACED_ATTR, [self._trial.number, step]
+        )
         self._reports[step] = value
         self._inherited.remove(step)
 

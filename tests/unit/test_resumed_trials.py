@@ -123,3 +123,19 @@ def test_a_retry_goes_ahead_of_the_enqueued_trials(storage):
     optimize(study, lambda trial: order.append(trial.suggest_float("x", 0, 1)) or 0, 3)
 
     assert order == [0.1, 0.2, 0.3]
+
+
+def test_another_job_sees_a_replaced_report_while_the_retry_runs(storage):
+    storage = storage or optuna.storages.InMemoryStorage()
+    ours, theirs = open_study(storage), open_study(storage)
+    interrupt_after(ours, range(3))
+
+    with searching(ours) as (store, search), searching(theirs) as (other, _):
+        retry, seen = search.start().trial, []
+        for step in (3, 1, 2):
+            retry.report(5, step)
+            store.flush()
+            other.refresh()
+            seen.append(list(theirs.trials[1].intermediate_values.values()))
+
+    assert seen == [[1, 1, 1, 5], [1, 5, 1, 5], [1, 5, 5, 5]]

@@ -11,6 +11,7 @@ from typing import Any
 from optuna.distributions import json_to_distribution
 from optuna.trial import FrozenTrial
 
+from optuna_mn._attributes import REPLACED_ATTR
 from optuna_mn._storage import internals
 from optuna_mn._storage.write_behind.sql_connection import SqlConnection
 
@@ -50,6 +51,9 @@ class Progress:
             some = trial_ids[start : start + _TRIALS_AT_ONCE]
             for trial_id, *row in self._sql.ask(_DETAILS.format(ids=", ".join(map(str, some)))):
                 details[trial_id].append(row)
+            for each in some:
+                if _replacement(details[each]) != _replacement(self._details.get(each, [])):
+                    last_report[each] = -1
             newer = " OR ".join(_NEWER.format(each, last_report[each]) for each in some)
             for trial_id, row_id, step, value, kind in self._sql.ask(_REPORTS.format(newer=newer)):
                 stored = (value, _REPORT.TrialIntermediateValueType[kind])
@@ -65,6 +69,11 @@ class Progress:
                 _fill_in(trial, details[trial_id])
         self._last_report, self._details = last_report, details
         return changed
+
+
+def _replacement(details: list[Any]) -> str | None:
+    """It changes whenever a retry replaces a report that it has inherited."""
+    return next((text for _, _, key, text, _ in details if key == REPLACED_ATTR), None)
 
 
 def _fill_in(trial: FrozenTrial, details: list[Any]) -> None:
