@@ -44,7 +44,11 @@ def device_side_assert():
 FAULTS = {
     "an exception": (lambda: 1 / 0, ["ZeroDivisionError"]),
     "out of memory": (lambda: torch.empty(1 << 42, device=DEVICE), ["OutOfMemoryError"]),
-    "a device-side assert": (device_side_assert, ["AcceleratorError", "RuntimeError"]),
+    # NCCL's watchdog thread may meet the error first, and then it aborts the process.
+    "a device-side assert": (
+        device_side_assert,
+        ["AcceleratorError", "RuntimeError", "WorkerLostError"],
+    ),
     "a segfault": (lambda: ctypes.string_at(0), ["WorkerLostError"]),
     "a kill": (lambda: os.kill(os.getpid(), signal.SIGKILL), ["WorkerLostError"]),
     "a stuck rank": (lambda: time.sleep(600), ["TrialTimeoutError"]),
@@ -146,6 +150,15 @@ def test_the_trainer_gives_the_loss_of_one_process_on_the_cpu(on_one_card, tmp_p
     assert job.trials[0].value == pytest.approx(alone.evaluate()["eval_loss"], rel=1e-2)
 
 
+# CUDA refuses the driver's own list, which names one card twice.
+OPENS_THE_GPU = """
+import os, torch, unittest.mock
+card = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[0]
+with unittest.mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=card):
+    torch.zeros(1, device="cuda")
+"""
+
+
 @pytest.mark.parametrize("an_import_opens_it", [False, True])
 def test_workers_are_forked_unless_an_import_has_opened_the_gpu(on_one_card, an_import_opens_it):
     def script(me):
@@ -155,7 +168,7 @@ def test_workers_are_forked_unless_an_import_has_opened_the_gpu(on_one_card, an_
 
         if an_import_opens_it:
             (folder := me.folder / "site-packages").mkdir()
-            (folder / "lightning.py").write_text("import torch; torch.zeros(1, device='cuda')")
+            (folder / "lightning.py").write_text(OPENS_THE_GPU)
             sys.path.insert(0, str(folder))
         for name in ("lightning", *["transformers.trainer"] * (not an_import_opens_it)):
             importlib.import_module(name)
