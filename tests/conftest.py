@@ -6,7 +6,7 @@ from harness import jobs, planning, postgres, servers
 from harness.grid_engine import GridEngine
 from harness.hosts import Hosts
 from harness.processes import OPENMPI, need, need_network_namespaces
-from harness.slurm import Slurm
+from harness.slurm import Slurm, started_site
 from harness.sshd import Sshd
 
 TRANSPORTS = ["mpich", "openmpi", "torch"]
@@ -33,12 +33,14 @@ def pytest_runtest_makereport():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A test that runs on several launchers runs on MPICH in `make test`, and on the rest later."""
+    """A test that runs on several launchers runs on MPICH in CI, and on the rest for a release."""
     items[:] = [item for item in items if not planning.is_a_repeat_on_a_cluster(item)]
     for item in items:
         if planning.launchers_of(item) - {"mpich", "cluster-mpi"}:
-            item.add_marker(pytest.mark.extended)
-        if group := planning.shared_jobs_of(item):
+            item.add_marker(pytest.mark.release)
+        if planning.shares_slurm(item):
+            item.add_marker(pytest.mark.xdist_group(f"slurm-{item.module.__name__}"))
+        elif group := planning.shared_jobs_of(item):
             item.add_marker(pytest.mark.xdist_group(group))
     if "PYTEST_XDIST_WORKER" in os.environ:
         items[:] = planning.mixed(items)
@@ -167,15 +169,28 @@ def mariadb():
 
 
 @pytest.fixture
-def hosts(tmp_path_factory):
+def hosts(request, tmp_path_factory):
+    if planning.shares_slurm(request.node):
+        yield request.getfixturevalue("modules_slurm").hosts
+        return
     need_network_namespaces()
     with Hosts(tmp_path_factory.mktemp("hosts")) as hosts:
         yield hosts
 
 
+@pytest.fixture(scope="module")
+def modules_slurm(tmp_path_factory):
+    with started_site(tmp_path_factory, "shared") as slurm:
+        yield slurm
+
+
 @pytest.fixture
-def slurm(hosts, tmp_path_factory):
-    need("slurmctld", "slurmd", "munged", "sbatch")
+def slurm(request, hosts, tmp_path_factory):
+    """The tests of a module share one, except those that are marked `own_slurm`."""
+    if planning.shares_slurm(request.node):
+        with request.getfixturevalue("modules_slurm").emptied_afterwards() as slurm:
+            yield slurm
+        return
     with Slurm(hosts, tmp_path_factory.mktemp("slurm")) as slurm:
         slurm.start()
         yield slurm

@@ -195,6 +195,7 @@ def test_rerun_and_optimize_avoid_a_host_that_was_lost(across, hosts, tmp_path):
     assert (job.value, job.notes[0]) == (None, ["node2"] + ["node3"] * 4)
 
 
+@pytest.mark.own_slurm
 def test_agents_go_on_starting_trials_while_slurms_controller_is_down(across, slurm, tmp_path):
     def script(me, cluster):
         def arguments(trial):
@@ -219,6 +220,7 @@ def test_agents_go_on_starting_trials_while_slurms_controller_is_down(across, sl
     assert "No trial starts" not in job.output
 
 
+@pytest.mark.own_slurm
 def test_with_mpi_a_search_waits_while_slurms_controller_is_down(across, slurm, tmp_path):
     def script(me, cluster):
         def arguments(trial):

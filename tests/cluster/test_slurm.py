@@ -9,10 +9,10 @@ import shutil
 
 import pytest
 from harness.commands import write
-from harness.hosts import OVER_TCP, Hosts
+from harness.hosts import OVER_TCP
 from harness.probing import gpu_variables, gpus_of_trials, probe, probe_line, probed
-from harness.processes import BIN, OPENMPI, need, need_network_namespaces, run
-from harness.slurm import Slurm
+from harness.processes import BIN, OPENMPI, run
+from harness.slurm import Slurm, started_site
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("large-slurm")]
 CORES = "Sockets=1 CoresPerSocket=8 ThreadsPerCore=2"
@@ -23,13 +23,7 @@ MADE_UP = {"FIRST_MADE_UP_CPU": str(FIRST_CPU)}
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    need_network_namespaces()
-    need("slurmctld", "slurmd", "munged", "sbatch")
-    with (
-        Hosts(tmp_path_factory.mktemp("hosts"), "large") as hosts,
-        Slurm(hosts, tmp_path_factory.mktemp("slurm")) as slurm,
-    ):
-        slurm.start(CORES, gpus=4)
+    with started_site(tmp_path_factory, "large", CORES, gpus=4) as slurm:
         slurm.env |= OVER_TCP
         yield slurm
 

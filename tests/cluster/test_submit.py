@@ -8,7 +8,7 @@ import pytest
 from harness.commands import write
 from harness.hosts import OVER_TCP
 from harness.jobs import states
-from harness.processes import ROOT, need
+from harness.processes import ROOT
 from harness.slurm import Slurm
 from harness.submitting import Submitted
 
@@ -113,7 +113,6 @@ def test_what_follows_starts_again_after_a_requeue_or_a_new_submission(search):
 
 @pytest.mark.parametrize("grace", [0, 600])
 def test_a_job_is_preempted_twice(hosts, tmp_path, tmp_path_factory, grace):
-    need("slurmctld", "slurmd", "munged", "sbatch")
     with Slurm(hosts, tmp_path_factory.mktemp("slurm")) as slurm:
         slurm.start(more=PREEMPTION.format(grace=grace))
         slurm.env |= OVER_TCP
@@ -149,6 +148,7 @@ def test_mpi_starts_beside_what_the_ranks_of_an_earlier_run_have_left(search):
     assert states(search.trials()) == ["FAIL", "COMPLETE"], search.output()
 
 
+@pytest.mark.own_slurm
 def test_a_job_that_loses_a_node_is_queued_again(search):
     search.submit("--nodes=2", "--ntasks-per-node=1", "--", *search.script(1))
     search.wait_for_step(0, 0)

@@ -23,6 +23,11 @@ def is_a_repeat_on_a_cluster(item):
     return any(params[name] != value for name, value in chosen.kwargs.items())
 
 
+def shares_slurm(item):
+    """A test that asks for Slurm only while it runs has one of its own, like a marked one."""
+    return "slurm" in item.fixturenames and not item.get_closest_marker("own_slurm")
+
+
 def shared_jobs_of(item):
     """Tests that share jobs which are slow to start go to one worker, which starts them once."""
     kinds = launchers_of(item) | {params_of(item).get("kind")}

@@ -5,8 +5,8 @@ import os
 import stat
 import subprocess
 
-from harness.hosts import ADDRESSES
-from harness.processes import ENV, Launched, wait_until
+from harness.hosts import ADDRESSES, Hosts
+from harness.processes import ENV, Launched, need, need_network_namespaces, wait_until
 
 CONFIG = """\
 ClusterName=test
@@ -38,6 +38,7 @@ class Slurm(contextlib.ExitStack):
         self.env = {"SLURM_CONF": str(home / "slurm.conf")}
 
     def start(self, cores="CPUs=4", gpus=2, gpu_flags="", more=""):
+        need("slurmctld", "slurmd", "munged", "sbatch")
         home = self._home
         (home / "slurm.conf").write_text(CONFIG.format(home=home, cores=cores, gpus=gpus) + more)
         # Nothing here uses cgroups, and this version's plugin starts without them.
@@ -57,6 +58,22 @@ class Slurm(contextlib.ExitStack):
             self._serve("sh", "-c", "mount -t tmpfs none /dev/shm && exec slurmd -D", host=host)
         wait_until(lambda: self("sinfo", "-h", "-o", "%t") == "idle", what="Slurm's nodes")
 
+    @contextlib.contextmanager
+    def emptied_afterwards(self):
+        """For one of several tests that share it."""
+        env = dict(self.env)
+        try:
+            yield self
+        finally:
+            self.env = env
+            # A job may put itself back into the queue as it ends.
+            wait_until(self._is_empty_or_cancel, what="Slurm's jobs to end")
+
+    def _is_empty_or_cancel(self):
+        if jobs := self("squeue", "--noheader", "--format=%F").split():
+            self("scancel", *set(jobs))
+        return not jobs
+
     def start_controller(self):
         self._controller = self._serve("slurmctld", "-D")
 
@@ -75,3 +92,15 @@ class Slurm(contextlib.ExitStack):
 
     def field(self, job, name):
         return self("scontrol", "-o", "show", "job", job).partition(f" {name}=")[2].split()[0]
+
+
+@contextlib.contextmanager
+def started_site(tmp_path_factory, name, *settings, **more):
+    """A Slurm on hosts of its own, whose namespaces have this name."""
+    need_network_namespaces()
+    with (
+        Hosts(tmp_path_factory.mktemp("hosts"), name) as hosts,
+        Slurm(hosts, tmp_path_factory.mktemp("slurm")) as slurm,
+    ):
+        slurm.start(*settings, **more)
+        yield slurm
