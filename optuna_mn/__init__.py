@@ -7,6 +7,7 @@ from optuna_mn._creation import create_study, load_study
 from optuna_mn._evaluation import AverageMeter, gather, mean, shard
 from optuna_mn._plot import plot_allocation
 from optuna_mn._sampling.pruner import HalvingPruner
+from optuna_mn._sampling.sampler import CurveSampler
 from optuna_mn._study import MultiNodeStudy
 from optuna_mn._trial import MultiNodeTrial
 from optuna_mn.exceptions import (
@@ -25,6 +26,7 @@ __all__ = [
     "ChainerMNTrial",
     "Cluster",
     "Command",
+    "CurveSampler",
     "DatabaseOutageError",
     "HalvingPruner",
     "LockstepError",

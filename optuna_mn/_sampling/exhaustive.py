@@ -11,6 +11,7 @@ from optuna.samplers import BruteForceSampler, GridSampler, PartialFixedSampler
 from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState
 
+from optuna_mn._sampling.grid import Grid
 from optuna_mn._storage import internals, retries
 
 
@@ -32,6 +33,8 @@ def behind(study: optuna.Study) -> optuna.Study:
 def points_left(study: optuna.Study) -> float:
     """How many trials can start before the sampler may repeat a point, as far as that is known."""
     sampler = study.sampler
+    if isinstance(sampler, Grid):
+        return sampler.points_left(study)
     # What another wrapper or a subclass does when the points run out is its own affair.
     parts = vars(sampler).values() if type(sampler) is PartialFixedSampler else [sampler]
     for part in parts:

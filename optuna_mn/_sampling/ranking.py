@@ -9,16 +9,22 @@ from __future__ import annotations
 import itertools
 import math
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
+from optuna_mn._sampling import ends
+from optuna_mn._sampling.space import Array
+
 WORST = math.inf
 """The loss of ``nan``, and of a trial that has failed."""
 INFINITE = sys.float_info.max
 """The loss of an infinitely bad value, which is still better than ``nan``."""
+
+# It breaks ties in favour of a trial that is better on its other objectives too.
+_WEIGHT_OF_THE_SUM = 0.05
 
 _Ranked = tuple[bool, tuple[float, ...], int]
 """Whether a trial is infeasible, its values to minimise, and its number."""
@@ -44,6 +50,77 @@ def rungs_up_to(reports: int, first: int) -> list[int]:
 
 def is_feasible(trial: FrozenTrial) -> bool:
     return all(value <= 0 for value in trial.constraints.values())
+
+
+def violation_of(trial: FrozenTrial) -> float:
+    """By how much the trial breaks its constraints."""
+    return min(sum(max(0.0, loss_of(each, 1)) for each in trial.constraints.values()), INFINITE)
+
+
+def places_of(stages: Sequence[Array]) -> Array:
+    """Each trial's place from 0 to 1, by its losses at successive stages such as rungs.
+
+    The trials that have reached a stage swap the places that they hold, to match their order there.
+    So a trial that is pruned or still running keeps the place that it has earned. A loss is ``nan``
+    at a stage that the trial has not reached, and so is the place of one that has reached none.
+    """
+    places = np.full(len(stages[0]), np.nan)
+    for losses in stages:
+        reached = np.flatnonzero(~np.isnan(losses))
+        order = reached[np.lexsort((places[reached], losses[reached]))]
+        held = np.sort(places[order][~np.isnan(places[order])])
+        evenly = (np.arange(len(order)) + 0.5) / max(1, len(order))
+        if 0 < len(held) < len(order):
+            # Trials that have skipped the earlier stages are spread over the others' places.
+            held = np.interp(evenly, np.linspace(0, 1, len(held)), held)
+        places[order] = held if len(held) else evenly
+    return places
+
+
+def blend(results: Array, rng: np.random.Generator) -> Array:
+    """One loss for each row of results. Several objectives get new weights at each call.
+
+    A row's loss is mostly its worst weighted objective, which any point of a front can minimise.
+    """
+    if results.shape[1] == 1:
+        return results[:, 0]
+    shares = np.column_stack([places_of([losses]) for losses in results.T])
+    weighted = shares * rng.dirichlet(np.ones(results.shape[1]))
+    blended: Array = weighted.max(axis=1) + _WEIGHT_OF_THE_SUM * weighted.sum(axis=1)
+    return blended
+
+
+def order_of(places: Array, violations: Array) -> tuple[Array, Array]:
+    """The indices of the trials that can be ranked, best first, and the share that beats each.
+
+    Infeasible trials come after feasible ones. Failed ones, whose violation is `WORST`, tie last.
+    """
+    ranked = np.flatnonzero(~np.isnan(places) | (violations > 0))
+    order = ranked[np.lexsort((places[ranked], violations[ranked]))]
+    shares = (np.arange(len(order)) + 0.5) / max(1, len(order))
+    if (is_last := violations[order] == WORST).any():
+        shares[is_last] = shares[is_last].mean()
+    return order, shares
+
+
+def best_first(
+    trials: Iterable[FrozenTrial], directions: Sequence[StudyDirection]
+) -> Iterator[FrozenTrial]:
+    """The complete trials, or one Pareto front after another. Then the pruned, furthest first."""
+    by_number = {trial.number: trial for trial in trials}
+    left = {n: trial for n, trial in by_number.items() if trial.state == TrialState.COMPLETE}
+    while left:
+        ranking = Ranking(1, directions)
+        ranking.best_of(left.values())
+        yield from map(left.pop, ranking.numbers())
+    sign = sign_of(directions[0])
+    pruned = (
+        (not is_feasible(trial), -len(curve), loss_of(curve[-1], sign), number)
+        for number, trial in by_number.items()
+        if trial.state == TrialState.PRUNED and (curve := curve_of(trial))
+        if not (ends.teaches_nothing(trial) or ends.has_failed_by_itself(trial))
+    )
+    yield from (by_number[number] for *_, number in sorted(pruned))
 
 
 class Ranking:

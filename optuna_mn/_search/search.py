@@ -141,7 +141,9 @@ class Search:
         if elsewhere or ours:
             self._has_had_points = True
             return 0
-        # One trial lets the sampler decide, as in Optuna, if the space was full from the start, or
+        if isinstance(store.study.sampler, Grid):
+            return None
+        # One trial lets Optuna's sampler decide, if the space was full from the start, or
         # if a trial with no heartbeat holds a point.
         is_unsettled = not self._has_had_points or store.has_running_trials()
         return 1 if is_unsettled and not store.is_exhausted else None

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import optuna
+from optuna.distributions import BaseDistribution
 from optuna.exceptions import UpdateFinishedTrialError
 from optuna.progress_bar import _ProgressBar as ProgressBar
 from optuna.samplers import BruteForceSampler, GridSampler
@@ -67,6 +68,24 @@ def held_by(trial: BaseTrial) -> BaseTrial:
     return trial._cached_frozen_trial if hasattr(trial, "_cached_frozen_trial") else trial
 
 
+def suggest(trial: Trial, name: str, distribution: BaseDistribution) -> Any:
+    """What each of Optuna's ``suggest_`` methods ends in."""
+    return Trial._suggest(trial, name, distribution)
+
+
+def set_suggest(trial: Trial, function: Callable[[str, BaseDistribution], Any]) -> None:
+    vars(trial)["_suggest"] = function
+
+
+def fixed_params(trial: Trial) -> dict[str, Any]:
+    """The values that the trial was enqueued with."""
+    return dict(trial._fixed_params)
+
+
+def set_fixed_params(trial: Trial, params: dict[str, Any]) -> None:
+    trial._fixed_params = params
+
+
 @contextlib.contextmanager
 def optimizing(study: optuna.Study) -> Iterator[None]:
     """Make ``study.stop()`` legal, as it is during Optuna's own ``optimize``."""
@@ -85,6 +104,18 @@ def with_storage(study: optuna.Study, storage: BaseStorage) -> optuna.Study:
     view = copy.copy(study)
     view._storage, view._thread_local, view._stop_flag = storage, study._thread_local, False
     return view
+
+
+def unfiltered(study: optuna.Study) -> optuna.Study:
+    """The whole study, where `HyperbandPruner` shows a sampler only one of its brackets."""
+    return study._study if hasattr(study, "_study") else study
+
+
+def contains(distribution: BaseDistribution, value: Any) -> bool:
+    try:
+        return distribution._contains(distribution.to_internal_repr(value))
+    except ValueError:
+        return False
 
 
 def stop(study: optuna.Study) -> None:

@@ -51,7 +51,7 @@ def test_a_search_with_the_oldest_requirements(tmp_path, request, mode, kind):
     env = {"PYTHONPATH": f"{OLDEST}{os.pathsep}{ENV['PYTHONPATH']}"}
     code, output = processes.run(line, tmp_path, env=env)
 
-    assert (code, len(bounds)) == (0, 5), output
+    assert (code, len(bounds)) == (0, 6), output
     code, output = processes.run([*CLI, "status", "--storage", storage], tmp_path, env=env)
     assert (code, "2 of 2 trials done" in output, "x=" in output) == (0, True, True), output
     first, failed, last = stored_trials(storage)

@@ -16,7 +16,7 @@ from optuna_mn._lockstep.watchdog import roll_call
 
 PUBLIC = {
     "optuna_mn": "create_study load_study MultiNodeStudy MultiNodeTrial ChainerMNStudy "
-    "Cluster Command WorkerLostError plot_allocation HalvingPruner "
+    "Cluster Command WorkerLostError plot_allocation HalvingPruner CurveSampler "
     "ChainerMNTrial shard gather mean AverageMeter LockstepError TrialTimeoutError RemoteError "
     "DatabaseOutageError __version__",
     "optuna_mn.chainer": "MultiNodeAggregationEvaluator ChainerPruningExtension",

@@ -36,6 +36,8 @@ def test_every_private_name_exists(study, tmp_path):
     journal = optuna.storages.JournalStorage(file)
     samplers = (optuna.samplers.GridSampler({}), optuna.samplers.BruteForceSampler())
     owners = (study, trial, study._storage, study._storage._backend, journal, file, *samplers)
+    bracket = optuna.pruners.HyperbandPruner()._create_bracket_study(study, 0)
+    owners += (bracket, optuna.distributions.FloatDistribution(0, 1))
 
     used = private_names(ROOT / "optuna_mn/_storage/internals.py")
 
@@ -54,6 +56,7 @@ def test_no_other_file_uses_them():
     ("function", "parameters"),
     [
         (optuna.Study._log_completed_trial, "self values number params"),
+        (optuna.Trial._suggest, "self name distribution"),
         (optuna.Study._pop_waiting_trial_id, "self"),
         (optuna.storages.RDBStorage._get_stale_trial_ids, "self study_id"),
         (

@@ -99,9 +99,14 @@ class Buffer(Mirror):
 
     def try_refresh(self, patience: float) -> None:
         """For a fresher view that is not worth an error, or stopping training in an outage."""
+
+        def refresh() -> None:
+            self._flush()
+            self._refresh()
+
         if not self.worker.in_trouble:
             with contextlib.suppress(Exception), self.worker.at_most(patience):
-                self.worker.call(self._refresh)
+                self.worker.call(refresh)
 
     def ended_as(self, trial_id: int) -> FrozenTrial | None:
         """A trial that was started here, if it is known to have been ended since."""
