@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -25,6 +25,7 @@ from optuna_mn._options import check_number
 from optuna_mn._ranks.context import StudyContext
 from optuna_mn._ranks.snapshot import share_snapshot
 from optuna_mn._search import checkpoints
+from optuna_mn._search.first_trials import FirstTrials
 from optuna_mn._search.keeping import Keep
 from optuna_mn._search.store import TrialStore
 from optuna_mn._storage import opening
@@ -50,6 +51,8 @@ def create_study(
     keep_checkpoints: int | None = None,
     heartbeat_interval: float | None = 30,
     max_retries: int = DEFAULT_MAX_RETRIES,
+    baseline: Mapping[str, Any] | None = None,
+    learn_from: optuna.Study | str | None = None,
 ) -> MultiNodeStudy:
     """Create a study for all ranks of `comm`.
 
@@ -75,6 +78,10 @@ def create_study(
         max_retries: How often a trial is run again that was lost before it reported a new step.
             With 0, no trial is. For a URL or a path, and on a `Cluster` for any storage that has
             no callback of its own for stale trials.
+        baseline: The parameters that you run today. That trial runs first and once, no pruner
+            ends it, and `keep_checkpoints` spares its folder.
+        learn_from: An earlier study, or the name of one in the same storage. Its eight best
+            configurations are added once, and run as new trials.
     """
     arguments = {
         "study_name": study_name,
@@ -85,7 +92,9 @@ def create_study(
         "load_if_exists": load_if_exists,
     }
     settings = (comm, ranks_per_trial, grow_to, checkpoint_dir, heartbeat_interval, max_retries)
-    return _open(opening.create, storage, arguments, *settings, keep_checkpoints)
+    return _open(
+        opening.create, storage, arguments, *settings, keep_checkpoints, baseline, learn_from
+    )
 
 
 def load_study(
@@ -101,6 +110,8 @@ def load_study(
     keep_checkpoints: int | None = None,
     heartbeat_interval: float | None = 30,
     max_retries: int = DEFAULT_MAX_RETRIES,
+    baseline: Mapping[str, Any] | None = None,
+    learn_from: optuna.Study | str | None = None,
 ) -> MultiNodeStudy:
     """Load an existing study for all ranks of `comm`.
 
@@ -108,7 +119,9 @@ def load_study(
     """
     arguments = {"study_name": study_name, "sampler": sampler, "pruner": pruner}
     settings = (comm, ranks_per_trial, grow_to, checkpoint_dir, heartbeat_interval, max_retries)
-    return _open(opening.load, storage, arguments, *settings, keep_checkpoints)
+    return _open(
+        opening.load, storage, arguments, *settings, keep_checkpoints, baseline, learn_from
+    )
 
 
 def _open(
@@ -122,6 +135,8 @@ def _open(
     heartbeat_interval: float | None,
     max_retries: int,
     keep_checkpoints: int | None,
+    baseline: Mapping[str, Any] | None,
+    learn_from: optuna.Study | str | None,
 ) -> MultiNodeStudy:
     config = configure(comm, ranks_per_trial) if isinstance(comm, Cluster) else None
     if config:
@@ -142,8 +157,11 @@ def _open(
         keep = Keep.checked(keep_checkpoints, has_checkpoints=checkpoint_dir is not None)
         folder = None if checkpoint_dir is None else checkpoints.made(checkpoint_dir)
         with submitted.opening_a_study():
-            first = make(connect(must_exist=make is opening.load), arguments)
+            opened = connect(must_exist=make is opening.load)
+            trials = FirstTrials.checked(baseline, learn_from, opened, arguments["study_name"])
+            first = make(opened, arguments)
         _check_groups_can_share(first, job, group)
+        trials.add_to(first)
         # A driver sees its workers die, so it needs no heartbeats to run their trials again.
         retry = Retry(max_retries) if config else None
         store = TrialStore(first, folder, may_reseed=True, retry=retry, keep=keep)

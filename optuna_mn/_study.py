@@ -31,7 +31,7 @@ from optuna_mn._options import Callback, Limits, Objective, Work, check_number
 from optuna_mn._ranks import results
 from optuna_mn._ranks.context import StudyContext
 from optuna_mn._ranks.snapshot import share_snapshot
-from optuna_mn._search import checkpoints, lookup, resumed
+from optuna_mn._search import adapting, checkpoints, lookup, suggestions
 from optuna_mn._search.rerun import Rerun
 from optuna_mn._search.store import TrialStore
 from optuna_mn._stack import is_in_a_call_out
@@ -322,9 +322,10 @@ class MultiNodeStudy(optuna.Study):
         with warnings.catch_warnings():
             # The heartbeat that it warns of is our default, not the caller's choice.
             warnings.filterwarnings("ignore", "Heartbeat of storage")
-            trial = store.study.ask(fixed_distributions)
-        resumed.continue_curve(trial)
+            trial = adapting.adapt(store.study.ask())
         store.count_as_own()
+        for name, distribution in (fixed_distributions or {}).items():
+            suggestions.suggest(trial, name, distribution)
         if folder := store.assign_folder(internals.trial_id(trial)):
             folder.mkdir(parents=True, exist_ok=True)
             vars(trial)["checkpoint_dir"] = folder

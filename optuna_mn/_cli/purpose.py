@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import difflib
 import hashlib
 import os
+import re
 import shlex
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +15,7 @@ from typing import Any
 import optuna
 from optuna.distributions import check_distribution_compatibility
 from optuna.trial import BaseTrial, TrialState
+from rich.cells import cell_len
 
 from optuna_mn._attributes import HISTORY_ATTR, PURPOSE_ATTR, READING_ATTR
 from optuna_mn._cli.placeholders import Template
@@ -24,6 +27,7 @@ from optuna_mn._storage import internals
 from optuna_mn._study import MultiNodeStudy
 
 _PARTS = {"goals": "metric", "command": "command", "step": "step", "options": "option or template"}
+_INDENT = " " * len("  made for:  ")
 _FIX = "Choose another name with --study-name"
 
 
@@ -124,9 +128,25 @@ def _is_in_use(study: optuna.Study, sample: BaseTrial) -> bool:
 
 
 def _differs(study: optuna.Study, what: str, stored: str, asked: str) -> UsageError:
-    return UsageError(
-        f"The study {study.study_name!r} was made for another {what}.\n"
-        f"  made for:  {stored or '(none)'}\n"
-        f"  now:       {asked or '(none)'}\n"
-        f"{_FIX}. Only the bounds of a range may change within a study."
-    )
+    stored, asked = stored or "(none)", asked or "(none)"
+    stored_marks, asked_marks = _marks(stored, asked)
+    lines = [f"  made for:  {stored}", stored_marks, f"  now:       {asked}", asked_marks]
+    fix = f"{_FIX}."
+    if study.get_trials(deepcopy=False, states=[TrialState.COMPLETE]):
+        option = shlex.join(["--learn-from", study.study_name])
+        fix = f"{_FIX}, and add {option} to start with this study's best trials."
+    heading = f"The study {study.study_name!r} was made for another {what}."
+    rule = "Only the bounds of a range may change within a study."
+    return UsageError("\n".join([heading, *filter(None, lines), f"{fix} {rule}"]))
+
+
+def _marks(stored: str, asked: str) -> list[str]:
+    """For each text, a line with ``^`` under the words that the other lacks. It may be empty."""
+    texts = [re.findall(r"[\w.]+|.", text, re.DOTALL) for text in (stored, asked)]
+    marks = [_INDENT, _INDENT]
+    matcher = difflib.SequenceMatcher(None, texts[0], texts[1], autojunk=False)
+    for tag, *ends in matcher.get_opcodes():
+        for side, words in enumerate(texts):
+            start, end = ends[2 * side : 2 * side + 2]
+            marks[side] += (" " if tag == "equal" else "^") * cell_len("".join(words[start:end]))
+    return [line.rstrip() for line in marks]

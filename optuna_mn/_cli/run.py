@@ -25,7 +25,8 @@ from optuna_mn._cluster.command import Command
 from optuna_mn._cluster.command.mistakes import CommandError
 from optuna_mn._log import quietly
 from optuna_mn._passwords import scrub
-from optuna_mn._storage import urls
+from optuna_mn._search.first_trials import FirstTrials
+from optuna_mn._storage import opening, urls
 from optuna_mn._storage.journal import file as journal
 from optuna_mn._study import MultiNodeStudy
 from optuna_mn._submit import notes
@@ -83,6 +84,7 @@ def execute(options: argparse.Namespace) -> int:
         if options.dry_run:
             summary.print_plan(checked.cluster, template, checked.filled)
             return 0
+        first_trials = _first_trials(options, checked)
         study = purpose.open_study(
             options.goals,
             purpose.Purpose.of(options, template),
@@ -96,7 +98,9 @@ def execute(options: argparse.Namespace) -> int:
             checkpoint_dir=options.checkpoint_dir if template.uses("checkpoint_dir") else None,
             keep_checkpoints=options.keep_checkpoints,
         )
-        first.enqueue(study, checked.first_params)
+        # They are added only now, since the study may have been made for another line.
+        assert study.delegate is not None
+        first_trials.add_to(study.delegate)
     code = _search(study, checked.command, options)
     has_result = summary.print_best(study, line, options)
     print(f"To see every trial: optuna-dashboard {_dashboard_url(options.storage)}")
@@ -128,6 +132,14 @@ def check(options: argparse.Namespace, jobs: int | None = None) -> Checked:
     for warning in line.template.warnings:
         warn(warning)
     return Checked(line, command, cluster, name, sampler, pruner, first_params, sample, filled)
+
+
+def _first_trials(options: argparse.Namespace, checked: Checked) -> FirstTrials:
+    storage = None
+    if options.learn_from is not None:
+        storage = opening.open_storage(options.storage, None, 0, must_exist=False)
+    name = checked.study_name
+    return FirstTrials.checked(checked.first_params, options.learn_from, storage, name)
 
 
 def _read_line(options: argparse.Namespace) -> tuple[Line, Command]:

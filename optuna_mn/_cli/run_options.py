@@ -120,7 +120,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME=VALUE",
-        help="a parameter of a trial to run first, once; repeat it for each parameter",
+        help="a parameter of your baseline, which runs first and in full; repeat it for each one",
+    )
+    add(
+        "--learn-from",
+        metavar="NAME",
+        help="start with the eight best configurations of this study, in the same storage",
     )
     add("--seed", type=_seed, metavar="N", help="the sampler's seed")
 

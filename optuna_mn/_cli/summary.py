@@ -9,13 +9,14 @@ import shlex
 import warnings
 from pathlib import Path
 
-from optuna.trial import FixedTrial, FrozenTrial
+from optuna.trial import FixedTrial, FrozenTrial, TrialState
 
 from optuna_mn._cli.line import Line
 from optuna_mn._cli.placeholders import Filled, Template
 from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.driver.config import slots_for
 from optuna_mn._search import checkpoints, placements
+from optuna_mn._search.first_trials import is_baseline, state_in_words
 from optuna_mn._study import MultiNodeStudy
 
 # A program may name its output by {trial}, so a printed command gets a number that no trial has.
@@ -39,6 +40,7 @@ def print_plan(cluster: Cluster, template: Template, sample: Filled) -> None:
 def print_best(study: MultiNodeStudy, line: Line, options: argparse.Namespace) -> bool:
     """Return whether there was one."""
     trials = study.best_trials
+    _print_baseline(study, options)
     if not trials:
         print("No trial has completed.")
         return False
@@ -46,8 +48,7 @@ def print_best(study: MultiNodeStudy, line: Line, options: argparse.Namespace) -
     if is_single:
         trials = [study.best_trial]
     for trial in trials:
-        pairs = zip(options.goals, trial.values, strict=True)
-        values = ", ".join(f"{goal.metric}={value!r}" for goal, value in pairs)
+        values = _values(trial, options)
         print(f"{'Best' if is_single else 'Pareto-optimal'} trial {trial.number}: {values}")
         _print_rerun(trial, study, line, options)
     if line.template.uses("trial"):
@@ -60,6 +61,19 @@ def print_best(study: MultiNodeStudy, line: Line, options: argparse.Namespace) -
         launcher = f"{shlex.quote(options.launcher or 'mpiexec')} -n {size}"
     print(f"To start its ranks on one machine, put this before it: {launcher}")
     return True
+
+
+def _print_baseline(study: MultiNodeStudy, options: argparse.Namespace) -> None:
+    if baselines := list(filter(is_baseline, study.get_trials(deepcopy=False))):
+        trial = baselines[-1]
+        is_complete = trial.state == TrialState.COMPLETE
+        result = _values(trial, options) if is_complete else state_in_words(trial)
+        print(f"Baseline trial {trial.number}: {result}")
+
+
+def _values(trial: FrozenTrial, options: argparse.Namespace) -> str:
+    pairs = zip(options.goals, trial.values, strict=True)
+    return ", ".join(f"{goal.metric}={value!r}" for goal, value in pairs)
 
 
 def _print_rerun(

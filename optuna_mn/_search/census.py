@@ -39,9 +39,9 @@ class Census:
             return storage.get_all_trials(self._study_id, deepcopy=False, states=(state,))
         return self._caught_up().select((state,))
 
-    def waiting_retries(self) -> list[int]:
+    def waiting_ahead(self) -> list[int]:
         storage = internals.storage_of(self._study)
-        return (storage if isinstance(storage, Buffer) else self._caught_up()).waiting_retries()
+        return (storage if isinstance(storage, Buffer) else self._caught_up()).waiting_ahead()
 
     def elsewhere(self, of_this_job: Collection[int]) -> dict[int, int]:
         """The numbers of other jobs' running trials, by their ids."""

@@ -25,6 +25,7 @@ from optuna_mn._log import logger
 from optuna_mn._sampling.ranking import Ranking
 from optuna_mn._search import checkpoints
 from optuna_mn._search.deleting import Deleter
+from optuna_mn._search.first_trials import is_baseline
 from optuna_mn._storage import internals, opening, retries
 from optuna_mn._storage.follower import Follower
 from optuna_mn._storage.rescue import Rescue
@@ -121,7 +122,7 @@ class Keeper:
             folder
             for folder, trials in on_disk.items()
             if not self._is_in_use(folder, running_here)
-            if not any(trial.number in kept for trial in trials)
+            if not any(trial.number in kept or is_baseline(trial) for trial in trials)
             if not self._awaits_retry(trials) and not self._awaits_result(trials, saved)
         }
 

@@ -16,7 +16,6 @@ def continue_curve(trial: Trial) -> None:
     held = cast(FrozenTrial, internals.held_by(trial))
     if HISTORY_ATTR in held.system_attrs and held.intermediate_values:
         curve = _Curve(trial, held.intermediate_values)
-        # `ask` makes its own trial, so this cannot be a subclass.
         vars(trial).update(report=curve.report, should_prune=curve.should_prune)
 
 

@@ -15,7 +15,8 @@ from optuna_mn._failure import Failure
 from optuna_mn._log import logger
 from optuna_mn._options import Callback
 from optuna_mn._outcome import Completed, Failed, Outcome, Pruned
-from optuna_mn._search import answers, board, outside
+from optuna_mn._sampling.grid import Grid
+from optuna_mn._search import answers, board, first_trials, outside
 from optuna_mn._search.placements import Period, Stretch
 from optuna_mn._search.store import TrialStore
 from optuna_mn._stack import call_out
@@ -222,6 +223,7 @@ class Search:
                 logger.log(level, outside.describe_end(trial))
             case Completed() if trial.state == TrialState.COMPLETE:
                 internals.log_completion(self._store.study, trial)
+                first_trials.warn_of_unused_names(trial)
             case Pruned(reason):
                 logger.info(f"Trial {trial.number} pruned. {reason}")
             case Failed(failure):

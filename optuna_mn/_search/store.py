@@ -23,7 +23,7 @@ from optuna_mn._failure import LAPSED, Failure
 from optuna_mn._log import logger
 from optuna_mn._outcome import Completed, Failed, Outcome, Pruned
 from optuna_mn._sampling import exhaustive
-from optuna_mn._search import checkpoints, outside, resumed
+from optuna_mn._search import adapting, checkpoints, outside
 from optuna_mn._search.census import Census
 from optuna_mn._search.keeping import Keep, Keeper
 from optuna_mn._search.pending import Arrival, PendingEnd, as_ended, state_and_values
@@ -220,8 +220,8 @@ class TrialStore:
                 self._recovery.fail(trial_id, _LAPSED)
 
     def claim(self) -> int:
-        """Take a retry, another waiting trial or a new one, and return its id, for `prepare`."""
-        trial_id = internals.claim_or_create_trial(self.study, self._census.waiting_retries())
+        """Take a waiting trial or a new one, and return its id, for `prepare`."""
+        trial_id = internals.claim_or_create_trial(self.study, self._census.waiting_ahead())
         opened = self._open[trial_id] = PendingEnd()
         self.count_as_own()
         if self.buffer is None:
@@ -237,7 +237,7 @@ class TrialStore:
         folder = self.assign_folder(trial_id)
         study = exhaustive.view_of(self.study) if self._is_exhaustive else self.study
         trial = self._open[trial_id].trial = call_out(Trial, study, trial_id)
-        resumed.continue_curve(trial)
+        adapting.adapt(trial)
         if in_turn:
             is_enqueued = "fixed_params" in self._storage.get_trial_system_attrs(trial_id)
             if self._samples_with(QMCSampler) and not is_enqueued:

@@ -45,9 +45,9 @@ class Mirror(BaseStorage):
         with self._lock:
             return self._trials.since(version), self._trials.version
 
-    def waiting_retries(self) -> list[int]:
+    def waiting_ahead(self) -> list[int]:
         with self._lock:
-            return self._trials.waiting_retries()
+            return self._trials.waiting_ahead()
 
     def get_all_trials(
         self, study_id: int, deepcopy: bool = True, states: Container[TrialState] | None = None

@@ -10,7 +10,7 @@ from optuna.storages import BaseStorage
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
-from optuna_mn._attributes import HISTORY_ATTR
+from optuna_mn._attributes import FIRST_ATTR, HISTORY_ATTR
 from optuna_mn._storage import internals
 
 _FINISHED = (TrialState.COMPLETE, TrialState.PRUNED, TrialState.FAIL)
@@ -84,9 +84,9 @@ class TrialTable:
             return list(self._trials.values())
         return [trial for trial in self._trials.values() if trial.state in states]
 
-    def waiting_retries(self) -> list[int]:
-        """Their ids, with the oldest first."""
-        return sorted(self._queue.retries)
+    def waiting_ahead(self) -> list[int]:
+        """The ids of the retries and the baseline, which start before other waiting trials."""
+        return sorted(self._queue.ahead)
 
     def to_read_again(self) -> Iterator[list[FrozenTrial]]:
         """The trials that another worker may have changed, in one or more batches.
@@ -147,7 +147,7 @@ class _Queue:
     def __init__(self) -> None:
         self._trials: dict[int, FrozenTrial] = {}
         self._is_in_order = True
-        self.retries: set[int] = set()
+        self.ahead: set[int] = set()
         self._not_looked_at: list[int] = []
 
     def __contains__(self, trial_id: int) -> bool:
@@ -158,12 +158,12 @@ class _Queue:
         if self._trials and trial_id not in self._trials:
             self._is_in_order &= next(reversed(self._trials.values())).number < trial.number
         self._trials[trial_id] = trial
-        if HISTORY_ATTR in trial.system_attrs:
-            self.retries.add(trial_id)
+        if HISTORY_ATTR in trial.system_attrs or FIRST_ATTR in trial.system_attrs:
+            self.ahead.add(trial_id)
 
     def discard(self, trial_id: int) -> None:
         self._trials.pop(trial_id, None)
-        self.retries.discard(trial_id)
+        self.ahead.discard(trial_id)
 
     def in_order(self) -> Iterable[FrozenTrial]:
         if not self._is_in_order:
@@ -172,14 +172,14 @@ class _Queue:
         return self._trials.values()
 
     def out_of_turn(self) -> list[FrozenTrial]:
-        """The retries, which may be given a saved result, and at each call a few more of the rest.
+        """The trials that are `ahead`, and at each call a few more of the rest.
 
         Only a direct write to the storage changes one of the rest before its turn.
         """
         self._not_looked_at = self._not_looked_at or list(self._trials)
         some = self._not_looked_at[-_WAITING_AT_ONCE:]
         del self._not_looked_at[-_WAITING_AT_ONCE:]
-        return [self._trials[key] for key in (*self.retries, *some) if key in self._trials]
+        return [self._trials[key] for key in (*self.ahead, *some) if key in self._trials]
 
 
 def read_changes(

@@ -14,6 +14,7 @@ from optuna_mn._cli.status.estimate import Estimate, Running
 from optuna_mn._sampling.ranking import Ranking, is_feasible
 from optuna_mn._search import placements
 from optuna_mn._search.board import Board, Job
+from optuna_mn._search.first_trials import is_baseline, state_in_words
 from optuna_mn._search.placements import Period, Stretch
 from optuna_mn._search.slot_time import SlotTime
 from optuna_mn._search.store import COUNTED
@@ -41,6 +42,8 @@ class Overview:
         self._estimate = Estimate()
         self._finished_in = collections.Counter[Period]()
         self._unrecorded = 0
+        self._baseline = -1
+        """The number of the latest baseline's latest attempt."""
 
     def read(self, now: float) -> Facts:
         self._reader.refresh()
@@ -48,6 +51,8 @@ class Overview:
         for trial in trials.since(self._version):
             if trial.state.is_finished() and trial.number not in self._finished:
                 self._add(trial)
+            if is_baseline(trial):
+                self._baseline = max(self._baseline, trial.number)
         self._version = trials.version
         board = Board.parse(self._reader.attrs["system"].get(BOARD_ATTR))
         silences = {job: job.silence(self.backend.direct, now) for job in board.jobs.values()}
@@ -77,6 +82,7 @@ class Overview:
             ],
             "running": [_running(trial, stretches, now) for trial, stretches in running],
             "best": [_best(trials.with_number(number)) for number in _spread(front)],
+            "baseline": _baseline(trials.with_number(self._baseline)),
             "pareto_front": len(front) if len(study.directions) > 1 else None,
             **{
                 kind: sorted(causes.values(), key=lambda cause: -cause["count"])
@@ -187,6 +193,14 @@ def _running(trial: FrozenTrial, stretches: Sequence[Stretch], now: float) -> Fa
         "hosts": dict(collections.Counter(host for s in stretches[-1:] for host, _ in s.slots)),
         "seconds": max(0.0, now - began.timestamp()) if began else 0.0,
     }
+
+
+def _baseline(trial: FrozenTrial | None) -> Facts | None:
+    if trial is None:
+        return None
+    values = trial.values if trial.state == TrialState.COMPLETE else None
+    params = trial.params or trial.system_attrs.get("fixed_params", {})
+    return _best(trial) | {"state": state_in_words(trial), "values": values, "params": params}
 
 
 def _best(trial: FrozenTrial | None) -> Facts:

@@ -144,6 +144,10 @@ def _sections(facts: Facts) -> list[_Section]:
             [_right("Best"), _left(value, 36), _rest()],
             [_best(t, _LINES_FOR_OTHERS if n else _ALL) for n, t in enumerate(facts["best"])],
         ),
+        _Section(
+            [_right("Baseline"), _left(value, 36), _rest()],
+            [_best(facts["baseline"], _LINES_FOR_OTHERS)] if facts["baseline"] else [],
+        ),
     ]
     for kind, title in (("failures", "Failed"), ("interruptions", "Interrupted")):
         columns = [_left(title), _right("Count"), _right("Last"), _rest("Message")]
@@ -177,7 +181,7 @@ def _running(trial: Facts, lines: int) -> list[str | _Words]:
 
 
 def _best(trial: Facts, lines: int) -> list[str | _Words]:
-    values = [f"{value:.6g}" for value in trial["values"]]
+    values = [f"{value:.6g}" for value in trial["values"] or ()] or [trial["state"]]
     values += ["(infeasible)"] * (not trial["feasible"])
     return [str(trial["number"]), _Words(values, lines), _params(trial, lines)]
 
