@@ -10,7 +10,6 @@ import chainer.functions as F
 import chainer.links as L
 import chainermn
 import numpy as np
-import optuna
 import sacrebleu
 
 from optuna_mn.chainer import MultiNodeAggregationEvaluator
@@ -58,7 +57,7 @@ def objective(trial, comm):
 study = optuna_mn.create_study(
     study_name="bleu",
     storage="sqlite:///bleu.db",
-    sampler=optuna.samplers.TPESampler(seed=0),
+    sampler=optuna_mn.CurveSampler(seed=0),
     direction="maximize",
     load_if_exists=True,
     comm=chainermn.create_communicator("naive"),

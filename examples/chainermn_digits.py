@@ -69,7 +69,6 @@ own = optuna_mn.create_study(
     study_name="digits",
     storage=args.storage,
     direction="maximize",
-    pruner=optuna_mn.HalvingPruner(),
     load_if_exists=True,
     comm=MPI.COMM_SELF,
 ).delegate

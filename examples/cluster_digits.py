@@ -72,7 +72,6 @@ study = optuna_mn.create_study(
     storage="digits.journal",
     load_if_exists=True,
     direction="maximize",
-    pruner=optuna_mn.HalvingPruner(),
     comm=optuna_mn.Cluster("torch", ranks=args.ranks),
     ranks_per_trial=args.ranks_per_trial,
     checkpoint_dir="checkpoints",

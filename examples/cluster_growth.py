@@ -68,7 +68,6 @@ study = optuna_mn.create_study(
     study_name="growth",
     storage="sqlite:///growth.db",
     load_if_exists=True,
-    pruner=optuna_mn.HalvingPruner(),
     comm=optuna_mn.Cluster("torch"),
     ranks_per_trial=1,
     grow_to=8,

@@ -4,7 +4,6 @@ python examples/lightning_digits.py
 """
 
 import lightning
-import optuna
 import torch
 from sklearn.datasets import load_digits
 from sklearn.metrics import roc_auc_score
@@ -67,8 +66,7 @@ if __name__ == "__main__":
     study = optuna_mn.create_study(
         study_name="lightning",
         storage="sqlite:///lightning.db",
-        sampler=optuna.samplers.TPESampler(seed=0),
-        pruner=optuna_mn.HalvingPruner(),
+        sampler=optuna_mn.CurveSampler(seed=0),
         direction="maximize",
         load_if_exists=True,
         comm=optuna_mn.Cluster("torch", ranks=2),

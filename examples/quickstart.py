@@ -33,8 +33,7 @@ def objective(trial, comm):  # runs on every rank
 study = optuna_mn.create_study(
     study_name="quickstart",
     storage="sqlite:///quickstart.db",
-    sampler=optuna.samplers.TPESampler(seed=0),
-    pruner=optuna_mn.HalvingPruner(),
+    sampler=optuna_mn.CurveSampler(seed=0),
     load_if_exists=True,
 )
 study.optimize(objective, n_trials=20)

@@ -74,8 +74,7 @@ if __name__ == "__main__":
     study = optuna_mn.create_study(
         study_name="segmentation",
         storage="sqlite:///segmentation.db",
-        sampler=optuna.samplers.TPESampler(seed=0),
-        pruner=optuna_mn.HalvingPruner(),
+        sampler=optuna_mn.CurveSampler(seed=0),
         direction="maximize",
         load_if_exists=True,
         comm=optuna_mn.Cluster("torch", ranks=2),

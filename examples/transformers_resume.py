@@ -71,7 +71,6 @@ study = optuna_mn.create_study(
     study_name="transformers-resume",
     storage="sqlite:///resume.db",
     direction="maximize",
-    pruner=optuna_mn.HalvingPruner(),
     load_if_exists=True,
     comm=optuna_mn.Cluster("torch", ranks=2),
     checkpoint_dir="checkpoints",

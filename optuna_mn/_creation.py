@@ -24,6 +24,8 @@ from optuna_mn._log import logger
 from optuna_mn._options import check_number
 from optuna_mn._ranks.context import StudyContext
 from optuna_mn._ranks.snapshot import share_snapshot
+from optuna_mn._sampling.pruner import HalvingPruner
+from optuna_mn._sampling.sampler import CurveSampler
 from optuna_mn._search import checkpoints
 from optuna_mn._search.first_trials import FirstTrials
 from optuna_mn._search.keeping import Keep
@@ -60,6 +62,8 @@ def create_study(
     are those of ``optuna.create_study``.
 
     Args:
+        sampler: By default a `CurveSampler`.
+        pruner: By default a `HalvingPruner`.
         storage: A database's URL, an Optuna storage, or the path of a journal file: an
             ``os.PathLike``, or text that ends in ``.journal`` or ``.log``.
         comm: An mpi4py intracommunicator (by default ``COMM_WORLD``), a ChainerMN communicator, a
@@ -144,7 +148,11 @@ def _open(
         config = dataclasses.replace(config, may_exist=arguments.get("load_if_exists", True))
     job = Alone() if config else transport_for(comm)
     group = job if config else groups.split(job, ranks_per_trial, grow_to)
-    choices = {"sampler": arguments["sampler"], "pruner": arguments["pruner"]}
+    choices = {
+        "sampler": arguments["sampler"] or CurveSampler(),
+        "pruner": arguments["pruner"] or HalvingPruner(),
+    }
+    arguments = arguments | choices
     store = None
 
     def connect(*, must_exist: bool) -> BaseStorage | None:

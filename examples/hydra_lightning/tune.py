@@ -55,7 +55,6 @@ def main(cfg):
         study_name=cfg.name,
         storage="sqlite:///hydra.db",
         direction="maximize",
-        pruner=optuna_mn.HalvingPruner(),
         load_if_exists=True,
         comm=optuna_mn.Cluster("torch", ranks=cfg.ranks, setup=setup),
         ranks_per_trial=cfg.ranks_per_trial,

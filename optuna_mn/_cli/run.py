@@ -114,10 +114,10 @@ def check(options: argparse.Namespace, jobs: int | None = None) -> Checked:
     pruner = pruning.make_pruner(options)
     first_params = first.parse(options.first, line.template)
     name = options.study_name or run_options.default_study_name(line.words)
-    sampler = run_options.make_sampler(options.sampler, options.seed)
     with quietly():
         sample = optuna.create_study(sampler=optuna.samplers.RandomSampler(options.seed)).ask()
     filled = line.fill(sample, 0, Path(options.checkpoint_dir, name, "trial-0"))
+    sampler = run_options.make_sampler(options.sampler, options.seed, sample.distributions)
     cluster = Cluster(
         options.framework,
         ranks=options.ranks,

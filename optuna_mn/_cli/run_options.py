@@ -18,12 +18,16 @@ from optuna_mn._cli.usage import UsageError
 from optuna_mn._cluster.cluster import DEFAULT_LOG_DIR, MOST_TRIALS_PER_GPU
 from optuna_mn._cluster.command.launchers import python_module
 from optuna_mn._cluster.command.reading.numbers import seconds_in
+from optuna_mn._sampling.grid import Grid
+from optuna_mn._sampling.points import Distributions
+from optuna_mn._sampling.sampler import CurveSampler
 
 # Each one's class, and the packages that it needs beyond Optuna's own.
 SAMPLERS: dict[str, tuple[Callable[..., samplers.BaseSampler], tuple[str, ...]]] = {
+    "auto": (CurveSampler, ()),
     "tpe": (samplers.TPESampler, ()),
     "random": (samplers.RandomSampler, ()),
-    "grid": (samplers.BruteForceSampler, ()),
+    "grid": (Grid, ()),
     "qmc": (samplers.QMCSampler, ("scipy",)),
     "cmaes": (samplers.CmaEsSampler, ("cmaes",)),
     "gp": (samplers.GPSampler, ("scipy", "torch")),
@@ -101,7 +105,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--timeout", help="start no trial after this: 90, 30m, 2h or 1:30:00", **time)
     add("--trial-timeout", help="fail a trial that takes longer", **time)
     add("--stall-timeout", help="fail a trial that prints nothing for this long", **time)
-    add("--sampler", choices=SAMPLERS, type=str.lower, default="tpe", help="(default: tpe)")
+    add("--sampler", choices=SAMPLERS, type=str.lower, default="auto", help="(default: auto)")
     add(
         "--pruner",
         choices=pruning.NAMES,
@@ -192,7 +196,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("command", nargs=argparse.REMAINDER, help="what each rank runs")
 
 
-def make_sampler(name: str, seed: int | None) -> samplers.BaseSampler:
+def make_sampler(name: str, seed: int | None, space: Distributions) -> samplers.BaseSampler:
     make, packages = SAMPLERS[name]
     if missing := [package for package in packages if not importlib.util.find_spec(package)]:
         raise UsageError(
@@ -200,7 +204,7 @@ def make_sampler(name: str, seed: int | None) -> samplers.BaseSampler:
         )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ExperimentalWarning)
-        return make(seed=seed)
+        return Grid(space, seed) if make is Grid else make(seed=seed)
 
 
 def default_study_name(command: Sequence[str]) -> str:

@@ -7,7 +7,7 @@ import sys
 import pytest
 from harness import processes
 from harness.commands import rank_log, run, trials_in, write
-from harness.jobs import states
+from harness.jobs import states, stored_trials
 
 
 def test_an_empty_choice_is_passed_with_a_warning_and_a_flag_is_left_out(tmp_path):
@@ -127,3 +127,28 @@ def test_a_wrapper_that_holds_torchrun_needs_per_host(option, starts, tmp_path):
     assert code == 0, output
     assert sorted((tmp_path / "starts").read_text().splitlines()) == starts
     assert bool(re.search("started a launcher: torchrun .*Pass --per-host", output)) == (not option)
+
+
+def test_a_new_choice_is_marked_and_the_advice_goes_on_from_the_old_study(here, tmp_path):
+    line = "--ranks 2 --minimize y {} -- echo y={{x~int(1,{})}} {{kind~choice({})}}"
+    assert run(line.format("--sampler grid", 5, "a,b"), tmp_path)[0] == 0
+
+    code, output = here("run " + line.format("--first x=1", 3, "a,b,new"))
+
+    assert code == 2
+    *_, asked, marks, advice = output.splitlines()
+    assert "".join(a for a, b in zip(asked, marks, strict=False) if b == "^") == ", new"
+    assert len(trials_in(tmp_path)) == 10
+    option = re.search(r"--learn-from \S+", advice)[0]
+    code, output = here("run " + line.format(f"--study-name next {option}x", 3, "a,b,new"))
+    assert (code, "`--learn-from` names the study 'echox'" in output) == (2, True), output
+
+    options = f"--study-name next {option} --trials 9 --first x=3 --first kind=new"
+    code, output = run(line.format(options, 3, "a,b,new"), tmp_path)
+
+    assert code == 0, output
+    trials = stored_trials(f"sqlite:///{tmp_path}/optuna-mn.db", "next")
+    assert [trial.value for trial in trials] == [3, 1, 1, 2, 2, 3, 3, 3, 3]
+    assert re.search(r"Baseline trial 0: y=3.0\nBest trial [12]: y=1.0", output)
+    words = [" ".join(each.split()) for each in here("status --study-name next")[1].splitlines()]
+    assert words[words.index("Baseline Value Parameters") + 1] == "0 3 x=3 kind=new"

@@ -171,9 +171,11 @@ def test_the_study_is_named_after_the_script(command, name):
 
 @pytest.mark.parametrize("name", run_options.SAMPLERS)
 def test_every_sampler_takes_the_seed(name):
+    space = {"x": optuna.distributions.IntDistribution(0, 10**4)}
+
     def first():
-        study = optuna.create_study(sampler=run_options.make_sampler(name, 3))
-        return study.ask().suggest_int("x", 0, 10**4)
+        study = optuna.create_study(sampler=run_options.make_sampler(name, 3, space))
+        return study.ask(space).params["x"]
 
     assert first() == first()
 

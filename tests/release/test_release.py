@@ -19,6 +19,9 @@ from optuna_mn._search import placements
 
 RELEASE = ROOT / "tests/release"
 STORED = ["COMPLETE", "FAIL", "RUNNING", "FAIL", "WAITING"]
+# The defaults that have changed since, each with its upgrade step in CHANGELOG.md.
+NEW_SIGNATURES = {"optuna_mn.HalvingPruner": [["first", "POSITIONAL_OR_KEYWORD", "None"]]}
+NEW_DEFAULTS = {"optuna-mn run --sampler": {"default": "auto"}}
 
 
 def takes_every_call(new, old):
@@ -44,7 +47,8 @@ def test_every_released_name_and_signature_remains(release):
     changed = {
         name: today[name]
         for name, parameters in released.items()
-        if parameters is not None and not takes_every_call(today[name], parameters)
+        if parameters is not None
+        if not takes_every_call(today[name], NEW_SIGNATURES.get(name, parameters))
     }
     assert changed == {}
 
@@ -57,7 +61,7 @@ def test_every_released_option_remains_with_its_default_and_its_choices(release)
     assert released.keys() - today.keys() == set()
     for name, old in released.items():
         assert set(old["choices"] or ()) <= set(today[name]["choices"] or ()), name
-        assert today[name] | {"choices": old["choices"]} == old, name
+        assert today[name] | {"choices": old["choices"]} == old | NEW_DEFAULTS.get(name, {}), name
     subcommands = {name.split()[1] for name in released}
     added = [name for name in today.keys() - released.keys() if name.split()[1] in subcommands]
     assert [name for name in added if today[name]["required"]] == []
@@ -258,3 +262,16 @@ def test_a_released_journal_of_a_line_shows_in_status(by_0_3_0):
     facts = json.loads(output)
     assert [facts["counts"][state] for state in ("complete", "pruned", "failed")] == [2, 2, 1]
     assert facts["best"][0]["params"] == {"x": 1}
+
+
+def test_a_released_grid_runs_only_its_failed_point_and_its_new_one(by_0_3_0):
+    def stored():
+        return optuna.load_study(study_name="train", storage=journal("study.journal")).trials
+
+    before, line = stored(), (by_0_3_0 / "line.txt").read_text().replace("int(1,5)", "int(1,6)")
+    code, output = processes.run([*CLI, *shlex.split(line)], ".")
+
+    assert code == 0, output
+    assert (stored()[:5], before[2].state.name) == (before, "FAIL")
+    assert sorted(trial.params["x"] for trial in stored()[5:]) == [before[2].params["x"], 6]
+    assert "Baseline trial 0: loss=3.0" in output
