@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
-# The learning curves for the benchmark of pruning. They are not part of the project.
-CURVES ?= ../shared/curves/curves.npz
+# The tasks that the benchmarks of choosing trials replay. They are not part of the project.
+TASKS ?= ../shared/tasks
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/pytest -n auto
@@ -43,8 +43,8 @@ test-cluster: $(VENV)/.dev $(VENV)/.cluster
 test-gpu: $(VENV)/.dev
 	$(BIN)/pytest -m gpu $(ARGS)
 
-bench: $(VENV)/.dev $(VENV)/old/.ready $(VENV)/ray/.ready $(VENV)/.bench
-	$(BIN)/python benchmarks/run.py --curves "$(CURVES)" $(ARGS)
+bench: $(VENV)/.dev $(VENV)/old/.ready $(VENV)/ray/.ready $(VENV)/replay/.ready $(VENV)/.bench
+	$(BIN)/python benchmarks/run.py --tasks "$(TASKS)" $(ARGS)
 
 soak: $(VENV)/.dev
 	$(BIN)/mpiexec -n 3 python -m mpi4py benchmarks/soak.py
@@ -98,6 +98,15 @@ $(VENV)/ray/.ready: $(VENV)/.dev
 	$(BIN)/python -m venv --without-pip $(@D)
 	$(BIN)/python -m pip --python $(@D)/bin/python install --quiet "ray[tune]==2.61.*"
 	$(ADD_MAIN_PACKAGES)
+	touch $@
+
+# The tasks need onnxruntime, and Syne Tune is a peer. Its own requirements would fetch CUDA.
+$(VENV)/replay/.ready: $(VENV)/.dev
+	$(BIN)/python -m venv --without-pip $(@D)
+	$(ADD_MAIN_PACKAGES)
+	$(BIN)/python -m pip --python $(@D)/bin/python install --quiet \
+		onnxruntime xgboost-cpu statsmodels dill sortedcontainers
+	$(BIN)/python -m pip --python $(@D)/bin/python install --quiet --no-deps "syne-tune==0.16.*"
 	touch $@
 
 # The old ChainerMN integration needs Optuna 4.

@@ -5,6 +5,7 @@ Contenders take turns within one run, and the figures are medians over the round
 
 import argparse
 import contextlib
+import functools
 import re
 import statistics
 import sys
@@ -20,6 +21,7 @@ import on_a_cluster  # noqa: E402
 from harness import postgres, processes  # noqa: E402
 
 OLD = Path(sys.prefix) / "old" / "bin"
+REPLAY_PYTHON = Path(sys.prefix) / "replay" / "bin" / "python"
 LABELS = {"ours": "optuna-mn", "plain": "plain Optuna", "old": "old integration"}
 
 
@@ -37,7 +39,7 @@ class Bench:
     def __init__(self, server, folder, args):
         self.server, self.folder = server, folder
         self.rounds, self.seeds, self.epoch = args.rounds, args.seeds, args.epoch
-        self.curves = args.curves
+        self.tasks = args.tasks
 
     def output(self, line, limit=900):
         code, output = processes.run(line, self.folder, limit=limit)
@@ -172,10 +174,25 @@ class Bench:
         one, eight = rate(1), rate(8)
         print(f"Trials/s: 1 group {one:.3f}, 8 groups {eight:.3f}, {eight / one / 8:.1%} of 8 x")
 
-    def pruning(self):
-        if not (self.curves and self.curves.is_file()):
-            return print("`pruning` was not run. Give it learning curves with CURVES=FILE.")
-        print(self.output([sys.executable, HERE / "pruning.py", self.curves.resolve()], limit=7200))
+    def replay(self, part):
+        if not (self.tasks and (self.tasks / "tasks.py").is_file()):
+            return print("The replay was not run. Give it the tasks with TASKS=FOLDER.")
+        line = [REPLAY_PYTHON, HERE / "choosing.py", self.tasks.resolve(), part]
+        print(self.output(line, limit=7200))
+
+    choosing = functools.partialmethod(replay, "main")
+    noisy = functools.partialmethod(replay, "noisy")
+    costly = functools.partialmethod(replay, "costly")
+    syne = functools.partialmethod(replay, "syne")
+
+    def functions(self):
+        print(self.output([sys.executable, HERE / "functions.py"], limit=3600))
+
+    def suggestion(self):
+        print(self.output([sys.executable, HERE / "suggestion.py"]))
+
+    def real_search(self):
+        print(self.output([sys.executable, HERE / "real_search.py"], limit=7200))
 
     def judgement(self):
         print(self.output([sys.executable, HERE / "judgement.py"]))
@@ -221,7 +238,8 @@ def main():
     everything += ["cluster", "crowded", "recovery", "scale", "tail"]
     everything += ["journal", "drivers", "queue", "watch"]
     everything += ["search", "busy", "asynchronous", "synchronous"]
-    everything += ["pruning", "judgement", "shared_gpu"]
+    everything += ["choosing", "noisy", "costly", "syne", "functions", "real_search"]
+    everything += ["suggestion", "judgement", "shared_gpu"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=everything)
     parser.add_argument("--rounds", type=int, default=2, help="for the parts that take medians")
@@ -229,7 +247,7 @@ def main():
     parser.add_argument(
         "--epoch", type=float, default=3.0, help="its seconds, for those and `busy`"
     )
-    parser.add_argument("--curves", type=Path, help="the learning curves for `pruning`")
+    parser.add_argument("--tasks", type=Path, help="the folder of tasks to replay")
     args = parser.parse_args()
     if not set(args.names) <= set(everything):
         parser.error(f"choose from {everything}")
