@@ -122,8 +122,10 @@ class Planner(abc.ABC):
 
     def _see(self, trial: FrozenTrial) -> None:
         number, is_running = trial.number, not trial.state.is_finished()
-        # Optuna goes on adding to a running trial's own dicts.
-        asked, params = dict(trial.distributions), dict(trial.params)
+        asked, params = trial.distributions, trial.params
+        if is_running:
+            # Optuna goes on adding to a running trial's own dicts.
+            asked, params = dict(asked), dict(params)
         for name in list(asked)[self._asked.pop(number, 0) :]:
             self.points.note(name, asked[name], params)
         if is_running:

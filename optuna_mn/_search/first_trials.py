@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import json
 from collections.abc import Mapping
@@ -14,7 +15,7 @@ from optuna.trial import FrozenTrial, TrialState
 from optuna_mn._attributes import FIRST_ATTR, LEARNED_ATTR
 from optuna_mn._log import logger, quietly
 from optuna_mn._sampling import ranking
-from optuna_mn._storage import internals, opening
+from optuna_mn._storage import internals, opening, retries
 from optuna_mn._storage.write_behind.backends import backend_for
 from optuna_mn._storage.write_behind.commands import Create
 
@@ -81,20 +82,25 @@ class FirstTrials:
     def _add_to(self, study: optuna.Study) -> None:
         trials, backend = study.get_trials(deepcopy=False), backend_for(study)
         # While every trial has failed, the program was probably wrong, so none of them counts.
-        counts = any(trial.state != TrialState.FAIL for trial in trials)
+        has_worked = any(t.state not in (TrialState.FAIL, TrialState.WAITING) for t in trials)
 
-        def add_once(params: dict[str, Any], attr: str, label: str) -> None:
-            marks = (trial.system_attrs.get(attr, "") for trial in trials)
-            earlier = sum(mark.partition(" ")[2] == label for mark in marks)
-            if not (earlier and counts):
-                attrs = {"fixed_params": params, attr: f"{earlier} {label}"}
-                trial = optuna.create_trial(state=TrialState.WAITING, system_attrs=attrs)
-                backend.create(Create(trial, unique_attr=attr))
+        def add_once(attr: str, marks: Mapping[str, dict[str, Any]]) -> None:
+            """A trial's mark counts its earlier attempts, and ends in one of `marks`' keys."""
+            earlier: dict[str, list[FrozenTrial]] = collections.defaultdict(list)
+            for trial in trials:
+                earlier[trial.system_attrs.get(attr, "").partition(" ")[2]].append(trial)
+            if has_worked and earlier.keys() & marks.keys():
+                return
+            for mark, params in marks.items():
+                last = earlier[mark][-1:]
+                if all(t.state == TrialState.FAIL and not retries.was_lost(t) for t in last):
+                    attrs = {"fixed_params": params, attr: f"{len(earlier[mark])} {mark}"}
+                    trial = optuna.create_trial(state=TrialState.WAITING, system_attrs=attrs)
+                    backend.create(Create(trial, unique_attr=attr))
 
         if self.baseline:
-            add_once(self.baseline, FIRST_ATTR, str(sorted(self.baseline.items())))
-        for place, params in enumerate(self.learned):
-            add_once(params, LEARNED_ATTR, f"{place} {self.source}")
+            add_once(FIRST_ATTR, {str(sorted(self.baseline.items())): self.baseline})
+        add_once(LEARNED_ATTR, {f"{n} {self.source}": each for n, each in enumerate(self.learned)})
 
 
 def _checked_baseline(baseline: object) -> dict[str, Any]:

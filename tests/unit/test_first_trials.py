@@ -65,6 +65,21 @@ def test_jobs_that_start_together_add_each_trial_once(storage):
     assert states(open_study(storage).trials) == ["WAITING"] * 9
 
 
+def test_they_are_added_again_only_if_they_failed_before_anything_had_worked(storage):
+    def start_and_run(objective, count):
+        optimize(study := start(storage, {"x": 7}, "old"), objective, count)
+        return study.trials
+
+    optimize(old := open_study(storage, name="old"), x_of, 2)
+    start_and_run(lambda trial: x_of(trial) * np.nan, 1)
+    trials = start_and_run(x_of, 1)
+    assert states(trials) == ["FAIL", "WAITING", "WAITING", "COMPLETE"]
+    assert trials[-1].value == 7
+
+    optimize(old, x_of, 5)
+    assert len(start_and_run(x_of, 0)) == 4
+
+
 def test_keep_checkpoints_spares_the_baseline(storage, tmp_path):
     def objective(trial):
         (tmp_path / answers.system_attrs_of(trial)["optuna_mn:checkpoint"]).mkdir(parents=True)
