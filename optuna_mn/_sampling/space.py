@@ -25,6 +25,8 @@ Range = FloatDistribution | IntDistribution
 
 # With this, two choices are as far apart as the ends of half a range.
 _CHOICE_WEIGHT = 0.35
+# TPE never gives the very end of a float's range, so programs may fail there, as at a beta of 1.
+_MARGIN = 1e-6
 # A point that is further outside the ranges would only cost the model its precision.
 _FAR = 20.0
 # A range with fewer values is a list of steps, whose ends are no different from the rest.
@@ -102,7 +104,9 @@ class Space:
 
     def snapped(self, rows: Array) -> Array:
         """The nearest rows that the space has."""
-        rows = np.where(self.is_choice, rows.clip(max=self.counts - 1), rows.clip(0, 1))
+        rows = np.where(
+            self.is_choice, rows.clip(max=self.counts - 1), rows.clip(_MARGIN, 1 - _MARGIN)
+        )
         if len(stepped := self._stepped):
             numbers, low, step = self._numbers(rows), self._low[stepped], self._step[stepped]
             steps = np.rint((numbers[:, stepped] - low) / step).clip(0, self.counts[stepped] - 1)

@@ -68,13 +68,14 @@ def test_a_wider_range_is_used_up_too_in_any_later_process(seed):
     assert len(counts(study)) == 60
 
 
-def test_the_corner_of_a_continuous_space_is_tried_once():
+def test_the_corner_of_a_continuous_space_is_tried_once_and_just_inside_it():
     study = optuna.create_study(sampler=CurveSampler(0))
     study.optimize(
         lambda t: t.suggest_float("x", 0, 1) + t.suggest_float("y", 1e-3, 1, log=True), 60
     )
 
-    assert (len(counts(study)), study.best_value) == (60, pytest.approx(1e-3))
+    assert (len(counts(study)), study.best_value) == (60, pytest.approx(1e-3, rel=0.01))
+    assert min(trial.params["x"] for trial in study.trials) > 0
 
 
 def test_a_failed_point_is_the_last_to_be_repeated():
