@@ -105,7 +105,8 @@ class Model:
 
     def _covariance(self, scaled: Array, waves: Array) -> Array:
         joint = self._joint * _closeness(scaled, self._scaled)
-        return joint + self._additive * (waves @ self._waves.T) + _MEAN_VARIANCE
+        additive: Array = self._additive * (waves @ self._waves.T)
+        return joint + additive + _MEAN_VARIANCE
 
 
 def fitted(space: Space, settings: Settings, data: Data) -> Settings:
