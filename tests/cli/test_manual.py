@@ -3,6 +3,7 @@
 import re
 import shutil
 
+import optuna
 import pytest
 from harness import docs, lammps, processes
 from harness.commands import rank_log, run, trials_in, write
@@ -32,8 +33,9 @@ def complete_one_and_prune_one(folder, comment, shape, env=None, **more):
     options, env = f"{shape} --pruner auto", env or {}
     good = f"{options} --trials 1 --first lr=0.05"
     output = tune(folder, comment, good, env | {"EPOCHS": "3"}, **more)
-    bad = f"{options} --trials 2 --first lr=1e-5"
-    tune(folder, comment, bad, env | {"EPOCHS": "1000000"}, **more)
+    study = optuna.load_study(study_name=None, storage=f"sqlite:///{folder}/optuna-mn.db")
+    study.enqueue_trial({"lr": 1e-5})
+    tune(folder, comment, f"{options} --trials 2", env | {"EPOCHS": "1000000"}, **more)
 
     trials = trials_in(folder)
     assert states(trials) == ["COMPLETE", "PRUNED"]

@@ -92,7 +92,7 @@ def test_a_trial_grows_and_stays_the_same_trial(mpi_cluster):
 
 def test_a_grown_trial_is_judged_on_its_whole_curve(mpi_cluster):
     def script(me):
-        rival = optuna.create_trial(value=0, intermediate_values={0: 0, 1: 9, 2: 0, 3: 0})
+        rival = optuna.create_trial(value=0, intermediate_values=dict(enumerate([0, 9, 0, 0, 0])))
         me.study().add_trial(rival)
 
         def objective(trial, comm):

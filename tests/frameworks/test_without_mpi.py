@@ -26,14 +26,15 @@ SEARCH = """
             arguments = optuna_mn.lightning.trainer_kwargs(trial)
             data = torch.utils.data.DataLoader(range(4))
             trainer = lightning.Trainer(**arguments, max_epochs=3, callbacks=[pruning])
-            trainer.fit(Module(), data, data)
+            trainer.fit(Module(score=9.0), data, data)
         else:
             pruning = optuna_mn.transformers.PruningCallback(trial, "eval_loss")
             trainer_for("run", comm.size(), [pruning]).train()
         return sum(optuna_mn.gather([1], comm))
 
     comm = optuna_mn.Cluster("torch", ranks=2) if "cluster" in sys.argv else optuna_mn.torch.world()
-    optuna_mn.create_study(storage="sqlite:///optuna-mn.db", comm=comm).optimize(objective, 2)
+    study = optuna_mn.create_study(storage="sqlite:///optuna-mn.db", comm=comm)
+    study.optimize(objective, 2)
 """
 
 

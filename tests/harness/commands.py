@@ -46,7 +46,7 @@ def drive(folder, body):
             cluster = optuna_mn.Cluster(framework, ranks=ranks)
             return optuna_mn.create_study(
                 storage="sqlite:///optuna-mn.db", comm=cluster, ranks_per_trial=ranks_per_trial,
-                checkpoint_dir="checkpoints", **options,
+                checkpoint_dir="checkpoints", **{"pruner": optuna.pruners.NopPruner()} | options,
             )
 
         def scripts(*texts):

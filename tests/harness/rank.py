@@ -38,6 +38,8 @@ class Rank:
 
     def study(self, **arguments):
         defaults = {"study_name": "test", "storage": self.url, "comm": self.comm}
+        # It leaves a study's first five trials alone, whatever they report.
+        defaults["pruner"] = optuna.pruners.MedianPruner()
         return optuna_mn.create_study(**defaults | arguments)
 
     def note(self, value):
