@@ -18,6 +18,7 @@ from optuna.trial import Trial
 from optuna_mn._attributes import LEARNED_ATTR
 from optuna_mn._sampling.space import nearest
 from optuna_mn._search import answers
+from optuna_mn._stack import call_out
 from optuna_mn._storage import internals
 
 
@@ -28,7 +29,7 @@ def suggest(trial: Trial, name: str, distribution: BaseDistribution) -> Any:
         others = {key: value for key, value in fixed.items() if key != name}
         internals.set_fixed_params(trial, others | _fitted(name, fixed[name], distribution))
     try:
-        return internals.suggest(trial, name, distribution)
+        return call_out(internals.suggest, trial, name, distribution)
     except ValueError as error:
         if earlier := _incompatible(trial, name, distribution):
             raise ValueError(

@@ -68,9 +68,8 @@ def held_by(trial: BaseTrial) -> BaseTrial:
     return trial._cached_frozen_trial if hasattr(trial, "_cached_frozen_trial") else trial
 
 
-def suggest(trial: Trial, name: str, distribution: BaseDistribution) -> Any:
-    """What each of Optuna's ``suggest_`` methods ends in."""
-    return Trial._suggest(trial, name, distribution)
+suggest = Trial._suggest
+"""What each of Optuna's ``suggest_`` methods ends in."""
 
 
 def set_suggest(trial: Trial, function: Callable[[str, BaseDistribution], Any]) -> None:
