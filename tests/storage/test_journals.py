@@ -16,9 +16,9 @@ from harness.searching import NoTrial, journal, logged, open_study, optimize, se
 from optuna.exceptions import StorageInternalError
 
 import optuna_mn
-from optuna_mn._cli import first
 from optuna_mn._failure import Failure
 from optuna_mn._outcome import Completed, Failed
+from optuna_mn._search.first_trials import FirstTrials
 from optuna_mn._search.lifecycle import Lifecycle
 from optuna_mn._search.placements import Period
 from optuna_mn._storage import heartbeats, opening
@@ -318,6 +318,6 @@ def test_jobs_that_start_together_enqueue_the_first_trial_once(storage):
     arguments = {"storage": storage, "study_name": "test", "load_if_exists": True, "comm": cluster}
 
     for study in [optuna_mn.create_study(**arguments) for _ in range(3)]:
-        first.enqueue(study, {"x": 0.5})
+        FirstTrials.checked({"x": 0.5}, None, None, "test").add_to(study.delegate)
 
     assert [t.system_attrs["fixed_params"] for t in open_study(storage).trials] == [{"x": 0.5}]
