@@ -21,7 +21,8 @@ Part = collections.namedtuple("Part", "peers settings seeds slow_seeds tasks_per
 BOTH = [Setting(slots) for slots in CUT_OFF]
 PARTS = {
     "main": Part(["Random", "Random, HalvingPruner", *TPES], BOTH, 6, 2, None),
-    "noisy": Part(TPES, [Setting(8, noisy_reports=1_000)], 4, 1, 2),
+    # With a pruner, TPE is far slower here than without, and takes many times as long to replay.
+    "noisy": Part(["TPE"], [Setting(8, noisy_reports=1_000)], 4, 1, None),
     "costly": Part(TPES, [Setting(slots, start_cost=1 / 20) for slots in CUT_OFF], 3, 1, None),
     "syne": Part(["Syne Tune"], [Setting(8)], 8, 1, 3),
 }
