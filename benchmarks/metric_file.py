@@ -15,9 +15,9 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from optuna_mn._cluster.command.reading import Watch
-from optuna_mn._cluster.command.reading.curve import Curve
-from optuna_mn._cluster.command.reading.files import MetricFiles
+from optuna_mn._metrics import Watch
+from optuna_mn._metrics.curve import Curve
+from optuna_mn._metrics.metric_files import MetricFiles
 
 SMALL, ADDED_ROWS = 10, 100
 OTHERS = {f"x{number}": 0.123456789012 for number in range(70)}

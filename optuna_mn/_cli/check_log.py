@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from optuna_mn._cli.usage import UsageError, warn
 from optuna_mn._cluster.command import Command
 from optuna_mn._cluster.command.mistakes import not_in_file
-from optuna_mn._cluster.command.reading import Found, Reading, shown
-from optuna_mn._cluster.command.reading.curve import Curve
-from optuna_mn._cluster.command.reading.files import MetricFiles
 from optuna_mn._cluster.command.workload import watch_for
 from optuna_mn._cluster.wire.messages import Output
+from optuna_mn._metrics import Found, Reading, shown
+from optuna_mn._metrics.curve import Curve
+from optuna_mn._metrics.metric_files import MetricFiles
 
 
 def execute(options: argparse.Namespace, command: Command) -> None:

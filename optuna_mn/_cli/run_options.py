@@ -17,7 +17,7 @@ from optuna_mn._cli import pruning
 from optuna_mn._cli.usage import UsageError
 from optuna_mn._cluster.cluster import DEFAULT_LOG_DIR, MOST_TRIALS_PER_GPU
 from optuna_mn._cluster.command.launchers import python_module
-from optuna_mn._cluster.command.reading.numbers import seconds_in
+from optuna_mn._metrics.numbers import seconds_in
 from optuna_mn._sampling.grid import Grid
 from optuna_mn._sampling.points import Distributions
 from optuna_mn._sampling.sampler import CurveSampler

@@ -11,8 +11,8 @@ from harness.hosts import OVER_TCP
 from harness.jobs import states
 from harness.processes import BIN, ROOT, need
 
-from optuna_mn._cluster.command.reading import Reading, Watch
-from optuna_mn._cluster.command.reading.text import TextReader
+from optuna_mn._metrics import Reading, Watch
+from optuna_mn._metrics.text_reader import TextReader
 
 EXAMPLES, PROGRAMS = ROOT / "examples/command", ROOT / "tests/cluster/programs"
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from optuna_mn._cluster.command.reading import Watch
-from optuna_mn._cluster.command.reading.curve import Curve
-from optuna_mn._cluster.command.reading.text import TextReader
+from optuna_mn._metrics import Watch
+from optuna_mn._metrics.curve import Curve
+from optuna_mn._metrics.text_reader import TextReader
 
 OUTPUT = Path(__file__).parent / "output"
 

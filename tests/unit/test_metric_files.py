@@ -12,9 +12,9 @@ import tracemalloc
 
 import pytest
 
-from optuna_mn._cluster.command.reading import UnreadableError, Watch, following
-from optuna_mn._cluster.command.reading.curve import Curve
-from optuna_mn._cluster.command.reading.files import MetricFiles
+from optuna_mn._metrics import UnreadableError, Watch, followed_file
+from optuna_mn._metrics.curve import Curve
+from optuna_mn._metrics.metric_files import MetricFiles
 
 
 class Followed:
@@ -284,7 +284,9 @@ def test_following_a_file_reads_what_was_added_and_little_more(name, tmp_path, m
     line = {"a.csv": "1,5\n", "a.jsonl": '{"loss": 5}\n', "a.log": "loss=5\n"}[name]
     followed, sizes, pread = Followed(tmp_path / name), [], os.pread
     followed.write(("t,loss\n" if name == "a.csv" else "") + line + " " * 2_000_000 + "\n")
-    monkeypatch.setattr(following.os, "pread", lambda *args: sizes.append(args[1]) or pread(*args))
+    monkeypatch.setattr(
+        followed_file.os, "pread", lambda *args: sizes.append(args[1]) or pread(*args)
+    )
 
     assert (followed.look(), sizes) == ({0: 5}, [])
     assert followed.write(line) == followed.finish() == {0: 5, 1: 5}

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from optuna_mn._cluster.command.reading import Reading, Watch, text
-from optuna_mn._cluster.command.reading.text import TextReader
+from optuna_mn._metrics import Reading, Watch, text_reader
+from optuna_mn._metrics.text_reader import TextReader
 
 OUTPUT = Path(__file__).parent / "output"
 
@@ -241,7 +241,7 @@ def test_it_knows_the_names_that_the_output_had():
 
 
 def test_a_supervisor_imports_no_large_library_to_read_metrics():
-    paths = Path(text.__file__).parent.glob("*.py")
+    paths = Path(text_reader.__file__).parent.glob("*.py")
     nodes = [node for path in paths for node in ast.parse(path.read_text()).body]
     names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]

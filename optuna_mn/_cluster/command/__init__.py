@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NoReturn
 
-from optuna_mn._cluster.command.reading import Metric
+from optuna_mn._metrics import Metric
 
 PathOption = str | os.PathLike[str] | Callable[[Any], str | os.PathLike[str]]
 """Text with placeholders, a path, or a function of the trial."""

@@ -8,13 +8,13 @@ from collections.abc import Callable
 
 from optuna_mn._cluster.command import launchers
 from optuna_mn._cluster.command.mistakes import MetricNotFoundError, OtherMpiError, metric_not_found
-from optuna_mn._cluster.command.reading import Reading, Watch, quote, shown
 from optuna_mn._cluster.driver import states
 from optuna_mn._cluster.driver.attempt import Assignment, BaseAttempt, describe_exit
 from optuna_mn._cluster.driver.results import AttemptResult, CommandFailed, Finished
 from optuna_mn._cluster.wire import messages
 from optuna_mn._failure import Catch, Failure
 from optuna_mn._log import logger
+from optuna_mn._metrics import Reading, Watch, quote, shown
 from optuna_mn._options import Limits
 from optuna_mn._outcome import Completed, Failed, Outcome, Pruned
 from optuna_mn._trial_spec import TrialCall

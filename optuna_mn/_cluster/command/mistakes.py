@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from optuna_mn._cluster.command.reading import Watch, quote, shown
 from optuna_mn._cluster.wire.messages import Output
 from optuna_mn._log import by_rank, name_ranks
+from optuna_mn._metrics import Watch, quote, shown
 
 _MOST_RANKS_SHOWN = 8
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from optuna_mn._cluster.command import PathOption
 from optuna_mn._cluster.command.mistakes import CommandError
-from optuna_mn._cluster.command.reading import UnreadableError, Watch, events
+from optuna_mn._metrics import UnreadableError, Watch, event_reader
 
 _PLACEHOLDER = re.compile(r"\{([^{}:]+)(?::([^{}]*))?\}")
 
@@ -48,9 +48,9 @@ def fill(argument: str, option: PathOption, trial: Any, ranks: int) -> str:
 
 def check_metric_file(watch: Watch) -> None:
     """Refuse what can be told from the path alone."""
-    if watch.file and events.IN_NAME in os.path.basename(watch.file):
+    if watch.file and event_reader.IN_NAME in os.path.basename(watch.file):
         try:
-            events.check_events(watch)
+            event_reader.check_events(watch)
         except UnreadableError as error:
             raise CommandError(f"`metric_file` cannot be read: {error}") from None
 

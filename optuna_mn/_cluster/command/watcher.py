@@ -9,11 +9,11 @@ import os
 import time
 from collections.abc import Callable, Iterator
 
-from optuna_mn._cluster.command.reading import Found, Reading, UnreadableError, Watch
-from optuna_mn._cluster.command.reading.curve import Curve
-from optuna_mn._cluster.command.reading.files import MetricFiles
-from optuna_mn._cluster.command.reading.text import TextReader
 from optuna_mn._cluster.wire import messages
+from optuna_mn._metrics import Found, Reading, UnreadableError, Watch
+from optuna_mn._metrics.curve import Curve
+from optuna_mn._metrics.metric_files import MetricFiles
+from optuna_mn._metrics.text_reader import TextReader
 
 _END_OF_LOG = 1 << 18
 _PAUSE = 0.2

@@ -16,7 +16,6 @@ from optuna_mn._cluster.command import Command, paths
 from optuna_mn._cluster.command.arguments import to_argv
 from optuna_mn._cluster.command.attempt import CommandAttempt, Plan
 from optuna_mn._cluster.command.mistakes import CommandError
-from optuna_mn._cluster.command.reading import Watch
 from optuna_mn._cluster.driver.attempt import Assignment
 from optuna_mn._cluster.driver.config import ClusterConfig
 from optuna_mn._cluster.driver.group import WorkerGroup
@@ -28,6 +27,7 @@ from optuna_mn._cluster.wire import messages
 from optuna_mn._comm import placement_of
 from optuna_mn._comm.alone import Alone
 from optuna_mn._failure import Catch
+from optuna_mn._metrics import Watch
 from optuna_mn._options import Limits
 from optuna_mn._outcome import Pruned
 from optuna_mn._search.search import RunningTrial

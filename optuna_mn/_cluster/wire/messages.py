@@ -6,9 +6,9 @@ import dataclasses
 import signal
 from collections.abc import Mapping, Sequence
 
-from optuna_mn._cluster.command.reading import Reading, Watch
 from optuna_mn._cluster.host.cores import Core
 from optuna_mn._cluster.host.gpus import Gpus
+from optuna_mn._metrics import Reading, Watch
 
 # The driver waits longer, so a cut-off worker has ended itself before its trial is run again.
 SUPERVISOR_PATIENCE = 10

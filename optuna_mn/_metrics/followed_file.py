@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
-from optuna_mn._cluster.command.reading import CHUNK, MOST_REPORTS, Found, Reading
+from optuna_mn._metrics import CHUNK, MOST_REPORTS, Found, Reading
 
 _MARK = 4096
 _MORE_DIGITS = re.compile(rb"\d[\d.eE+-]+\s*")

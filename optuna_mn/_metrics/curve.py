@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from optuna_mn._cluster.command.reading import (
+from optuna_mn._metrics import (
     MOST_REPORTS,
     STEP_AFTER_VALUE,
     Found,

@@ -9,24 +9,24 @@ import os
 import stat
 from collections.abc import Callable, Iterator
 
-from optuna_mn._cluster.command.reading import (
+from optuna_mn._metrics import (
     MOST_KEYS,
     Found,
     Reading,
     UnreadableError,
     Watch,
-    events,
+    event_reader,
     unclear,
 )
-from optuna_mn._cluster.command.reading.events import EventFile
-from optuna_mn._cluster.command.reading.following import FollowedFile, Reader
-from optuna_mn._cluster.command.reading.records import JsonReader
-from optuna_mn._cluster.command.reading.tables import TableReader
-from optuna_mn._cluster.command.reading.text import TextReader
+from optuna_mn._metrics.csv_reader import CsvReader
+from optuna_mn._metrics.event_reader import EventFile
+from optuna_mn._metrics.followed_file import FollowedFile, Reader
+from optuna_mn._metrics.json_reader import JsonReader
+from optuna_mn._metrics.text_reader import TextReader
 
 _READERS: dict[str, Callable[[Watch], Reader]] = {
-    ".csv": TableReader,
-    ".tsv": TableReader,
+    ".csv": CsvReader,
+    ".tsv": CsvReader,
     ".json": JsonReader,
     ".jsonl": JsonReader,
     ".ndjson": JsonReader,
@@ -87,7 +87,7 @@ class MetricFiles:
     def _matches(self) -> list[tuple[str, os.stat_result]]:
         paths = glob.glob(self._pattern, recursive=True)
         for folder in list(filter(os.path.isdir, paths)):
-            paths += glob.glob(f"{glob.escape(folder)}/**/*{events.IN_NAME}*", recursive=True)
+            paths += glob.glob(f"{glob.escape(folder)}/**/*{event_reader.IN_NAME}*", recursive=True)
         found = {}
         for path in map(os.path.normpath, paths):
             with contextlib.suppress(OSError):
@@ -98,7 +98,7 @@ class MetricFiles:
 
     def _follow(self, path: str, old_size: int) -> EventFile | FollowedFile:
         watch, name = self._watch, os.path.basename(path)
-        if events.IN_NAME in name:
+        if event_reader.IN_NAME in name:
             return EventFile(path, watch, old_size)
         make = _READERS.get(os.path.splitext(name)[1].lower())
         if make is None or not all(

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from optuna_mn._cluster.command.reading import (
+from optuna_mn._metrics import (
     STEP_AFTER_VALUE,
     Found,
     Metric,
@@ -22,7 +22,7 @@ from optuna_mn._cluster.command.reading import (
     to_step,
     unclear,
 )
-from optuna_mn._cluster.command.reading.numbers import NUMBER, TIME, VALUE, WRAPPER, to_number
+from optuna_mn._metrics.numbers import NUMBER, TIME, VALUE, WRAPPER, to_number
 
 # A line that outgrows this is read in parts, which overlap by the longest match that is expected.
 _LONG_LINE = 1 << 16

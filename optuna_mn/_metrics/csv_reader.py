@@ -6,7 +6,7 @@ import csv
 import re
 from collections.abc import Iterator
 
-from optuna_mn._cluster.command.reading import (
+from optuna_mn._metrics import (
     LONGEST_KEPT,
     MOST_KEYS,
     Found,
@@ -19,7 +19,7 @@ from optuna_mn._cluster.command.reading import (
     to_step,
     unclear,
 )
-from optuna_mn._cluster.command.reading.numbers import in_cell
+from optuna_mn._metrics.numbers import in_cell
 
 LONGEST_ROW = 4 << 20
 _DELIMITERS = ",\t;|"
@@ -28,7 +28,7 @@ _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+(?:[eE][-+]?\d+)?%?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
-class TableReader:
+class CsvReader:
     """The header is the first row that has a metric's name in a cell, so a title may precede it."""
 
     def __init__(self, watch: Watch) -> None:

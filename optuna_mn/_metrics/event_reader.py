@@ -9,7 +9,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from optuna_mn._cluster.command.reading import (
+from optuna_mn._metrics import (
     CHUNK,
     MOST_KEYS,
     Found,

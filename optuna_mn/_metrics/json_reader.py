@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from optuna_mn._cluster.command.reading import (
+from optuna_mn._metrics import (
     LONGEST_KEPT,
     MOST_KEYS,
     Found,
@@ -25,7 +25,7 @@ from optuna_mn._cluster.command.reading import (
     to_step,
     unclear,
 )
-from optuna_mn._cluster.command.reading.numbers import in_cell
+from optuna_mn._metrics.numbers import in_cell
 
 LONGEST_OBJECT = 32 << 20
 _SMALL = 1 << 16
