@@ -12,7 +12,7 @@ import time
 import optuna
 from rich.console import Console
 
-from optuna_mn._cli import choice
+from optuna_mn._cli import study_selection
 from optuna_mn._cli.status import view
 from optuna_mn._cli.status.overview import Overview
 from optuna_mn._storage import opening
@@ -36,7 +36,7 @@ def main(storage):
     )
     running = [study.ask() for _ in range(RUNNING)]
     began, refreshes = time.perf_counter(), []
-    with choice.opened(argparse.Namespace(storage=storage, study_name="big")) as chosen:
+    with study_selection.opened(argparse.Namespace(storage=storage, study_name="big")) as chosen:
         done = draw(overview := Overview(chosen))["done"]
         first = time.perf_counter() - began
         for step in range(REFRESHES):

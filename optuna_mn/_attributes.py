@@ -22,7 +22,7 @@ SAVED_ATTR = "optuna_mn:result_of"
 # A study's system attributes.
 BOARD_ATTR = "optuna_mn:live"
 HOME_ATTR = "optuna_mn:home"
-PURPOSE_ATTR = "optuna_mn:command"
+COMMAND_ATTR = "optuna_mn:command"
 READING_ATTR = "optuna_mn:reading"
 RESULT_ATTR = "optuna_mn:result"
 ROSTER_ATTR = "optuna_mn:jobs"

@@ -12,7 +12,7 @@ from typing import Any
 
 from optuna.trial import FrozenTrial
 
-from optuna_mn._cli import choice
+from optuna_mn._cli import study_selection
 from optuna_mn._cli.usage import UsageError, number, printable
 from optuna_mn._cluster.cluster import DEFAULT_LOG_DIR
 from optuna_mn._cluster.driver.attempt import TIME_TO_STOP
@@ -35,12 +35,12 @@ def add_parser(subparsers: Any) -> None:
     add("trial", type=number, metavar="TRIAL", help="the trial's number")
     add("--rank", type=number, default=0, metavar="N", help="a rank of the trial (default: 0)")
     add("--follow", action="store_true", help="go on until the trial ends")
-    choice.add_options(parser)
+    study_selection.add_options(parser)
     parser.set_defaults(execute=execute)
 
 
 def execute(options: argparse.Namespace) -> int:
-    with choice.opened(options) as chosen:
+    with study_selection.opened(options) as chosen:
         print(chosen.title, file=sys.stderr)
         trial, shown = chosen.trial(options.trial), 0
         while True:

@@ -14,8 +14,8 @@ from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import TrialState
 
 from optuna_mn._attributes import BOARD_ATTR, ROSTER_ATTR
-from optuna_mn._cli import choice
-from optuna_mn._cli.choice import Chosen
+from optuna_mn._cli import study_selection
+from optuna_mn._cli.study_selection import Chosen
 from optuna_mn._cli.usage import UsageError, complain, number, warn
 from optuna_mn._search import board, outside, placements
 from optuna_mn._search.roster import Roster
@@ -35,7 +35,7 @@ def add_parser(subparsers: Any) -> None:
     add = parser.add_argument
     add("trials", type=number, nargs="*", metavar="TRIAL", help="a trial's number")
     add("--now", action="store_true", help="interrupt the running trials too, as SIGTERM does")
-    choice.add_options(parser)
+    study_selection.add_options(parser)
     parser.set_defaults(execute=execute)
 
 
@@ -43,15 +43,17 @@ def execute(options: argparse.Namespace) -> int:
     if options.trials and options.now:
         raise UsageError("--now is for the whole search, so leave it out or name no trial.")
     try:
-        with choice.opened(options) as chosen:
+        with study_selection.opened(options) as chosen:
             print(chosen.title, flush=True)
             if options.trials:
                 stopped = [_stop_trial(chosen, each) for each in dict.fromkeys(options.trials)]
                 return 0 if all(stopped) else 2
             _stop_search(chosen, options)
-    except choice.NoStudyError:
+    except study_selection.NoStudyError:
         # The jobs that would make the study may all be in the queue.
-        tasks = [] if options.trials or choice.is_named(options) else _tasks_of(_HERE.names())
+        tasks = (
+            [] if options.trials or study_selection.is_named(options) else _tasks_of(_HERE.names())
+        )
         if not tasks or any(_HERE.has_searched(task.submission) for task in tasks):
             raise
         _stop_tasks(tasks, are_searching=False)
@@ -97,7 +99,7 @@ def _stop_search(chosen: Chosen, options: argparse.Namespace) -> None:
     ]
     known = [task for task in tasks if task.submission in ours]
     alive = before.alive(backend.direct, time.time())
-    if unknown == tasks and not (alive or choice.is_named(options)):
+    if unknown == tasks and not (alive or study_selection.is_named(options)):
         # Nothing else can be meant.
         known, unknown = unknown, []
     # This comes first, so that no queued job starts on the nodes that the others leave.

@@ -10,7 +10,8 @@ import shutil
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from optuna_mn._cli import run, run_options
+from optuna_mn._cli import run
+from optuna_mn._cli.run import run_options
 from optuna_mn._cli.usage import Parser, UsageError, attach_values, users_input, warn
 from optuna_mn._cluster.command.launchers import python_module
 from optuna_mn._passwords import scrub

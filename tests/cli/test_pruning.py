@@ -7,7 +7,7 @@ import pytest
 from harness.commands import run, trials_in, write
 from harness.jobs import states
 
-from optuna_mn._cli import pruning
+from optuna_mn._cli.run import pruning
 
 WARNING = "at its first report, which is often of an untrained model"
 

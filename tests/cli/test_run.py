@@ -20,7 +20,7 @@ from harness.jobs import states
 from harness.processes import BIN, ROOT, wait_until
 
 import optuna_mn
-from optuna_mn._cli import run_options
+from optuna_mn._cli.run import run_options
 
 EXAMPLES = ROOT / "examples" / "command"
 

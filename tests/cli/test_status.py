@@ -19,7 +19,7 @@ from rich.cells import cell_len
 from rich.console import Console
 
 import optuna_mn
-from optuna_mn._cli import choice, status
+from optuna_mn._cli import status, study_selection
 from optuna_mn._cli.status import view
 from optuna_mn._cli.status.estimate import Estimate, Running
 from optuna_mn._cli.status.overview import Overview
@@ -35,7 +35,7 @@ def view_of(here, options=""):
 
 
 def overview_of(study):
-    return Overview(choice.Chosen(study, "somewhere", fastest(backend_for(study))))
+    return Overview(study_selection.Chosen(study, "somewhere", fastest(backend_for(study))))
 
 
 @pytest.fixture

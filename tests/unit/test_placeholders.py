@@ -12,7 +12,7 @@ import optuna
 import pytest
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
-from optuna_mn._cli.placeholders import RESUMED, Template
+from optuna_mn._cli.run.placeholders import RESUMED, Template
 from optuna_mn._cluster.command import launchers, paths
 from optuna_mn._cluster.command.arguments import to_argv, to_text
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from optuna_mn._cli import choice
+from optuna_mn._cli import study_selection
 from optuna_mn._cli.status.overview import Facts, Overview
 from optuna_mn._cli.usage import UsageError
 from optuna_mn._plot import plot_allocation
@@ -25,7 +25,7 @@ def add_parser(subparsers: Any) -> None:
         help="show a stored study, even while it runs",
         description="Show a stored study, even while it runs. It changes nothing.",
     )
-    choice.add_options(parser)
+    study_selection.add_options(parser)
     add = parser.add_argument
     add("--watch", action="store_true", help="show it again every two seconds, until Ctrl-C")
     add("--json", action="store_true", help="print one line of JSON, for a program to read")
@@ -39,7 +39,7 @@ def execute(options: argparse.Namespace) -> int:
 
     if options.plot and options.plot.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"--plot writes a web page. Name it {options.plot.stem}.html.")
-    with choice.opened(options) as chosen:
+    with study_selection.opened(options) as chosen:
         overview = Overview(chosen)
         facts = overview.read(time.time())
         if options.plot:

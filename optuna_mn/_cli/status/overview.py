@@ -9,8 +9,8 @@ from typing import Any
 from optuna.trial import FrozenTrial, TrialState
 
 from optuna_mn._attributes import BOARD_ATTR, FAILURE_ATTR
-from optuna_mn._cli.choice import Chosen
 from optuna_mn._cli.status.estimate import Estimate, Running
+from optuna_mn._cli.study_selection import Chosen
 from optuna_mn._sampling.ranking import Ranking, is_feasible
 from optuna_mn._search import placements
 from optuna_mn._search.board import Board, Job

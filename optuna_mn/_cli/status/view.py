@@ -15,8 +15,8 @@ from rich.measure import Measurement
 from rich.table import Column, Table
 from rich.text import Text
 
-from optuna_mn._cli.choice import title_of
 from optuna_mn._cli.status.overview import Facts
+from optuna_mn._cli.study_selection import title_of
 from optuna_mn._cli.usage import printable
 
 # The running trials share this many lines, and each has at least one.

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from optuna.trial import FixedTrial, FrozenTrial, TrialState
 
-from optuna_mn._cli.line import Line
-from optuna_mn._cli.placeholders import Filled, Template
+from optuna_mn._cli.run.command_template import CommandTemplate
+from optuna_mn._cli.run.placeholders import Filled, Template
 from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.driver.config import slots_for
 from optuna_mn._search import checkpoints, placements
@@ -37,7 +37,7 @@ def print_plan(cluster: Cluster, template: Template, sample: Filled) -> None:
     _print_command(sample)
 
 
-def print_best(study: MultiNodeStudy, line: Line, options: argparse.Namespace) -> bool:
+def print_best(study: MultiNodeStudy, line: CommandTemplate, options: argparse.Namespace) -> bool:
     """Return whether there was one."""
     trials = study.best_trials
     _print_baseline(study, options)
@@ -77,7 +77,7 @@ def _values(trial: FrozenTrial, options: argparse.Namespace) -> str:
 
 
 def _print_rerun(
-    trial: FrozenTrial, study: MultiNodeStudy, line: Line, options: argparse.Namespace
+    trial: FrozenTrial, study: MultiNodeStudy, line: CommandTemplate, options: argparse.Namespace
 ) -> None:
     """The command starts afresh in a folder of its own, so it cannot overwrite the model."""
     own = Path(options.checkpoint_dir, checkpoints.folder_of(trial) or "trial").expanduser()

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 from optuna import samplers
 from optuna.exceptions import ExperimentalWarning
 
-from optuna_mn._cli import pruning
+from optuna_mn._cli.run import pruning
 from optuna_mn._cli.usage import UsageError
 from optuna_mn._cluster.cluster import DEFAULT_LOG_DIR, MOST_TRIALS_PER_GPU
 from optuna_mn._cluster.command.launchers import python_module

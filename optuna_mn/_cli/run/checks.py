@@ -6,9 +6,9 @@ import argparse
 import os
 import shlex
 
-from optuna_mn._cli.distributions import Range
-from optuna_mn._cli.line import Line
-from optuna_mn._cli.placeholders import RESUMED, Filled
+from optuna_mn._cli.run.command_template import CommandTemplate
+from optuna_mn._cli.run.distributions import Range
+from optuna_mn._cli.run.placeholders import RESUMED, Filled
 from optuna_mn._cli.usage import UsageError
 from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.command import Command, paths
@@ -32,7 +32,7 @@ def check_goals(options: argparse.Namespace) -> None:
         )
 
 
-def check_search(options: argparse.Namespace, line: Line) -> None:
+def check_search(options: argparse.Namespace, line: CommandTemplate) -> None:
     template = line.template
     if not line.words:
         raise UsageError("The command is missing. Put it after `--`, as in `optuna-mn run --help`.")
@@ -53,7 +53,7 @@ def check_search(options: argparse.Namespace, line: Line) -> None:
 
 def check_sample(
     options: argparse.Namespace,
-    line: Line,
+    line: CommandTemplate,
     sample: Filled,
     command: Command,
     cluster: Cluster,
@@ -90,7 +90,7 @@ def check_sample(
             raise paths.shared_file(file)
 
 
-def _check_folder(options: argparse.Namespace, line: Line) -> None:
+def _check_folder(options: argparse.Namespace, line: CommandTemplate) -> None:
     template = line.template
     if options.templates and not template.uses("checkpoint_dir", in_files=False):
         raise UsageError(

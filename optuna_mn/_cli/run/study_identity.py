@@ -17,9 +17,9 @@ from optuna.distributions import check_distribution_compatibility
 from optuna.trial import BaseTrial, TrialState
 from rich.cells import cell_len
 
-from optuna_mn._attributes import HISTORY_ATTR, PURPOSE_ATTR, READING_ATTR
-from optuna_mn._cli.placeholders import Template
-from optuna_mn._cli.run_options import Goal
+from optuna_mn._attributes import COMMAND_ATTR, HISTORY_ATTR, READING_ATTR
+from optuna_mn._cli.run.placeholders import Template
+from optuna_mn._cli.run.run_options import Goal
 from optuna_mn._cli.usage import UsageError
 from optuna_mn._creation import create_study, load_study
 from optuna_mn._passwords import scrub
@@ -32,7 +32,7 @@ _FIX = "Choose another name with --study-name"
 
 
 @dataclasses.dataclass(frozen=True)
-class Purpose:
+class StudyIdentity:
     """What trials must have in common to share a study, as the user would type it."""
 
     goals: str
@@ -41,7 +41,7 @@ class Purpose:
     options: str
 
     @classmethod
-    def of(cls, options: argparse.Namespace, template: Template) -> Purpose:
+    def of(cls, options: argparse.Namespace, template: Template) -> StudyIdentity:
         fixed = template.without_ranges()
         pairs = [
             ("--only", options.only),
@@ -67,7 +67,7 @@ def _name_and_hash(path: str, text: str) -> str:
 
 
 def open_study(
-    goals: Sequence[Goal], asked: Purpose, sample: BaseTrial, **arguments: Any
+    goals: Sequence[Goal], asked: StudyIdentity, sample: BaseTrial, **arguments: Any
 ) -> MultiNodeStudy:
     """Create or load a study, and refuse one whose trials were run for something else.
 
@@ -84,14 +84,16 @@ def open_study(
     return study
 
 
-def _claim(study: optuna.Study, goals: Sequence[Goal], asked: Purpose, sample: BaseTrial) -> None:
+def _claim(
+    study: optuna.Study, goals: Sequence[Goal], asked: StudyIdentity, sample: BaseTrial
+) -> None:
     storage, study_id = internals.storage_of(study), internals.study_id(study)
-    # This is read first, since another job that is just starting stores its purpose first.
+    # This is read first, since another job that is just starting stores its identity first.
     is_in_use = _is_in_use(study, sample)
     attrs, wanted = storage.get_study_system_attrs(study_id), dataclasses.asdict(asked)
     # Release 0.2.0 had none of the other options, and did not note its step.
     reading = attrs.get(READING_ATTR, {"step": asked.step, "options": ""})
-    stored = attrs[PURPOSE_ATTR] | reading if PURPOSE_ATTR in attrs else None
+    stored = attrs[COMMAND_ATTR] | reading if COMMAND_ATTR in attrs else None
     directions = [direction.name.lower() for direction in study.directions]
     if directions != [goal.direction for goal in goals]:
         made_for = stored["goals"] if stored else " ".join(f"--{each}" for each in directions)
@@ -104,7 +106,7 @@ def _claim(study: optuna.Study, goals: Sequence[Goal], asked: Purpose, sample: B
             )
         part = next(part for part in wanted if stored[part] != wanted[part])
         raise _differs(study, _PARTS[part], stored[part], wanted[part])
-    for attr, parts in ((PURPOSE_ATTR, ("goals", "command")), (READING_ATTR, ("step", "options"))):
+    for attr, parts in ((COMMAND_ATTR, ("goals", "command")), (READING_ATTR, ("step", "options"))):
         if attrs.get(attr) != (value := {part: wanted[part] for part in parts}):
             storage.set_study_system_attr(study_id, attr, value)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from optuna_mn._cli.distributions import Flag
-from optuna_mn._cli.placeholders import Template
+from optuna_mn._cli.run.distributions import Flag
+from optuna_mn._cli.run.placeholders import Template
 from optuna_mn._cli.usage import UsageError
 
 

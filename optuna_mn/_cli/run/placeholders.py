@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from optuna.trial import BaseTrial
 
-from optuna_mn._cli import distributions
-from optuna_mn._cli.distributions import HOW, KINDS, Choice, Distribution, Flag
+from optuna_mn._cli.run import distributions
+from optuna_mn._cli.run.distributions import HOW, KINDS, Choice, Distribution, Flag
 
 BUILT_IN = ("trial", "ranks", "checkpoint_dir")
 RESUMED = "resumed()"

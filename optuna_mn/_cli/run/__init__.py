@@ -16,9 +16,17 @@ from optuna.pruners import BasePruner
 from optuna.samplers import BaseSampler
 from optuna.trial import BaseTrial, TrialState
 
-from optuna_mn._cli import check_log, checks, first, pruning, purpose, run_options, summary
-from optuna_mn._cli.line import Line
-from optuna_mn._cli.placeholders import Filled
+from optuna_mn._cli.run import (
+    baseline,
+    check_log,
+    checks,
+    pruning,
+    run_options,
+    study_identity,
+    summary,
+)
+from optuna_mn._cli.run.command_template import CommandTemplate
+from optuna_mn._cli.run.placeholders import Filled
 from optuna_mn._cli.usage import UsageError, users_input, warn, with_options
 from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.command import Command
@@ -61,7 +69,7 @@ def add_parser(subparsers: Any) -> None:
 class Checked:
     """A line that has passed every check which needs no storage."""
 
-    line: Line
+    line: CommandTemplate
     command: Command
     cluster: Cluster
     study_name: str
@@ -85,9 +93,9 @@ def execute(options: argparse.Namespace) -> int:
             summary.print_plan(checked.cluster, template, checked.filled)
             return 0
         first_trials = _first_trials(options, checked)
-        study = purpose.open_study(
+        study = study_identity.open_study(
             options.goals,
-            purpose.Purpose.of(options, template),
+            study_identity.StudyIdentity.of(options, template),
             checked.sample,
             storage=options.storage,
             study_name=checked.study_name,
@@ -112,7 +120,7 @@ def check(options: argparse.Namespace, jobs: int | None = None) -> Checked:
     line, command = _read_line(options)
     checks.check_search(options, line)
     pruner = pruning.make_pruner(options)
-    first_params = first.parse(options.first, line.template)
+    first_params = baseline.parse(options.first, line.template)
     name = options.study_name or run_options.default_study_name(line.words)
     with quietly():
         sample = optuna.create_study(sampler=optuna.samplers.RandomSampler(options.seed)).ask()
@@ -142,8 +150,8 @@ def _first_trials(options: argparse.Namespace, checked: Checked) -> FirstTrials:
     return FirstTrials.checked(checked.first_params, options.learn_from, storage, name)
 
 
-def _read_line(options: argparse.Namespace) -> tuple[Line, Command]:
-    line = Line(options)
+def _read_line(options: argparse.Namespace) -> tuple[CommandTemplate, Command]:
+    line = CommandTemplate(options)
     checks.check_goals(options)
     return line, line.to_command()
 

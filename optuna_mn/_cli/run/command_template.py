@@ -11,7 +11,7 @@ from typing import Any
 
 from optuna.trial import BaseTrial
 
-from optuna_mn._cli.placeholders import RESUMED, Filled, Template
+from optuna_mn._cli.run.placeholders import RESUMED, Filled, Template
 from optuna_mn._cli.usage import UsageError
 from optuna_mn._cluster.command import Command, PathOption
 
@@ -24,7 +24,7 @@ class _File:
     mode: int
 
 
-class Line:
+class CommandTemplate:
     def __init__(self, options: argparse.Namespace) -> None:
         self.words: list[str] = options.command[options.command[:1] == ["--"] :]
         self._options = options
