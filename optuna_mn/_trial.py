@@ -21,6 +21,7 @@ from optuna_mn._lockstep.lockstep import Lockstep
 from optuna_mn._lockstep.phases import Running
 from optuna_mn._placement import Placement
 from optuna_mn._search import answers
+from optuna_mn._search.seeds import seed_of
 from optuna_mn._storage.internals import CONSTRAINTS_KEY
 from optuna_mn._storage.relay import Relay
 from optuna_mn._trial_spec import Answer, Answerer, Facts, TrialCall, TrialSpec
@@ -209,6 +210,12 @@ class MultiNodeTrial(Trial):
     @property
     def number(self) -> int:
         return self._context.spec.number
+
+    @property
+    def seed(self) -> int:
+        """It stays with this trial through retries and reruns. Nothing is seeded with it by us."""
+        spec = self._context.spec
+        return seed_of(spec.number, spec.facts["system_attrs"])
 
     @property
     def params(self) -> dict[str, Any]:

@@ -14,13 +14,14 @@ import optuna
 from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, Trial, TrialState
 
-from optuna_mn._attributes import FAILURE_ATTR
+from optuna_mn._attributes import FAILURE_ATTR, SEED_ATTR
 from optuna_mn._failure import Failure
 from optuna_mn._log import logger, quietly
 from optuna_mn._options import Callback
 from optuna_mn._outcome import Completed, Failed, Outcome, Pruned
 from optuna_mn._search import answers, checkpoints, lookup, placements, rerun_folder
 from optuna_mn._search.search import EndedTrial, RunningTrial, Search
+from optuna_mn._search.seeds import seed_of
 from optuna_mn._search.store import TrialStore
 from optuna_mn._storage import internals
 from optuna_mn._storage.folders import study_folder
@@ -112,6 +113,7 @@ class _RerunSearch(Search):
         template = optuna.create_trial(state=TrialState.RUNNING)
         template.params, template.distributions = original.params, original.distributions
         template.user_attrs = {k: v for k, v in original.user_attrs.items() if k != FAILURE_ATTR}
+        template.system_attrs = {SEED_ATTR: seed_of(original.number, original.system_attrs)}
         trial_id = internals.storage_of(study).create_new_trial(internals.study_id(study), template)
         trial = _Renumbered(study, trial_id, original.number)
         return RunningTrial(trial, answers.spec_of(trial, self._rerun.folder))
