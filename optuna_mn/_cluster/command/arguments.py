@@ -15,13 +15,17 @@ _LONGEST_ARGUMENT = 128 * 1024 - 1  # Linux takes no longer one.
 
 
 def to_text(value: object) -> str:
-    """A float's text reads back as the same float."""
+    """A float's text reads back as the same float, in Python, YAML, JSON and TOML."""
     if isinstance(value, bytes | os.PathLike):
         return os.fsdecode(value)
     if isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral):
         text = repr(float(value))
-        # argparse would take "-1e-05" for an option.
-        return f"{decimal.Decimal(text):f}" if value < 0 and "e" in text else text
+        # argparse would take "-1e-05" for an option, and PyYAML takes "1e-05" for text.
+        if value < 0 and "e-" in text:
+            return f"{decimal.Decimal(text):f}"
+        if value < 0 and "e" in text:
+            return f"{decimal.Decimal(text):.1f}"
+        return text if "." in text else text.replace("e", ".0e")
     if isinstance(value, list | tuple | set | dict):
         raise TypeError(
             f"An argument of a command must be text, a number or a path, not {value!r}. Give each "
