@@ -60,7 +60,7 @@ def follow(name, megabytes):
                 file.write(row * ADDED_ROWS)
             began = time.perf_counter()
             for piece in files.read(is_last=False):
-                count += len([curve.add(found) for found in piece])
+                count += len(curve.add(piece))
             seconds.append(time.perf_counter() - began)
     path.unlink()
     assert count == rows + 21 * ADDED_ROWS

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 import optuna
 from optuna.trial import FrozenTrial
 
+from optuna_mn._cli import default_storage
+from optuna_mn._cli.default_storage import DATABASE, JOURNAL, Default
 from optuna_mn._cli.usage import UsageError, printable, users_input, warn
 from optuna_mn._passwords import scrub
 from optuna_mn._search import last_study
@@ -18,12 +20,6 @@ from optuna_mn._storage import opening
 from optuna_mn._storage.write_behind import errors
 from optuna_mn._storage.write_behind.backend import Backend
 from optuna_mn._storage.write_behind.backends import backend_for, fastest
-
-_FILE = "optuna-mn.db"
-
-
-class _Default(str):
-    """It tells the default from the same text when that is typed."""
 
 
 class NoStudyError(UsageError):
@@ -60,15 +56,15 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "--storage",
-        default=_Default(f"sqlite:///{_FILE}"),
-        help="a database's URL, or a journal file (default: %(default)s if that exists, and "
+        default=Default(JOURNAL),
+        help=f"a database's URL, or a journal file (default: {DATABASE} if that exists, and "
         "otherwise the study that was last run from this folder)",
     )
     add("--study-name", metavar="NAME", help="needed if the storage holds several studies")
 
 
 def is_named(options: argparse.Namespace) -> bool:
-    return options.study_name is not None or not isinstance(options.storage, _Default)
+    return options.study_name is not None or not isinstance(options.storage, Default)
 
 
 @contextlib.contextmanager
@@ -89,13 +85,15 @@ def opened(options: argparse.Namespace) -> Iterator[Chosen]:
 
 def _choose(options: argparse.Namespace) -> tuple[str, str | None]:
     storage, name, last = str(options.storage), options.study_name, last_study.recall()
-    if not isinstance(options.storage, _Default):
+    if not isinstance(options.storage, Default):
         return storage, name
-    if os.path.exists(_FILE) and not (last and last.storage == storage):
+    storage = default_storage.resolved(options.storage)
+    is_preferred = os.path.exists(DATABASE) or (last is None and os.path.exists(JOURNAL))
+    if is_preferred and not (last and last.storage == storage):
         if last and name is None:
             warn(
-                f"{_FILE} is used because it exists. For {last.study_name!r}, which was run here "
-                f"last, pass --storage {printable(last.storage or 'with its URL')}"
+                f"{DATABASE} is used because it exists. For {last.study_name!r}, which was run "
+                f"here last, pass --storage {printable(last.storage or 'with its URL')}"
             )
         return storage, name
     if last is None:

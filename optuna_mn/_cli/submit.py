@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 import os
 import shlex
 import shutil
@@ -14,7 +15,7 @@ from optuna_mn._cli import run
 from optuna_mn._cli.run import run_options
 from optuna_mn._cli.usage import Parser, UsageError, attach_values, users_input, warn
 from optuna_mn._cluster.command.launchers import python_module
-from optuna_mn._passwords import scrub
+from optuna_mn._passwords import hide_secrets_in, remember_secrets_in, scrub
 from optuna_mn._storage import opening
 from optuna_mn._storage.journal import file as journal
 from optuna_mn._submit import slurm
@@ -55,13 +56,15 @@ def add_parser(subparsers: Any) -> None:
 def execute(options: argparse.Namespace) -> int:
     if not options.line:
         raise UsageError("The line is missing. Put it after `--`, as in `optuna-mn submit --help`.")
+    remember_secrets_in(options.line)
     _check_options(options.passed_on)
     with users_input():
         submission = Submission.of(options.jobs, options.passed_on, options.line)
         with _working_in(submission.directory):
             _check_line(options.line, options.jobs)
         if options.dry_run:
-            print(scrub(f"{shlex.join(submission.command)}\n\n{submission.script}"), end="")
+            shown = dataclasses.replace(submission, line=hide_secrets_in(submission.line))
+            print(scrub(f"{shlex.join(submission.command)}\n\n{shown.script}"), end="")
             return 0
         try:
             array = submission.send()

@@ -17,7 +17,7 @@ from optuna_mn._passwords import scrub
 # The library's errors name its arguments, and each of these is an option here.
 _ARGUMENT = re.compile(
     r"`(ranks|ranks_per_trial|hosts|backend|launcher|storage|log_dir|checkpoint_dir"
-    r"|trials_per_gpu|only|metric_rank|metric_file|value|cwd|learn_from)(?=[`=])"
+    r"|trials_per_gpu|only|metric_rank|metric_file|value|cwd|learn_from|record|ok_exit)(?=[`=])"
 )
 
 

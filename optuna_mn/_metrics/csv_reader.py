@@ -4,27 +4,33 @@ from __future__ import annotations
 
 import csv
 import re
+import shlex
 from collections.abc import Iterator
 
 from optuna_mn._metrics import (
     LONGEST_KEPT,
     MOST_KEYS,
+    MOST_REPORTS,
+    Ambiguity,
     Found,
+    Notice,
     Reading,
+    Source,
     UnreadableError,
     Watch,
     decoder,
-    kind_of,
     not_a_number,
     to_step,
-    unclear,
+    with_lines,
 )
+from optuna_mn._metrics.kinds import SplitColumn
 from optuna_mn._metrics.numbers import in_cell
 
 LONGEST_ROW = 4 << 20
 _DELIMITERS = ",\t;|"
 _OPENING = 1 << 16
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+(?:[eE][-+]?\d+)?%?")
+_DECIMAL_POINT = re.compile(r"[-+]?[\d,]*\.\d+(?:[eE][-+]?\d+)?%?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
@@ -40,8 +46,13 @@ class CsvReader:
         """The start of the file, whose names are listed if no header is found."""
         self._delimiter = ""
         self._header: list[str] = []
-        self._columns: list[tuple[int, int]] = []
-        """For each metric in the header, its place in the list of metrics and its column."""
+        self._columns: list[tuple[int, int, bool]] = []
+        """Each metric's place in `Watch.wanted`, its column, and whether it has several."""
+        self._split = SplitColumn()
+        self._decimal_mark = ""
+        """It is known once a cell has shown it."""
+        self._undecided: list[tuple[list[str], str, int | None]] = []
+        """The rows from the first with a number such as 1,234, while that mark is not known."""
         self._step_column: int | None = None
         self._step: int | None = None
 
@@ -62,8 +73,10 @@ class CsvReader:
         last, self._unfinished = self._unfinished, ""
         found, unfinished = self._read([last], may_be_cut=True)
         if unfinished.strip():
-            what = "a quote is never closed"
-            found.append(unclear("quote", what, [unfinished], "Nothing after it is read."))
+            text = with_lines("a quote is never closed", [unfinished], "Nothing after it is read.")
+            found.append(Ambiguity(text))
+        if self._undecided:
+            found.append(self._unknown_comma())
         return found
 
     def names(self) -> list[str]:
@@ -109,18 +122,34 @@ class CsvReader:
 
     def _read_row(self, cells: list[str], text: str) -> Iterator[Found]:
         if self._is_header(cells, text):
-            yield from self._take_header(_names(cells), text)
+            self._take_header(_names(cells))
             return
         if len(cells) > len(self._header) and "".join(cells[len(self._header) :]).strip():
             what = f"a row has more cells than the header's {len(self._header)}"
             advice = "Such rows are not read. Is there a decimal comma, or a column with no name?"
-            yield unclear("long row", what, [text], advice)
+            yield Notice("long row", with_lines(what, [text], advice), hides_a_value=True)
             return
         if self._step_column is not None and self._step_column < len(cells):
-            step = to_step(in_cell(cells[self._step_column]))
+            quantity = in_cell(cells[self._step_column])
+            step = to_step(quantity and quantity.value)
             self._step = self._step if step is None else step
-        if (self._watch.only or "") in text:
-            yield from self._read_metrics(cells, text)
+        self._decimal_mark = self._decimal_mark or _decimal_mark_in(cells)
+        self._undecided.append((cells, text, self._step))
+        if self._decimal_mark or not self._has_unknown_comma(self._undecided[0][0]):
+            rows, self._undecided = self._undecided, []
+            for row in rows:
+                yield from self._read_metrics(*row)
+        elif len(self._undecided) > MOST_REPORTS:
+            yield self._unknown_comma()
+
+    def _has_unknown_comma(self, cells: list[str]) -> bool:
+        own = (cells[column] for _, column, _ in self._columns if column < len(cells))
+        return any(_THOUSANDS.fullmatch(cell.strip()) for cell in own)
+
+    def _unknown_comma(self) -> Ambiguity:
+        (_, text, _), self._undecided = self._undecided[0], []
+        what = "the comma in this number may mark decimals or thousands, and no other cell tells"
+        return Ambiguity(with_lines(what, [text], "Have the program write it with none."))
 
     def _is_header(self, cells: list[str], text: str) -> bool:
         """A program that resumes may write its header again, and with other columns."""
@@ -130,38 +159,54 @@ class CsvReader:
             return False
         return self._has_a_metric(_names(cells)) and all(in_cell(each) is None for each in cells)
 
-    def _take_header(self, names: list[str], text: str) -> Iterator[Found]:
+    def _take_header(self, names: list[str]) -> None:
         while names and not names[-1]:
             names.pop()
-        wanted = [*map(str, self._watch.metrics), str(self._watch.step or "")]
-        *columns, step = [names.index(each) if each and each in names else None for each in wanted]
-        self._header, self._step_column = names, step
-        self._columns = [(index, each) for index, each in enumerate(columns) if each is not None]
-        for name in filter(None, wanted):
-            if names.count(name) > 1:
-                what = f"several columns are named {name!r}"
-                yield unclear("columns", what, [text], "The first is used. Rename the others.")
+        step = str(self._watch.step or "")
+        self._header = names
+        self._step_column = names.index(step) if step and step in names else None
+        self._columns = [
+            (index, column, names.count(name) > 1)
+            for index, wanted in enumerate(self._watch.wanted)
+            for column, name in enumerate(names)
+            if name == wanted
+        ]
 
-    def _read_metrics(self, cells: list[str], text: str) -> Iterator[Found]:
-        for index, column in self._columns:
+    def _read_metrics(self, cells: list[str], text: str, step: int | None) -> Iterator[Found]:
+        source = Source.PLAIN if (self._watch.only or "") in text else Source.UNCHOSEN
+        for index, column, has_twins in self._columns:
             cell = cells[column].strip() if column < len(cells) else ""
-            is_unclear = _THOUSANDS.fullmatch(cell)
-            if _DECIMAL_COMMA.fullmatch(cell) and (self._delimiter == ";" or not is_unclear):
-                cell = cell.replace(",", ".")
-            if (value := in_cell(cell)) is None:
+            if not cell or (source is Source.UNCHOSEN and index < len(self._watch.metrics)):
+                continue
+            if self._decimal_mark != "." or not _THOUSANDS.fullmatch(cell):
+                cell = cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell
+            if (quantity := in_cell(cell)) is None:
                 yield from not_a_number(cell, text)
                 continue
-            if is_unclear:
-                what = f"the comma in {is_unclear[0]} may mark decimals or thousands"
-                yield unclear(
-                    "comma", what, [text], f"It is read as {value:g}. Write it with none."
-                )
             if len(cells) < len(self._header):
                 what = f"a row has fewer cells than the header's {len(self._header)}"
-                advice = f"The missing ones are taken to be the last, so {value:g} is used."
-                yield unclear("short row", what, [text], advice)
-            kind = "row " + ("" if self._watch.only else kind_of(text))
-            yield Reading(index, value, self._step, text[:LONGEST_KEPT].strip(), kind)
+                advice = f"The missing ones are taken to be the last, so {cell} is used."
+                yield Notice("short row", with_lines(what, [text], advice))
+            kind = self._split.kind_of(cells)
+            value, unit, is_scaled = quantity
+            line = text[:LONGEST_KEPT].strip()
+            reading = Reading(index, value, step, line, kind, unit, is_scaled, None, source)
+            yield self._as_one_of_twins(reading, column) if has_twins else reading
+
+    def _as_one_of_twins(self, reading: Reading, column: int) -> Reading:
+        mark = "\\t" if self._delimiter == "\t" else self._delimiter
+        pattern = f'^(?:[^{mark}]*[{mark}]){{{column}}}[ "]*([^{mark}"]+)'
+        selectors = (f"add  --pattern {shlex.quote(pattern)}",) * (len(self._watch.wanted) == 1)
+        return reading._replace(kind=f"{reading.kind} #{column}", selectors=selectors)
+
+
+def _decimal_mark_in(cells: list[str]) -> str:
+    for cell in map(str.strip, cells):
+        if _DECIMAL_POINT.fullmatch(cell):
+            return "."
+        if _DECIMAL_COMMA.fullmatch(cell) and not _THOUSANDS.fullmatch(cell):
+            return ","
+    return ""
 
 
 def _names(cells: list[str]) -> list[str]:

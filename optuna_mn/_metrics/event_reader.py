@@ -13,11 +13,12 @@ from optuna_mn._metrics import (
     CHUNK,
     MOST_KEYS,
     Found,
+    Notice,
     Reading,
     UnreadableError,
     Watch,
     to_step,
-    unclear,
+    with_lines,
 )
 
 IN_NAME = "tfevents"
@@ -26,7 +27,7 @@ _FRAME = 16  # The bytes around each record: its length and two checksums.
 
 def check_events(watch: Watch) -> None:
     if not importlib.util.find_spec("tensorboard"):
-        raise UnreadableError("its events need TensorBoard: `pip install optuna-mn[tensorboard]`.")
+        raise UnreadableError("its events need TensorBoard: `pip install tensorboard`.")
     if watch.step or watch.only or not all(isinstance(each, str) for each in watch.metrics):
         raise UnreadableError(
             "TensorBoard's events have their own steps, and no lines. Name the metric by its tag, "
@@ -61,7 +62,8 @@ class EventFile:
                 found, pause_at = [], self._offset + CHUNK
         if is_last and self._offset < status.st_size:
             what = f"a file of events is cut short or damaged at byte {self._offset}"
-            found.append(unclear("events", what, [self._path], "The rest of it is not read."))
+            text = with_lines(what, [self._path], "The rest of it is not read.")
+            found.append(Notice("events", text))
         yield found
 
     def rest(self) -> list[Found]:
@@ -99,7 +101,7 @@ class EventFile:
                 continue
             if len(self._names) < MOST_KEYS:
                 self._names[each.tag] = None
-            for index, metric in enumerate(self._watch.metrics):
+            for index, metric in enumerate(self._watch.wanted):
                 if metric == each.tag:
                     line = f"{each.tag} at step {event.step} of {self._path}"
                     yield Reading(index, value, to_step(event.step), line)

@@ -9,7 +9,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
-from optuna_mn._metrics import CHUNK, MOST_REPORTS, Found, Reading
+from optuna_mn._metrics import CHUNK, Found
+from optuna_mn._metrics.old_rows import CopiedRows, Repeats
 
 _MARK = 4096
 _MORE_DIGITS = re.compile(rb"\d[\d.eE+-]+\s*")
@@ -47,36 +48,23 @@ class _Start:
         return _Start.of(file, self.size) == self
 
 
-@dataclasses.dataclass
-class _Repeats:
-    """A file that is rewritten may list its earlier values again, and those are not new."""
-
-    known: list[str] = dataclasses.field(default_factory=list)
-    place: int = 0
-
-    def is_new(self, found: Found) -> bool:
-        if not isinstance(found, Reading) or self.place >= MOST_REPORTS:
-            return True
-        key, place = repr((found.metric, found.value, found.step)), self.place
-        self.place += 1
-        if self.known[place : place + 1] == [key]:
-            return False
-        self.known[place:] = [key]
-        return True
-
-
 class FollowedFile:
     """Unless it is rewritten, each byte is read once.
 
     With `is_old`, what it holds now is from before the trial. That is read only for its header.
+    With `remembers` it is also kept, to know its rows if the program copies them.
     """
 
-    def __init__(self, path: str, make_reader: Callable[[], Reader], *, is_old: bool) -> None:
+    def __init__(
+        self, path: str, make_reader: Callable[[], Reader], *, is_old: bool, remembers: bool
+    ) -> None:
         self._path = path
         self._make_reader = make_reader
         self._reader = make_reader()
         self._read = self._old = _Start()
-        self._repeats = _Repeats()
+        self._repeats = Repeats()
+        self._old_data = b""
+        self._copied: CopiedRows | None = None
         self._time = self._seen = 0
         """When the file had last been changed, as of the last read and the last look."""
         if is_old:
@@ -84,19 +72,21 @@ class FollowedFile:
                 status = os.fstat(file.fileno())
                 self._old = _Start.of(file.fileno(), status.st_size)
                 self._time = self._seen = status.st_mtime_ns
+                self._old_data = file.readall() if remembers else b""
 
     def read(self, status: os.stat_result, *, is_last: bool) -> Iterator[list[Found]]:
-        """Read up to the size in `status`, and pause after each piece."""
+        """Read what the file holds by now, and pause after each piece."""
         known = max(self._read.size, self._old.size)
         if (status.st_size, status.st_mtime_ns) == (known, self._seen) and not is_last:
             return
         with open(self._path, "rb", buffering=0) as opened:
-            file, size = opened.fileno(), status.st_size
+            # On NFS, only opening a file renews what is known of it.
+            file, status = opened.fileno(), os.fstat(opened.fileno())
+            size = status.st_size
             # While the program runs, the time may change a moment before the size does.
             is_written_over = is_last and size == known and status.st_mtime_ns != self._time
             if is_written_over or self._is_rewritten(file):
-                self._reader, self._repeats.place = self._make_reader(), 0
-                self._read = self._old = _Start()
+                self._start_again()
             while self._read.size < size and self._old.size < size:
                 is_old = self._read.size < self._old.size
                 length = min(CHUNK, (self._old.size if is_old else size) - self._read.size)
@@ -107,19 +97,32 @@ class FollowedFile:
                 found = self._reader.feed(data)
                 if self._read.size == self._old.size:
                     found += self._reader.finish()
-                found = list(filter(self._repeats.is_new, found))
-                yield [] if is_old else found
+                if self._copied:
+                    found = self._copied.sift(found, is_whole=self._read.size == size)
+                yield [] if is_old else list(filter(self._repeats.is_new, found))
         self._seen = status.st_mtime_ns
 
     def rest(self) -> list[Found]:
         """What its unfinished last line holds. Reading can go on afterwards."""
         if self._read.size <= self._old.size:
             return []
-        repeats = _Repeats(self._repeats.known.copy(), self._repeats.place)
-        return list(filter(repeats.is_new, copy.deepcopy(self._reader).finish()))
+        found = copy.deepcopy(self._reader).finish()
+        if self._copied:
+            found = copy.deepcopy(self._copied).sift(found, is_whole=True, is_last=True)
+        repeats = Repeats(self._repeats.known.copy(), self._repeats.place)
+        return list(filter(repeats.is_new, found))
 
     def names(self) -> list[str]:
         return self._reader.names()
+
+    def _start_again(self) -> None:
+        if self._copied:
+            self._copied.restart()
+        elif self._old_data:
+            reader = self._make_reader()
+            self._copied = CopiedRows(reader.feed(self._old_data) + reader.finish())
+        self._reader, self._repeats.place, self._old_data = self._make_reader(), 0, b""
+        self._read = self._old = _Start()
 
     def _is_rewritten(self, file: int) -> bool:
         old = self._old

@@ -16,21 +16,26 @@ from optuna_mn._metrics import (
     MOST_KEYS,
     Found,
     Metric,
+    Notice,
     Reading,
+    Source,
     UnreadableError,
     Watch,
+    advice,
     decoder,
-    kind_of,
     not_a_number,
     to_step,
-    unclear,
+    with_lines,
 )
+from optuna_mn._metrics.kinds import SplitColumn
 from optuna_mn._metrics.numbers import in_cell
+from optuna_mn._metrics.units import Quantity
 
 LONGEST_OBJECT = 32 << 20
 _SMALL = 1 << 16
 # An outer list is never parsed whole, so it may have any length, and need not be closed yet.
 _BETWEEN_OBJECTS = re.compile(r"[\s,\[\]]*")
+_COUNTER = re.compile(r"(?i)(?:epoch|step|iter|iteration|round)?[ _-]?\d+")
 _PARSER = json.JSONDecoder()
 
 Path = tuple[str, ...]
@@ -47,6 +52,8 @@ class JsonReader:
         """After a mistake, reading goes on at the next line that starts with a brace."""
         self._names: dict[str, None] = {}
         self._step: int | None = None
+        self._split = SplitColumn()
+        self._wanted = list(map(str, watch.wanted))
 
     def feed(self, data: bytes) -> list[Found]:
         text = self._decoder.decode(data).replace("\r", "\n")
@@ -84,13 +91,16 @@ class JsonReader:
                 break
             try:
                 record, start = _PARSER.raw_decode(text, start)
-                found += self._search(record, (), None)
+                found += self._read_record(record)
             except json.JSONDecodeError as error:
                 if not is_last and "\n" not in text[error.pos :].lstrip():
                     break
                 line = text[start : start + LONGEST_KEPT].partition("\n")[0]
                 what = f"the JSON that starts with this line is broken ({error.msg})"
-                found.append(unclear("json", what, [line], "It is not read."))
+                has_a_name = any(name.rpartition(".")[2] in line for name in self._wanted)
+                found.append(
+                    Notice("json", with_lines(what, [line], "It is not read."), has_a_name)
+                )
                 self._is_skipping = True
             except (RecursionError, ValueError) as error:
                 raise UnreadableError(f"Python cannot parse it: {error}.") from None
@@ -98,7 +108,17 @@ class JsonReader:
         self._tried = len(self._unfinished)
         return found
 
-    def _search(self, node: Any, path: Path, outer_step: Any) -> Iterator[Found]:
+    def _read_record(self, record: Any) -> list[Found]:
+        """A key that has the very name outranks those within other keys."""
+        found = list(self._search(record, (), None))
+        exact = {each.metric for each, is_exact in found if is_exact and isinstance(each, Reading)}
+        return [
+            each
+            for each, is_exact in found
+            if is_exact or not (isinstance(each, Reading) and each.metric in exact)
+        ]
+
+    def _search(self, node: Any, path: Path, outer_step: Any) -> Iterator[tuple[Found, bool]]:
         if isinstance(node, list):
             for item in node:
                 if isinstance(item, dict | list):
@@ -107,17 +127,18 @@ class JsonReader:
             return
         step = self._step_in(node, path)
         step = outer_step if step is None else step
-        if (number := to_step(_number(step))) is not None:
+        if (number := _to_step(step)) is not None:
             self._step = number
         for key, child in node.items():
             inner = (*path, key.strip())
-            if len(self._names) < MOST_KEYS and _numbers_in(
-                child[:1] if isinstance(child, list) else child
-            ):
+            is_new = len(self._names) < MOST_KEYS and ".".join(inner) not in self._names
+            if is_new and _numbers_in(child[:1] if isinstance(child, list) else child):
                 self._names[".".join(inner)] = None
-            for index, metric in enumerate(self._watch.metrics):
-                if _is_named(inner, metric):
-                    yield from self._read_values(index, child, _describe(node, inner), step)
+            for index, metric in enumerate(self._wanted):
+                if metric.endswith(inner[-1]) and _is_named(inner, metric):
+                    is_exact = metric in (".".join(inner), "/".join(inner))
+                    for found in self._read_values(index, child, node, inner, step):
+                        yield found, is_exact
             if isinstance(child, dict | list):
                 yield from self._search(child, inner, step)
 
@@ -131,34 +152,58 @@ class JsonReader:
         inner = ((each, (*path, key)) for key, each in node.items() if isinstance(each, dict))
         return next((step for each in inner if (step := self._step_in(*each)) is not None), None)
 
-    def _read_values(self, index: int, child: Any, line: str, step: Any) -> Iterator[Found]:
+    def _read_values(
+        self, index: int, child: Any, node: dict[str, Any], path: Path, step: Any
+    ) -> Iterator[Found]:
         """A list holds a value for each step, as in Keras's history."""
-        only = self._watch.only
+        watch, line = self._watch, _describe(node, path)
         # The file's own spaces are gone by now.
-        if only and only.replace(" ", "") not in line.replace(" ", ""):
+        is_chosen = not watch.only or watch.only.replace(" ", "") in line.replace(" ", "")
+        if not is_chosen and index < len(watch.metrics):
             return
-        kind = "object " + kind_of(line.partition("{")[0] if only else line)
         if isinstance(child, str) and in_cell(child) is None:
             yield from not_a_number(child, line)
-        for place, value in _numbers_in(child):
+        split = self._split.kind_of(each for each in node.values() if isinstance(each, str))
+        # The keys of an object may count its epochs.
+        keys = ["*" if _COUNTER.fullmatch(key) else key for key in path[:-1]] + [path[-1]]
+        whole = "." * (len(path) == 1) + ".".join(path)
+        reading = Reading(
+            index,
+            0.0,
+            self._step,
+            line[:LONGEST_KEPT],
+            f"{'.'.join(keys)} {split}",
+            source=Source.PLAIN if is_chosen else Source.UNCHOSEN,
+            selectors=(advice.renaming(watch, index, whole),),
+        )
+        for place, (value, unit, is_scaled) in _numbers_in(child):
             own = self._step
             if isinstance(child, list) and isinstance(step, list):
-                own = to_step(_number(step[place])) if len(step) == len(child) else None
-            yield Reading(index, value, own, line[:LONGEST_KEPT], kind)
+                own = _to_step(step[place]) if len(step) == len(child) else None
+            yield reading._replace(value=value, step=own, unit=unit, is_scaled=is_scaled)
 
 
 def _is_named(path: Path, name: Metric) -> bool:
-    """A name is a key, or the last keys of a path, joined by dots or slashes."""
+    """A name is a key, or the last keys of a path, joined by dots or slashes.
+
+    After a dot, it is the whole path.
+    """
     if not str(name).endswith(path[-1]):
         return False
-    return any(name == joint.join(path[n:]) for n in range(len(path)) for joint in "./")
+    endings = (joint.join(path[n:]) for n in range(len(path)) for joint in "./")
+    return str(name) in endings or name == "." + ".".join(path)
 
 
-def _number(value: Any) -> float | None:
+def _number(value: Any) -> Quantity | None:
     return None if isinstance(value, dict | list) or value is None else in_cell(str(value))
 
 
-def _numbers_in(child: Any) -> list[tuple[int, float]]:
+def _to_step(value: Any) -> int | None:
+    quantity = _number(value)
+    return to_step(quantity and quantity.value)
+
+
+def _numbers_in(child: Any) -> list[tuple[int, Quantity]]:
     items = child if isinstance(child, list) else [child]
     numbers = (_number("null" if item is None else item) for item in items)
     return [(place, number) for place, number in enumerate(numbers) if number is not None]

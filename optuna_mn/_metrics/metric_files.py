@@ -6,6 +6,8 @@ import contextlib
 import functools
 import glob
 import os
+import re
+import shlex
 import stat
 from collections.abc import Callable, Iterator
 
@@ -16,7 +18,6 @@ from optuna_mn._metrics import (
     UnreadableError,
     Watch,
     event_reader,
-    unclear,
 )
 from optuna_mn._metrics.csv_reader import CsvReader
 from optuna_mn._metrics.event_reader import EventFile
@@ -24,7 +25,11 @@ from optuna_mn._metrics.followed_file import FollowedFile, Reader
 from optuna_mn._metrics.json_reader import JsonReader
 from optuna_mn._metrics.text_reader import TextReader
 
-_READERS: dict[str, Callable[[Watch], Reader]] = {
+MOST_REMEMBERED = 32 << 20
+"""How much of the files from before a trial is kept, to know their rows if they are copied."""
+# A number in a file's name counts epochs or runs, unless it names one that runs beside others.
+_COUNT = re.compile(r"(?i)((?:rank|fold|seed|worker|gpu|node)[-_=]?\d+)|\d+")
+READERS: dict[str, Callable[[Watch], Reader]] = {
     ".csv": CsvReader,
     ".tsv": CsvReader,
     ".json": JsonReader,
@@ -48,11 +53,12 @@ class MetricFiles:
         self._watch = watch
         self._redraws = redraws
         self._files: dict[str, EventFile | FollowedFile] = {}
-        self._source: str | None = None
-        """Where the first value was found."""
-        for path, status in self._matches() if skips_old else ():
+        self._folder = _fixed_part(watch.file)
+        room = MOST_REMEMBERED
+        for path, status in reversed(self._matches()) if skips_old else ():
             with contextlib.suppress(OSError):
-                self._files[path] = self._follow(path, status.st_size)
+                self._files[path] = self._follow(path, status.st_size, status.st_size <= room)
+                room -= status.st_size * (status.st_size <= room)
 
     def read(self, *, is_last: bool) -> Iterator[list[Found]]:
         """Read what is new, the oldest file first, and pause after each piece.
@@ -61,7 +67,7 @@ class MetricFiles:
         """
         for path, status in self._matches():
             if path not in self._files:
-                self._files[path] = self._follow(path, 0)
+                self._files[path] = self._follow(path, 0, False)
             try:
                 for found in self._files[path].read(status, is_last=is_last):
                     self.pieces_read += 1
@@ -80,11 +86,19 @@ class MetricFiles:
             each for path in paths for each in self._with_source(path, self._files[path].rest())
         ]
 
+    def read_all(self) -> Iterator[list[Found]]:
+        """For files that nothing writes to any more."""
+        yield from self.read(is_last=True)
+        yield self.rest()
+
     def names(self) -> list[str]:
         names = (name for file in self._files.values() for name in file.names())
         return list(dict.fromkeys(names))[:MOST_KEYS]
 
     def _matches(self) -> list[tuple[str, os.stat_result]]:
+        # NFS remembers that a file was missing, until its folder is opened.
+        with contextlib.suppress(OSError):
+            os.scandir(os.path.dirname(self._folder)).close()
         paths = glob.glob(self._pattern, recursive=True)
         for folder in list(filter(os.path.isdir, paths)):
             paths += glob.glob(f"{glob.escape(folder)}/**/*{event_reader.IN_NAME}*", recursive=True)
@@ -96,29 +110,43 @@ class MetricFiles:
         # Of two that were written in the same instant, the one with the lower number comes first.
         return sorted(found.items(), key=lambda each: (each[1].st_mtime_ns, len(each[0]), each[0]))
 
-    def _follow(self, path: str, old_size: int) -> EventFile | FollowedFile:
+    def _follow(self, path: str, old_size: int, remembers: bool) -> EventFile | FollowedFile:
         watch, name = self._watch, os.path.basename(path)
         if event_reader.IN_NAME in name:
             return EventFile(path, watch, old_size)
-        make = _READERS.get(os.path.splitext(name)[1].lower())
+        make = READERS.get(os.path.splitext(name)[1].lower())
         if make is None or not all(
             isinstance(each, str | None) for each in (*watch.metrics, watch.step)
         ):
             make = functools.partial(TextReader, redraws=self._redraws)
-        return FollowedFile(path, functools.partial(make, watch), is_old=old_size > 0)
+        reader = functools.partial(make, watch)
+        return FollowedFile(path, reader, is_old=old_size > 0, remembers=remembers)
 
     def _with_source(self, path: str, found: list[Found]) -> list[Found]:
-        if not any(isinstance(each, Reading) and each.metric == 0 for each in found):
-            return found
+        """Files whose names differ in more than a count are as lines of different kinds."""
         # TensorBoard itself takes the files of one folder for one run.
         source = os.path.dirname(path) if isinstance(self._files[path], EventFile) else path
-        self._source = self._source or source
-        if source == self._source:
+        if source == self._folder or not found:
             return found
-        advice = (
-            "All are used, in the order in which they are written. To choose, narrow --metric-file."
-        )
+        name = with_wildcards(os.path.relpath(source, self._folder))
+        typed = os.path.join(_fixed_part(self._watch.typed_file or str(self._watch.file)), name)
+        selector = f"add  --metric-file {shlex.quote(typed)}"
         return [
-            unclear("files", "the metric is in several files", [self._source, source], advice),
-            *found,
+            each._replace(
+                kind=f"{name}: {each.kind}",
+                line=each.line if each.span else f"{each.line} (in {source})",
+                selectors=(selector, *each.selectors),
+            )
+            if isinstance(each, Reading)
+            else each
+            for each in found
         ]
+
+
+def with_wildcards(path: str) -> str:
+    return _COUNT.sub(lambda match: match[1] or "*", path)
+
+
+def _fixed_part(path: str) -> str:
+    """The folder that comes before any wildcard, or else the whole path."""
+    return os.path.dirname(path.partition("*")[0]) if "*" in path else path

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import decimal
 import math
 import re
+
+from optuna_mn._metrics import units
+from optuna_mn._metrics.units import Quantity
 
 NUMBER = r"""
     [-+]?
@@ -16,13 +20,7 @@ NUMBER = r"""
     )
 """
 
-_UNITS = {
-    r"d|days?": 86400,
-    r"h|hrs?|hours?": 3600,
-    r"m|mins?|minutes?": 60,
-    r"s|secs?|seconds?": 1,
-    r"ms": 0.001,
-}
+_UNITS = {r"d|days?": "86400"} | units.SECONDS
 
 
 def _amount(unit: str) -> str:
@@ -48,31 +46,46 @@ _CELL = re.compile(
     rf"""
     {WRAPPER} \[? (?P<value>{VALUE}) \]?
     (?: (?:,\ .*)? \)                               # The end of tensor(0.3, device='cuda:0').
-      | \s* (?: % | [^\W\d]+ (?:/\w+)? ) )?         # A unit.
+      | (?P<space>\s*) (?P<unit> % | [^\W\d]+ (?:/\w+)? ) )?
     """,
     re.VERBOSE,
 )
 _SPELLINGS = re.compile(rf"(?P<time>{TIME}) | (?P<number>{NUMBER}) | {_NO_NUMBER}", re.VERBOSE)
 _HALF_AN_EXPONENT = re.compile(r"(?<=\d)(?=[-+])")
+_DIGITS = re.compile(r"[-+]?((?:\d{1,99}\.?\d{0,99}|\.\d{1,99})(?:[eEdD][-+]?\d{1,3})?)\D*")
 
 
-def to_number(text: str) -> float | None:
-    """The number that `text` spells, if it is a `VALUE`."""
-    text = text.strip()
-    if not (match := _SPELLINGS.fullmatch(text)):
-        return None
-    if match["number"]:
-        return float(_HALF_AN_EXPONENT.sub("e", text.replace(",", "").lower().replace("d", "e")))
-    return seconds_in(text) if match["time"] else math.nan
-
-
-def in_cell(text: str) -> float | None:
-    """The number that a cell of a table or a value in JSON holds, with at most a unit beside it."""
+def to_quantity(text: str) -> Quantity:
+    """What `text` spells, which is a `VALUE`."""
     try:
-        return float(text)
+        return Quantity(float(text))
+    except ValueError:
+        match = _SPELLINGS.fullmatch(text)
+    if match and match["number"]:
+        plain = text.replace(",", "").lower().replace("d", "e")
+        return Quantity(float(plain if "e" in plain else _HALF_AN_EXPONENT.sub("e", plain)))
+    seconds = seconds_in(text)
+    return Quantity(math.nan) if seconds is None else Quantity(seconds, "s")
+
+
+def in_cell(text: str) -> Quantity | None:
+    """What a cell of a table or a value in JSON holds, if that is a number and at most a unit."""
+    try:
+        return Quantity(float(text))
     except ValueError:
         match = _CELL.fullmatch(text.strip())
-        return to_number(match["value"]) if match else None
+    if not match:
+        return None
+    quantity = to_quantity(match["value"])
+    if not match["unit"] or quantity.unit:
+        return quantity
+    return units.with_unit(quantity.value, match["unit"], is_spaced=bool(match["space"]))
+
+
+def digits_in(text: str) -> decimal.DecimalTuple | None:
+    """The digits that a number shows, unless it is a time in several units, or has none."""
+    match = _DIGITS.fullmatch(text.replace(",", ""))
+    return match and decimal.Decimal(match[1].lower().replace("d", "e")).as_tuple()
 
 
 def seconds_in(text: str) -> float | None:
@@ -82,9 +95,10 @@ def seconds_in(text: str) -> float | None:
         return sum(float(number) * seconds for number, seconds in parts)
     if not re.fullmatch(rf"(?: [ :]? {_ANY_AMOUNT} )+", text, re.VERBOSE):
         return None
-    return sum(
-        float(number) * seconds
-        for number, typed in re.findall(r"([\d.]+) ?([a-z]+)", text)
+    amounts = (
+        decimal.Decimal(number) * decimal.Decimal(seconds)
+        for number, typed in re.findall(r"([\d.]+) ?([^\W\d]+)", text)
         for unit, seconds in _UNITS.items()
         if re.fullmatch(unit, typed)
     )
+    return float(sum(amounts))

@@ -17,6 +17,7 @@ _NOT_THE_TRIALS_DOING = frozenset(
         "OtherMpiError",
         "RetryNotNeeded",
         "StorageInternalError",
+        "UnsureResultError",
         "UpdateFinishedTrialError",
     }
 )

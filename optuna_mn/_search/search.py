@@ -168,7 +168,9 @@ class Search:
 
     def expect(self, running: RunningTrial, outcome: Outcome, reports: Mapping[int, float]) -> None:
         """From any thread: the trial has ended like this, and `finish` may take a while to come."""
-        if not isinstance(outcome := self.acceptable(outcome), Failed):
+        if isinstance(outcome := self.acceptable(outcome), Failed):
+            self._store.forget_arrival(running.spec.trial_id, running.spec.number)
+        else:
             self._store.expect(running.spec.trial_id, outcome, reports)
 
     def finish(

@@ -259,6 +259,12 @@ class TrialStore:
         if opened := self._open.get(trial_id):
             opened.arrival = Arrival(outcome, reports, time.monotonic())
 
+    def forget_arrival(self, trial_id: int, number: int) -> None:
+        """From any thread: a result that has arrived has turned out to be wrong."""
+        if (opened := self._open.get(trial_id)) and opened.arrival:
+            opened.arrival = None
+            self._saved.discard(number)
+
     def save_arrivals(self, older_than: float) -> None:
         """From any thread: save the results that have waited this many seconds to be stored."""
         latest = time.monotonic() - older_than

@@ -7,7 +7,7 @@ import sys
 import pytest
 from harness import processes
 from harness.commands import rank_log, run, trials_in, write
-from harness.jobs import states, stored_trials
+from harness.jobs import states
 
 
 def test_an_empty_choice_is_passed_with_a_warning_and_a_flag_is_left_out(tmp_path):
@@ -15,7 +15,7 @@ def test_an_empty_choice_is_passed_with_a_warning_and_a_flag_is_left_out(tmp_pat
 
     def tune(placeholder):
         line = f"--ranks 2 --sampler grid --minimize arguments -- sh count.sh {placeholder}"
-        (tmp_path / "optuna-mn.db").unlink(missing_ok=True)
+        (tmp_path / "optuna-mn.journal").unlink(missing_ok=True)
         code, output = run(line, tmp_path)
         assert code == 0, output
         return {trial.params["amp"]: trial.value for trial in trials_in(tmp_path)}, output
@@ -29,9 +29,8 @@ def test_an_empty_choice_is_passed_with_a_warning_and_a_flag_is_left_out(tmp_pat
 
 def test_the_first_trial_is_run_once_and_again_only_if_the_line_was_wrong(tmp_path):
     first = "--first lr=1e-3 --first 'size = 32.0' --first amp=yes --first step=0.3"
-    program = (
-        "echo y={lr~loguniform(1e-5,1)} {size~choice(16,32)} {amp~flag(a)} {step~uniform(0,1,0.1)}"
-    )
+    program = "echo y={lr~loguniform(1e-5,1)} s={size~choice(16,32)} {amp~flag(a)}"
+    program += " {step~uniform(0,1,0.1)}"
 
     for metric, total, expected in [("Y", 1, 2), ("y", 2, 0), ("y", 3, 0)]:
         line = f"--ranks 1 --trials {total} --minimize {metric} {first} -- {program}"
@@ -42,7 +41,7 @@ def test_the_first_trial_is_run_once_and_again_only_if_the_line_was_wrong(tmp_pa
     assert states(trials) == ["FAIL"] + ["COMPLETE"] * 3
     chosen = {"lr": 0.001, "size": 32, "amp": True, "step": 0.3}
     assert [trial.params == chosen for trial in trials] == [True, True, False, False]
-    assert rank_log(tmp_path, 1) == "y=0.001 32 a 0.3\n"
+    assert rank_log(tmp_path, 1) == "y=0.001 s=32 a 0.3\n"
 
 
 def test_a_code_with_fixed_file_names_needs_no_shell_and_its_best_run_can_be_pasted(tmp_path):
@@ -124,9 +123,9 @@ def test_a_wrapper_that_holds_torchrun_needs_per_host(option, starts, tmp_path):
 
     code, output = run(line + " {x~int(0,9)}", tmp_path)
 
-    assert code == 0, output
+    assert code == (0 if option else 2), output
     assert sorted((tmp_path / "starts").read_text().splitlines()) == starts
-    assert bool(re.search("started a launcher: torchrun .*Pass --per-host", output)) == (not option)
+    assert bool(re.search("To start torchrun once.* add  --per-host", output)) == (not option)
 
 
 def test_a_new_choice_is_marked_and_the_advice_goes_on_from_the_old_study(here, tmp_path):
@@ -147,7 +146,7 @@ def test_a_new_choice_is_marked_and_the_advice_goes_on_from_the_old_study(here, 
     code, output = run(line.format(options, 3, "a,b,new"), tmp_path)
 
     assert code == 0, output
-    trials = stored_trials(f"sqlite:///{tmp_path}/optuna-mn.db", "next")
+    trials = trials_in(tmp_path, "next")
     assert [trial.value for trial in trials] == [3, 1, 1, 2, 2, 3, 3, 3, 3]
     assert re.search(r"Baseline trial 0: y=3.0\nBest trial [12]: y=1.0", output)
     words = [" ".join(each.split()) for each in here("status --study-name next")[1].splitlines()]

@@ -6,7 +6,7 @@ import shutil
 import optuna
 import pytest
 from harness import docs, lammps, processes
-from harness.commands import rank_log, run, trials_in, write
+from harness.commands import rank_log, run, storage_in, trials_in, write
 from harness.hosts import OVER_TCP
 from harness.jobs import states
 from harness.processes import BIN, ROOT, need
@@ -33,7 +33,7 @@ def complete_one_and_prune_one(folder, comment, shape, env=None, **more):
     options, env = f"{shape} --pruner auto", env or {}
     good = f"{options} --trials 1 --first lr=0.05"
     output = tune(folder, comment, good, env | {"EPOCHS": "3"}, **more)
-    study = optuna.load_study(study_name=None, storage=f"sqlite:///{folder}/optuna-mn.db")
+    study = optuna.load_study(study_name=None, storage=storage_in(folder))
     study.enqueue_trial({"lr": 1e-5})
     tune(folder, comment, f"{options} --trials 2", env | {"EPOCHS": "1000000"}, **more)
 
@@ -68,7 +68,8 @@ def test_the_table_of_what_is_printed():
         ["0.3"] * 3,
         ["1234.5", "1.234e-106"],
         ["751.0", "81.5"],
-        ["30.0", "1.2", "2.0"],
+        ["0.95", "7200.0", "0.003"],
+        ["30.0", "1.2", "950.0"],
         ["nan"] * 4,
         [],
         [],
@@ -149,7 +150,7 @@ def test_one_process_that_must_not_see_rank(tmp_path):
     output = tune(tmp_path, "One process", "--trials 1")
 
     [trial] = trials_in(tmp_path)
-    assert (trial.value, trial.intermediate_values) == (1.5, {0: 4.2, 250: 1.5, 500: 1.75})
+    assert (trial.value, trial.intermediate_values) == (1.5, {0: 4.2, 250: 1.5, 500: 1.5})
     assert "In trial" not in output
 
 

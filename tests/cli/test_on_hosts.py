@@ -62,7 +62,7 @@ def test_the_manuals_line_for_submit(slurm, tmp_path):
     (tmp_path / "optuna-mn").chmod(0o755)
     slurm.env |= OVER_TCP | {"PATH": f"{tmp_path}:{ENV['PATH']}"}
     typed = docs.snippet("submit.md", "# A command in two jobs", "sh").replace("\\\n", "")
-    search = Submitted(slurm, tmp_path, "train.journal")
+    search = Submitted(slurm, tmp_path, "optuna-mn.journal")
 
     search.submit(*shlex.split(typed.replace("20", "2"), comments=True)[2:])
 

@@ -11,7 +11,7 @@ from harness.jobs import states
 X = "{x~int(1,1)}"
 
 
-def test_a_metric_on_the_last_rank_is_pointed_out_then_warned_of_then_chosen(tmp_path):
+def test_a_metric_on_the_last_rank_is_pointed_out_then_stops_and_is_then_chosen(tmp_path):
     write(
         tmp_path,
         "pipeline.sh",
@@ -35,12 +35,11 @@ def test_a_metric_on_the_last_rank_is_pointed_out_then_warned_of_then_chosen(tmp
     assert re.search(r"error: .*rank 1 of trial .* did print: stage\. The other ranks", output)
     assert re.search(r"rank 0: +stage\n  rank 2: +iteration, value, stage\n", output)
 
-    code, output = tune("--metric-rank last --storage sqlite:///both.db")
-    assert (code, output.count("on lines of different kinds")) == (0, 1), output
-    assert "took 1.6 for 'lm loss value' from this line: at iteration 4 on test set" in output
+    code, output = tune("--metric-rank last")
+    assert (code, output.count("For 1.4, add  --only validation\n")) == (2, 1), output
 
     code, output = tune("--metric-rank 2 --only validation")
-    assert (code, "different kinds" in output) == (0, False), output
+    assert code == 0, output
     done = [trial for trial in trials_in(tmp_path) if trial.value]
     assert [(trial.value, trial.intermediate_values) for trial in done] == [(1.4, {0: 1.4})] * 2
 
@@ -75,17 +74,17 @@ def test_the_best_value_may_be_from_before_a_retry_unless_that_step_was_run_agai
 
 
 def test_check_log_shows_each_value_with_its_step_and_line_and_runs_nothing(here, tmp_path):
-    (tmp_path / "a.log").write_text("epoch 1 | valid | loss 5.9\nepoch 1 | \x1b[1mloss 4.5\a")
+    (tmp_path / "a.log").write_text("epoch 1 | loss 5.9\nepoch 1 | \x1b[1mloss 4.5\a")
 
     code, output = here("run --check-log a.log --minimize loss --step epoch -- touch {x~int(0,0)}")
 
     assert code == 0
     assert output.splitlines()[:5] == [
         "    step  value         line",
-        "       1  5.9           epoch 1 | valid | loss 5.9",
+        "       1  5.9           epoch 1 | loss 5.9",
         "       -  4.5           epoch 1 | loss 4.5 ",
         "The trial's loss would be 4.5, from: epoch 1 | loss 4.5 ",
-        "optuna-mn: warning: 'loss' is on lines of different kinds:",
+        "optuna-mn: warning: two values have the step 1, once that is rounded down:",
     ]
     assert [path.name for path in tmp_path.iterdir()] == ["a.log"]
 
@@ -109,9 +108,9 @@ def test_check_log_may_be_piped_into_head(tmp_path):
     assert processes.run(["sh", "-c", line], tmp_path) == (0, "    step  value         line\n")
 
 
-def test_events_without_tensorboard_are_refused_with_the_extra(here, monkeypatch):
+def test_events_without_tensorboard_are_refused_with_the_package(here, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard", None)
 
     code, output = here(f"run --minimize y --metric-file {{trial}}/*tfevents* -- echo {X}")
 
-    assert (code, "pip install optuna-mn[tensorboard]" in output) == (2, True)
+    assert (code, "`pip install tensorboard`" in output) == (2, True)

@@ -106,6 +106,19 @@ GOOD = "-- echo {x~int(0,9)}"
             f"--minimize y --per-host --ranks 2 --ranks-per-trial 2 --metric-rank 1 {GOOD}",
             "runs 1 time",
         ),
+        (f"--minimize y --value mean:0 {GOOD}", "or 'mean:5'"),
+        (f"--minimize y --value median {GOOD}", "`--value` must be 'last' or 'best'"),
+        (f"--minimize y --maximize z --value mean {GOOD}", "cannot be mean with several"),
+        (f"--minimize y --record acc= {GOOD}", "only the name"),
+        (f"--minimize y --ok-exit 10-20 {GOOD}", "such as 10,20"),
+        (f"--minimize y --ok-exit 256 {GOOD}", "from 0 to 255"),
+        (f"--minimize y {GOOD} {{x*64}}", "nothing is computed in a placeholder"),
+        (f"--minimize y {GOOD} {{k~choice(a,{{x}})}}", "Write it beside the other"),
+        (
+            f"--minimize y --ranks 2 --cwd {{checkpoint_dir}} --metric-file ../m.csv {GOOD}",
+            "read each other's values",
+        ),
+        (f"--minimize y --ranks 2 --metric-file m-{{ranks}}.csv {GOOD}", "each other's values"),
         (f"--minimize y --first z=1 {GOOD}", "sets none of the parameters x"),
         (f"--minimize y --first x=1 --first x=2 {GOOD}", "sets x twice"),
         (f"--minimize y --first x=10 {GOOD}", "x must be one of int(0, 9), not '10'"),
@@ -138,7 +151,7 @@ def test_a_mistake_gets_one_message_and_exit_code_2(here, line, cause, tmp_path)
 
     assert (code, len(output.splitlines())) == (2, 1)
     assert cause in output
-    assert list(tmp_path.glob("*.db")) == []
+    assert list(tmp_path.glob("optuna-mn.*")) == []
 
 
 @pytest.mark.parametrize(
@@ -190,6 +203,7 @@ def test_a_search_ends_with_a_command_to_paste_and_its_study_keeps_its_purpose(h
         print("loss:", sys.argv[2], "other: 1")
         """,
     )
+    write(tmp_path, "notes.txt", "")
     awkward = shlex.quote("""{text~choice("it's $(touch made); x")}""")
     line = "--ranks 2 --trials 3 --minimize loss -- python train.py {trial} {x~uniform(0,1)} "
     line += awkward + " {checkpoint_dir}"
@@ -200,8 +214,8 @@ def test_a_search_ends_with_a_command_to_paste_and_its_study_keeps_its_purpose(h
     best = min(trials_in(tmp_path), key=lambda trial: trial.value)
     assert best.value == best.params["x"]
     assert (output.count("finished with value"), output.count("from this line")) == (3, 1)
-    assert "3/3" in output
-    assert output.endswith("optuna-dashboard sqlite:///optuna-mn.db\n")
+    assert "\r" not in output and "%|" not in output
+    assert output.endswith(f": optuna-dashboard {tmp_path}/optuna-mn.journal\n")
     pasted = re.search(rf"Best trial {best.number}: loss={best.value!r}\n(.*)", output)[1]
     first = read_json(tmp_path / f"arguments-{best.number}.json")
     assert f"The trial's own files are in {first[3]}\n" in output
@@ -228,7 +242,7 @@ def test_a_search_ends_with_a_command_to_paste_and_its_study_keeps_its_purpose(h
                 "--metric-rank last",
                 "--cwd .",
                 "--per-host",
-                "--template train.py",
+                "--template notes.txt",
             )
         ),
     ]:
@@ -290,7 +304,7 @@ STOPPABLE = """
     fi
 """
 STOPPABLE_LINE = (
-    "--ranks 2 --ranks-per-trial 2 --trials 3 --minimize loss -- "
+    "--ranks 2 --ranks-per-trial 2 --metric-rank 0 --trials 3 --minimize loss -- "
     "sh stoppable.sh {checkpoint_dir} {x~uniform(0,1)}"
 )
 
@@ -377,7 +391,8 @@ def test_the_readmes_line_works_as_typed_once_installed(source, tmp_path):
         "train.py",
         """
         import os, sys
-        print("installed in", os.environ["PYTHONPATH"], "val_loss:", sys.argv[2])
+        if os.environ["RANK"] == "0":
+            print("installed in", os.environ["PYTHONPATH"], "val_loss:", sys.argv[2])
         """,
     )
     env = {"PYTHONPATH": str(site), "PATH": f"{site / 'bin'}:{processes.ENV['PATH']}"}

@@ -43,10 +43,12 @@ def without_slurm(tmp_path, monkeypatch):
         (f"-- {RUN} --trails 5 {PROGRAM}", "nearest option is --trials"),
         (f"-- {RUN} --trials 5 -- echo", "no search space"),
         (f"-- {RUN} --trials 5 --dry-run {PROGRAM}", "--dry-run to submit itself"),
-        (f"--jobs 2 -- {RUN} --trials 5 {PROGRAM}", "Add `--storage study.journal`"),
+        (f"--jobs 2 -- {RUN} --trials 5 --storage sqlite:///a.db {PROGRAM}", "study.journal`"),
         (f"-- {RUN} --trials 5 --storage sqlite:// {PROGRAM}", "Add `--storage study.journal`"),
         (f"-- {RUN} --trials 5 --storage train.log {PROGRAM}", "not an Optuna journal"),
         (f"--jobs 2 -- {RUN} --trials 5 --metric-file m.csv {PROGRAM}", "m.csv"),
+        # One job with one slot is no exception, since the line may be submitted again.
+        (f"-- {RUN} --trials 5 --metric-file m.csv {PROGRAM}", "would all write m.csv"),
         ("-- optuna-mn status", "invalid choice: 'status'"),
     ],
 )
@@ -68,7 +70,7 @@ def test_a_dry_run_shows_the_options_as_typed_and_no_password(here):
 
     assert code == 0, output
     assert f"sbatch --array=0-7 --parsable --ignore-pbs {options} " in output
-    assert shlex.join(shlex.split(line)).replace("secret", "***") in output
+    assert shlex.join(shlex.split(line.replace("secret", "***"))) in output
     assert "Without --step" in output
     assert sorted(os.listdir()) == ["bin", "train.log", "tune.py"]
 

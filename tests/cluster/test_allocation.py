@@ -9,9 +9,8 @@ import time
 import optuna
 import pytest
 from harness import processes
-from harness.commands import CLI
+from harness.commands import CLI, trials_in
 from harness.growing import epochs, growing, sizes
-from harness.jobs import stored_trials
 from harness.searching import open_study
 
 import optuna_mn
@@ -261,6 +260,7 @@ def cli(tmp_path, monkeypatch, capsys):
 def test_the_ranks_of_a_command_take_a_placeholder_and_status_reads_it_as_it_runs(tmp_path, cli):
     program = "touch running; until [ -e seen ]; do sleep 0.1; done; echo loss=$WORLD_SIZE.{ranks}"
     options = ["--ranks=3", "--ranks-per-trial", "{gpus~choice(2,3)}", "--sampler=grid"]
+    options.append("--metric-rank=0")
     line = [*CLI, "run", *options, "--trials=2", "--minimize=loss", "--", "sh", "-c", program]
 
     with processes.Launched(line, tmp_path) as search:
@@ -271,7 +271,7 @@ def test_the_ranks_of_a_command_take_a_placeholder_and_status_reads_it_as_it_run
         (tmp_path / "seen").touch()
         assert search.wait() == 0, search.output
 
-    trials = stored_trials(f"sqlite:///{tmp_path}/optuna-mn.db")
+    trials = trials_in(tmp_path)
     assert sorted((t.params["gpus"], t.value) for t in trials) == [(2, 2.2), (3, 3.3)]
     assert "--nproc-per-node 2 " in search.output
 

@@ -72,7 +72,7 @@ DRIVER = """
         comm=optuna_mn.Cluster("torch", ranks=4),
         ranks_per_trial=2,
     ).optimize(
-        optuna_mn.Command(lambda trial: lines[trial.number], metric="y"),
+        optuna_mn.Command(lambda trial: lines[trial.number], metric="y", metric_rank=0),
         total_trials=2,
         callbacks=[be_slow],
     )

@@ -13,6 +13,7 @@ from harness.processes import BIN, ROOT
 import optuna_mn
 
 PROGRAMS = ROOT / "tests" / "cluster" / "programs"
+ON_A_BAR = re.compile(r"val_loss: (\S+)")
 
 
 @pytest.mark.parametrize(
@@ -328,7 +329,7 @@ def test_an_mpi_program_that_crashes_or_aborts_costs_one_trial(tmp_path):
     ("arguments", "metric", "rates", "upper"),
     [
         ([ROOT / "examples/command/train.py", "--lr={}", "--epochs={}"], "val_loss", (0.1, 9), 5),
-        ([PROGRAMS / "with_lightning.py", "--lr={}", "--epochs={}"], "val_loss", (0.1, 9), 50),
+        ([PROGRAMS / "with_lightning.py", "--lr={}", "--epochs={}"], ON_A_BAR, (0.1, 9), 50),
         ([PROGRAMS / "with_transformers.py", "--lr={}", "--epochs={}"], "eval_loss", (0.01, 99), 5),
         ([PROGRAMS / "with_hydra.py", "optimizer.lr={}", "epochs={}"], "val/loss", (0.1, 1.5), 2),
     ],

@@ -203,7 +203,7 @@ def test_agents_go_on_starting_trials_while_slurms_controller_is_down(across, sl
             return ["sh", "-c", f"{wait}; echo $SLURM_STEP_ID >> steps; echo y=1"]
 
         study = me.study(comm=cluster, ranks_per_trial=6)
-        study.optimize(optuna_mn.Command(arguments, metric="y"), 3)
+        study.optimize(optuna_mn.Command(arguments, metric="y", metric_rank=0), 3)
         (me.folder / "done").touch()
 
     running = across("srun", "torch", script)

@@ -35,6 +35,7 @@ def test_the_key_is_in_no_command_line_and_a_frozen_supervisor_is_killed(hosts, 
         tmp_path, "train.sh", "[ $1 = 0 ] && { sleep 600 & echo $PPID > up-$RANK; wait; }; echo y=1"
     )
     options = ["--hosts=node[2-3]:1", "--launcher=ssh", "--ranks-per-trial=2", "--trials=1"]
+    options.append("--metric-rank=0")
     line = [*CLI, "run", *options, "--minimize=y", "sh", "train.sh", "{trial}", "{x~int(0,9)}"]
 
     with processes.Launched(hosts.on("node1", *line), tmp_path, sshd.env) as search:

@@ -1,6 +1,7 @@
 """Running searches over commands, and small programs to tune."""
 
 import json
+import re
 import shlex
 import sys
 import textwrap
@@ -18,13 +19,22 @@ def run(line, folder, under=(), **options):
     return processes.run([*under, *CLI, "run", *shlex.split(line)], folder, **options)
 
 
-def trials_in(folder):
-    storage = optuna.storages.RDBStorage(f"sqlite:///{folder}/optuna-mn.db")
+def storage_in(folder):
+    """The default storage of `optuna-mn run` there, or the database that a test has named."""
+    if (folder / "optuna-mn.db").exists():
+        return f"sqlite:///{folder}/optuna-mn.db"
+    backend = optuna.storages.journal.JournalFileBackend(str(folder / "optuna-mn.journal"))
+    return optuna.storages.JournalStorage(backend)
+
+
+def trials_in(folder, name=None):
+    storage = optuna.storages.get_storage(storage_in(folder))
     try:
-        [study] = storage.get_all_studies()
+        [study] = (each for each in storage.get_all_studies() if name in (None, each.study_name))
         return storage.get_all_trials(study._study_id)
     finally:
-        storage.engine.dispose()
+        if engine := getattr(getattr(storage, "_backend", None), "engine", None):
+            engine.dispose()
 
 
 def failure_of(trial):
@@ -38,9 +48,11 @@ def write(folder, name, text):
 def drive(folder, body):
     """Run `body` in a driver of its own. Return its output, and the study's trials."""
     head = """
-        import json, re, resource, sys
+        import functools, json, re, resource, sys
         import optuna, optuna_mn
-        from optuna_mn import Command
+
+        # The ranks of these small programs are meant to be copies.
+        Command = functools.partial(optuna_mn.Command, metric_rank=0)
 
         def make_study(framework="torch", ranks=2, ranks_per_trial=2, **options):
             cluster = optuna_mn.Cluster(framework, ranks=ranks)
@@ -81,3 +93,14 @@ def facts_of(here, options=""):
     assert code == 0, output
     [line] = (line for line in output.splitlines() if line.startswith("{"))
     return json.loads(line, parse_constant=pytest.fail)
+
+
+def offers_in(output):
+    """The options that a stop offers, as they would be pasted, by the words before them."""
+    lines = re.findall(r"(?m)^((?:For|If|To) .*\w)  (--.*)$", output)
+    return dict(lines)
+
+
+def offer_for(output, words):
+    [options] = (each for lead, each in offers_in(output).items() if words in lead)
+    return options

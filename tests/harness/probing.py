@@ -13,7 +13,7 @@ PROBE = processes.ROOT / "tests/cluster/programs/probe.py"
 def probe_line(*options, trials, size=1, program=()):
     """A search whose trials only end if all of them run at once."""
     line = [*CLI, "run", f"--trials={trials}", f"--ranks-per-trial={size}", "--minimize=y"]
-    line += ["--trial-timeout=120", "--timeout=60"]
+    line += ["--trial-timeout=120", "--timeout=60", "--metric-rank=0"]
     command = ["python", PROBE, "{trial}", trials * size, "{x~uniform(0,1)}", *program]
     return list(map(str, [*line, *options, "--", *command]))
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from optuna_mn._metrics import Watch
+from optuna_mn._metrics import Settled, Watch
 from optuna_mn._metrics.curve import Curve
 from optuna_mn._metrics.text_reader import TextReader
 
@@ -17,10 +17,11 @@ def read(output, metric, **options):
     """The reports by step, the value, and the warnings by topic."""
     watch = Watch((metric,), **options)
     reader, curve, reports = TextReader(watch), Curve(watch), {}
-    for found in reader.feed(output.encode()) + reader.finish():
-        if (step := curve.add(found)) is not None:
-            reports[step] = found.value
-    curve.finish(reader.names())
+    for each in curve.add(reader.feed(output.encode()) + reader.finish()) + curve.finish():
+        if each.step is not None:
+            reports[each.step] = each.running
+    curve.warn_of_missing(reader.names())
+    assert (curve.ambiguity(), curve.only_rounded()) == (None, None)
     return reports, curve.values[0] and curve.values[0].value, curve.warnings
 
 
@@ -41,7 +42,7 @@ BASELINES = "".join(f"| ep_rew_mean | 2{i}.5 |\n| total_timesteps | {2048 * i} |
 @pytest.mark.parametrize(
     ("output", "metric", "options", "values"),
     [
-        (TIMM, re.compile(r"Acc@1:.*\((.*)\)"), {}, [61.5]),
+        (TIMM, re.compile(r"Acc@1: +[\d.]+ \( *([\d.]+)\)"), {}, [61.5]),
         (IMAGENET, "Acc@1", {"only": "*"}, [10.5]),
         (FAIRSEQ, "loss", {"only": "valid"}, [5.9]),
         (MEGATRON, "lm loss value", {"only": "validation"}, [1.4]),
@@ -71,39 +72,17 @@ def test_what_is_read_with_no_warning(output, metric, options, values):
 @pytest.mark.parametrize(
     ("output", "metric", "step", "topic", "words"),
     [
-        (TIMM, "Acc@1", None, "numbers", [TIMM, "100 is used", "--pattern"]),
-        (IMAGENET, "Acc@1", None, "kinds", [*IMAGENET.splitlines()[:2], "--only"]),
-        (FAIRSEQ, "loss", None, "kinds", [*FAIRSEQ.splitlines(), "Both kinds are used", "--only"]),
-        (MEGATRON, "lm loss value", None, "kinds", [*MEGATRON.splitlines(), "--only"]),
-        ("loss 1 (train)\nloss 2 (test)", "loss", None, "kinds", ["(train)", "(test)"]),
-        (
-            "val_loss: 0.5, best val_loss: 0.3",
-            "val_loss",
-            None,
-            "numbers",
-            ["0.3 last", "--pattern"],
-        ),
-        ("Accuracy: 9500/10000", "Accuracy", None, "numbers", ["9500 is used"]),
-        ("lightning-rich", "val_loss", "Epoch", "bar", ["val_loss: 5.998", "--metric-file"]),
-        ("lightning-tqdm", "val_loss", None, "bar", ["progress bar", "--metric-file"]),
         (TRAINER, "eval_loss", "epoch", "dropped", ["'0.25'", "'0.5'", "first value", "--step"]),
-        (
-            BASELINES,
-            "ep_rew_mean",
-            "total_timesteps",
-            "order",
-            ["21.5", "before its own", "--step"],
-        ),
+        ("y 1\nt 1\ny 2\nt 2", "y", "t", "order", ["y 1", "before its own", "--step"]),
         ("t 1\ny 5\nt 2\ny 6\nt 3", "y", "t", "order", ["step 3 follows it", "before its own"]),
         ("epoch 1 y 5", "y", "Epoch", "no step", ["'Epoch'", "epoch, y."]),
         ("y 5\n" * 10_001, "y", None, "limit", ["10000 reports"]),
     ],
     ids=lambda each: each[:20] if isinstance(each, str) else "",
 )
-def test_a_warning_shows_the_lines_and_names_the_option(output, metric, step, topic, words):
-    if output.startswith("lightning"):
-        output = (OUTPUT / f"{output}.txt").read_bytes().decode()
-
+def test_a_doubt_about_steps_is_a_warning_that_shows_the_lines_and_names_the_option(
+    output, metric, step, topic, words
+):
     warning = read(output, metric, step=step)[2][topic]
 
     assert [each for each in words if each not in warning] == []
@@ -117,6 +96,7 @@ def test_a_warning_shows_the_lines_and_names_the_option(output, metric, step, to
         ("c", "residual", "sweep"),
         ("hydra", "val/loss", "Epoch"),
         ("transformers", "eval_loss", "epoch"),
+        ("keras", "val_loss", "Epoch"),
     ],
 )
 def test_plain_real_output_gets_no_warning(program, metric, step):
@@ -138,8 +118,56 @@ def test_a_retry_does_not_count_its_values():
     assert read("t 3 y 5", "y", step="t", may_count=False) == ({3: 5}, 5, {})
 
 
-@pytest.mark.parametrize(("best", "value"), [("minimize", 1), ("maximize", 9), (None, math.nan)])
-def test_the_best_value_is_never_nan(best, value):
-    assert read("y nan y 5 y 1 y 9 y 3 y nan", "y", best=best)[1] == pytest.approx(
-        value, nan_ok=True
-    )
+@pytest.mark.parametrize(
+    ("rule", "direction", "reports"),
+    [
+        ("last", "minimize", [math.nan, 5, 1, 9, 3, math.nan]),
+        ("best", "minimize", [math.nan, 5, 1, 1, 1, 1]),
+        ("best", "maximize", [math.nan, 5, 5, 9, 9, 9]),
+        ("mean:2", "minimize", [math.nan, math.nan, 3, 5, 6, math.nan]),
+    ],
+)
+def test_each_report_is_the_value_so_far(rule, direction, reports):
+    output = "y nan\ny 5\ny 1\ny 9\ny 3\ny nan"
+
+    found, value, _ = read(output, "y", value=rule, directions=(direction,))
+
+    assert [*found.values(), value] == pytest.approx([*reports, reports[-1]], nan_ok=True)
+
+
+@pytest.mark.parametrize(
+    ("rule", "reports"),
+    [("best", {3: 2, 4: 2}), ("mean", {3: 4, 4: 5}), ("mean:2", {3: 4, 4: 7})],
+)
+def test_a_retry_goes_on_from_the_steps_before_its_first(rule, reports):
+    output, earlier = "t 3 y 6\nt 3 y 100\nt 4 y 8", {1: 4, 2: 2, 3: 0}
+
+    assert read(output, "y", step="t", value=rule, earlier=earlier)[:2] == (reports, reports[4])
+
+
+@pytest.mark.parametrize(
+    ("output", "settled", "values"),
+    [
+        ("start y 9\nepoch 1 y 5\nbest y 1\nepoch 2 y 6\nbest y 1", Settled("epoch"), [5, 6]),
+        ("round 1 y 5\nround 2 y 6", Settled("epoch"), [5, 6]),
+        ("epoch 1 y 5\nbest y 1", Settled("epoch", is_sure_to_come=False), [5]),
+    ],
+)
+def test_once_a_kind_is_settled_others_count_only_in_a_trial_that_lacks_it(output, settled, values):
+    assert list(read(output, "y", settled={0: settled})[0].values()) == values
+
+
+@pytest.mark.parametrize(
+    ("output", "kind"),
+    [
+        ("adam epoch 1 y 5 (new best)\nfinal y 5.0", "epoch"),
+        ("train y 1.0\nvalid y 1.0", None),
+    ],
+)
+def test_the_kind_to_settle_on_holds_no_parameter_and_is_no_coincidence(output, kind):
+    watch = Watch(("y",), parameters=frozenset(["adam"]))
+    curve = Curve(watch)
+
+    curve.add(TextReader(watch).feed(f"{output}\n".encode()))
+
+    assert curve.kinds == [kind]

@@ -37,6 +37,7 @@ class Followed:
     def finish(self):
         self.look(is_last=True)
         self._add(self.files.rest())
+        self._note(self.curve.finish())
         return self.reports
 
     @property
@@ -44,9 +45,14 @@ class Followed:
         return self.curve.values[0] and self.curve.values[0].value
 
     def _add(self, items):
-        for found in items:
-            if (step := self.curve.add(found)) is not None:
-                self.reports[step] = found.value
+        self._note(self.curve.add(items))
+
+    def _note(self, values):
+        self.reports |= {each.step: each.running for each in values if each.step is not None}
+
+    @property
+    def complaints(self):
+        return [*self.curve.warnings.values(), *filter(None, [self.curve.ambiguity()])]
 
 
 @pytest.fixture
@@ -115,7 +121,7 @@ def test_a_file_gives_the_same_reports_however_it_is_saved_and_cut(seed, spell, 
             followed.write(data[start:end])
 
         wanted = expected if step else dict(enumerate(expected.values()))
-        assert (repr(followed.finish()), followed.curve.warnings) == (repr(wanted), {})
+        assert (repr(followed.finish()), followed.complaints) == (repr(wanted), [])
 
 
 YOLO = (
@@ -133,6 +139,12 @@ YOLO = (
         ("a.csv", "t,y\n1,5\ny,x,t\n6,0,2\n", "y", {"step": "t"}, {1: 5, 2: 6}),
         ("a.csv", "# y,t\n5,1\n", "y", {}, {0: 5}),
         ("a.csv", "t;y\n1;0,5\n2;-1,5e-3\n", "y", {}, {0: 0.5, 1: -0.0015}),
+        ("a.csv", "t;y\n1;1,234\n2;0,5\n", "y", {"step": "t"}, {1: 1.234, 2: 0.5}),
+        ("a.csv", 'y,z\n"1,234",1\n"2,000",0.5\n', "y", {}, {0: 1234, 1: 2000}),
+        ("a.csv", "t,y\n1,950ms\n2,1.2 s\n", "y", {}, {0: 0.95, 1: 1.2}),
+        ("a.csv", "y,y\n1,1\n2,2\n", "y", {}, {0: 1, 1: 2}),
+        ("a.json", '{"best": {"y": 1}, "y": 2}', "y", {}, {0: 2}),
+        ("a.json", '{"epoch_1": {"y": 1}, "epoch_2": {"y": 2}}', "y", {}, {0: 1, 1: 2}),
         ("a.csv", "y,z\n5,1\n0.1", "y", {}, {0: 5}),
         ("a.csv", "set,y\ntrain,1\nval,2\n", "y", {"only": "val"}, {0: 2}),
         ("a.csv", "monitor,y\ny,1\n", "y", {}, {0: 1}),
@@ -149,7 +161,7 @@ def test_what_a_file_comes_to(read, name, data, metric, options, reports):
     followed = read(name, data, metric, **options)
 
     assert followed.reports == pytest.approx(reports, nan_ok=True)
-    assert followed.curve.warnings == {}
+    assert followed.complaints == []
 
 
 @pytest.mark.parametrize(
@@ -177,26 +189,35 @@ def test_a_cell_holds_one_number_or_none(read, cell, value):
     [
         ("a.csv", "t,y\n1,0,5\n2,7\n", [7], "more cells than the header's 2:\n  1,0,5"),
         ("a.csv", "t,y,z\n1,5\n", [5], "fewer cells"),
-        ("a.csv", "t;y\n1;1,234\n", [1.234], "1,234 may mark decimals or thousands"),
-        ("a.csv", 't,y\n1,"1,234"\n', [1234], "read as 1234"),
-        ("a.csv", "t;y\n1;1.234,5\n2;n/a\n", [], "'1.234,5' is not read as a number"),
-        ("a.json", '{"y": "0,5"}', [], "'0,5' is not read as a number"),
-        ("a.txt", "y=1\ny=0,25\n", [1], "'0,25' is not read as a number"),
-        ("a.csv", "y,y\n1,2\n", [1], "several columns are named 'y'"),
-        ("a.csv", 't,y\n1,5\n"2,6\n3,7\n', [5], "quote is never closed"),
-        ("a.csv", "set,y\ntrain,1\nval,2\n", [1, 2], "different kinds:\n  train,1\n  val,2"),
-        ("a.json", '{"a": {"y": 1}, "b": {"y": 2}}', [1, 2], "different kinds:\n  a.y in"),
         ("a.jsonl", '{"y": 1}\n{"y": 2, "z{"y": 3}\n{"y": 4}\n', [1, 4], "is broken"),
         ("a.jsonl", '{"y": 1}\n{"y":\n{"y": 4}', [1, 4], "is broken"),
-        ("a.jsonl", '{"y": 1}\n{"y": 0.12', [1], "is broken"),
-        ("a.jsonl", "{'y': 1}\n{'y': 2}\n", [], "double quotes"),
+        ("a.jsonl", '{"y": 1}\n{"z": 0.12', [1], "is broken"),
     ],
 )
-def test_what_is_ambiguous_gets_a_message_with_the_cause(read, name, data, values, words):
+def test_a_broken_row_that_cannot_change_the_value_is_a_warning(read, name, data, values, words):
     followed = read(name, data, "y")
 
-    assert list(followed.reports.values()) == values
+    assert (list(followed.reports.values()), followed.curve.ambiguity()) == (values, None)
     assert words in "\n".join(followed.curve.warnings.values())
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "words"),
+    [
+        ("a.csv", "t,y\n2,7\n1,0,5\n", "more cells than the header's 2:\n  1,0,5"),
+        ("a.csv", "t;y\n1;1,234\n", "may mark decimals or thousands"),
+        ("a.csv", 't,y\n1,"1,234"\n', "may mark decimals or thousands"),
+        ("a.csv", "t;y\n1;1.234,5\n2;n/a\n", "'1.234,5' is not read as a number"),
+        ("a.json", '{"y": "0,5"}', "'0,5' is not read as a number"),
+        ("a.txt", "y=1\ny=0,25\n", "'0,25' is not read as a number"),
+        ("a.csv", 't,y\n1,5\n"2,6\n3,7\n', "quote is never closed"),
+        ("a.csv", "t,y\n1,900MB\n2,1.1GB\n", "two units, MB and GB"),
+        ("a.jsonl", '{"y": 1}\n{"y": 0.12', "is broken"),
+        ("a.jsonl", "{'y': 1}\n{'y': 2}\n", "double quotes"),
+    ],
+)
+def test_a_value_that_cannot_be_read_for_sure_stops_with_the_cause(read, name, data, words):
+    assert words in read(name, data, "y").curve.ambiguity()
 
 
 @pytest.mark.parametrize(
@@ -246,8 +267,14 @@ FILLER = "no metric\n" * 1000
         ("a.jsonl", '{"loss": 5}\n{"lo', "ab", '{"loss": 4}\n', [4]),
         ("a.txt", "loss=0.5", "wb", "loss=0.55", [0.55]),
         ("a.txt", f"{FILLER}loss=5\n{FILLER}", "wb", f"{FILLER}loss=4\n{FILLER}", [4]),
+        # The trial has copied the old rows, or only happens to start as the last one did.
+        ("a.json", '[{"loss": 5}]', "wb", '[{"loss": 5}, {"loss": 6}]', [6]),
+        ("a.json", '[{"loss": 5}]', "wb", '[{"loss": 6}, {"loss": 5}]', [6]),
+        ("a.json", '[{"loss": 5}]', "wb", '[{"loss": 5}, {"loss": 5}]', [5]),
+        ("a.csv", "loss\n5\n4", "wb", "a,loss\n,5\n,4\n1,6", [6]),
+        ("a.csv", "loss\n5\n4\n", "wb", "loss\n5\n3\n", [5, 3]),
     ],
-    ids=range(9),
+    ids=range(14),
 )
 def test_what_an_earlier_run_left_is_not_this_ones(name, old, mode, new, values, tmp_path):
     (tmp_path / name).write_text(old)
@@ -258,7 +285,7 @@ def test_what_an_earlier_run_left_is_not_this_ones(name, old, mode, new, values,
     if mode:
         followed.write(new, mode)
 
-    assert (list(followed.finish().values()), followed.curve.warnings) == (values, {})
+    assert (list(followed.finish().values()), followed.complaints) == (values, [])
 
 
 def test_only_a_star_is_special_and_files_are_read_in_the_order_of_writing(tmp_path):
@@ -273,10 +300,20 @@ def test_only_a_star_is_special_and_files_are_read_in_the_order_of_writing(tmp_p
     write(11)
     write(100)
 
-    assert followed.finish() == {0: 9, 1: 11, 2: 100}
-    assert re.search(
-        r"version_9.*\n.*version_11.*\n.*--metric-file", followed.curve.warnings["files"]
-    )
+    assert (followed.finish(), followed.complaints) == ({0: 9, 1: 11, 2: 100}, [])
+
+
+def test_copied_rows_stay_out_however_often_the_file_is_rewritten(tmp_path):
+    rows = [{"loss": 5}, {"loss": 4}]
+    (tmp_path / "all.json").write_text(json.dumps(rows))
+    followed = Followed(tmp_path / "all.json", value="best")
+
+    for value in (9, 8, 7):
+        rows.append({"loss": value})
+        followed.write(json.dumps(rows, indent=1)[:20], "wb")
+        followed.write(json.dumps(rows, indent=1)[20:])
+
+    assert followed.finish() == {0: 9, 1: 8, 2: 7}
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.log"])
@@ -298,7 +335,7 @@ def test_following_a_file_reads_what_was_added_and_little_more(name, tmp_path, m
     [
         ("a.csv", "loss,x\n", "5,{}\n"),
         ("a.json", "[", '{{"loss": 5, "x": "{}"}},'),
-        ("a.log", "", "loss=5 {}\n"),
+        ("a.log", "", "loss=5 x={}\n"),
     ],
 )
 def test_memory_does_not_grow_with_the_file(name, opening, row, tmp_path):

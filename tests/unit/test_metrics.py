@@ -19,7 +19,7 @@ OUTPUT = Path(__file__).parent / "output"
 
 def read(output, metric="loss", step=None, cuts=()):
     data = output.encode() if isinstance(output, str) else output
-    reader = TextReader(Watch(metric if isinstance(metric, list) else [metric], step))
+    reader = TextReader(Watch(tuple(metric) if isinstance(metric, list) else (metric,), step))
     edges = [0, *sorted(cuts), len(data)]
     pieces = [data[a:b] for a, b in itertools.pairwise(edges)]
     found = [each for piece in pieces for each in reader.feed(piece)] + reader.finish()
@@ -130,8 +130,14 @@ def test_spellings(line, expected):
         ("00h:01m:02s", 62),
         ("1 min 21 sec", 81),
         ("1s500ms", 1.5),
-        ("2h", 2),
-        ("5m 3 more", 5),
+        ("2h", 7200),
+        ("950ms", 0.95),
+        ("12.5 µs", 12.5e-6),
+        ("3 ns", 3e-9),
+        ("2 Minutes", 120),
+        ("5 m", 5),
+        ("2d", 2),
+        ("5m 3 more", 300),
         ("5s 3ms/step", 5),
         ("0.1234-105", 1.234e-106),
         ("-.25+200", -2.5e199),
@@ -219,7 +225,7 @@ def test_a_long_line_loses_and_repeats_no_value():
 
 @pytest.mark.parametrize("filler", [b"x", b"\r", b" ", b"\xff", b"\x1b[", b"no metric here\n"])
 def test_memory_does_not_grow_with_the_output(filler):
-    reader, piece = TextReader(Watch(["loss"])), filler * (65536 // len(filler))
+    reader, piece = TextReader(Watch(("loss",))), filler * (65536 // len(filler))
     tracemalloc.start()
     try:
         assert not any(reader.feed(piece) for _ in range(100))
@@ -232,7 +238,7 @@ def test_memory_does_not_grow_with_the_output(filler):
 
 
 def test_it_knows_the_names_that_the_output_had():
-    reader = TextReader(Watch(["val_loss"]))
+    reader = TextReader(Watch(("val_loss",)))
     reader.feed((OUTPUT / "transformers.txt").read_bytes())
 
     assert {"loss", "eval_loss", "epoch"} <= set(reader.names())

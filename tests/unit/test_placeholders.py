@@ -1,6 +1,7 @@
 """Placeholders in a command line, and the arguments that a program gets."""
 
 import argparse
+import json
 import random
 import struct
 import sys
@@ -10,13 +11,15 @@ from pathlib import Path
 import numpy as np
 import optuna
 import pytest
+import tomllib
+import yaml
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
 from optuna_mn._cli.run.placeholders import RESUMED, Template
 from optuna_mn._cluster.command import launchers, paths
 from optuna_mn._cluster.command.arguments import to_argv, to_text
 
-BUILT_IN = {"trial": 7, "ranks": 2, "checkpoint_dir": Path("/a b/{trial}")}
+BUILT_IN = {"trial": 7, "seed": 9, "ranks": 2, "checkpoint_dir": Path("/a b/{trial}")}
 
 
 def fill(*arguments, **params):
@@ -70,7 +73,7 @@ def test_a_choice_reaches_the_program_as_typed():
     "text",
     ['{"a": {"b": 1}}', "${x}", "${hydra:runtime.cwd}", "{{x}}", "{}", "{0}", "{a,b}", "{epoch:}",
      "{epoch:02d}", "~key", "{~/a,~/b}", "a~b", "{a:1}", "${trial:-0}", "{{trial:03d}}",
-     "{trial:}", "{trial: 3}"],
+     "{trial:}", "{trial: 3}", "{trial*2:}", "{print trial*2}", "{a+b}", "{{trial*2}}"],
 )  # fmt: skip
 def test_other_braces_stay_as_typed(text):
     assert fill(text) == [text]
@@ -105,6 +108,16 @@ def test_other_braces_stay_as_typed(text):
         ("{x~choice()}", "a choice is missing"),
         ("{x~choice(a,a)}", "listed twice"),
         ("{lr~uniform(0,2)}", "already uniform(0, 1)"),
+        ("{x~choice(a-{trial},b)}", "as in {x~choice(a,b)}-{trial}"),
+        ("{x~choice(a,{y~int(1,2)})}", "inside another is not filled in"),
+        ("{x~flag(--lr={lr})}", "inside another is not filled in"),
+        ("{lr*64}", "{width~int(64,512,64)}"),
+        ("--a={ 2 * (lr + 1) }", "nothing is computed"),
+        ("{lr/2}", "write {lr/2:}, which stays as typed"),
+        ("{trial+1}", "nothing is computed"),
+        ("--a={x~args(1 2,3)}", "must be a whole argument"),
+        ("{x~args(1  2,1 2)}", "listed twice"),
+        ("{x~args(it's,b)}", "quote in args is not closed"),
         ("{trial~int(0,1)}", "built in"),
         ("out/{Lr}", "nothing defines {Lr}. Use one of {lr}, {trial}"),
     ],
@@ -152,8 +165,7 @@ def test_the_trials_number_is_formatted_and_the_line_is_still_the_same_line():
         ("{x~choice([16,32])}", "[16,32]", "[16,32]", "write {x~choice(16,32)}"),
         ("{x~choice(16 32)}", "16 32", "16 32", "write {x~choice(16,32)}"),
         ("{x~choice(a|b)}", "a|b", "a|b", "write {x~choice(a,b)}"),
-        ("{x~choice(a-{trial},b)}", "a-{trial}", "a-{trial}", "as in {x~choice(a,b)}-{trial}"),
-        ("{x~choice(a,{y~int(1,2)})}", "a", "a", "inside another stays as typed"),
+        ("{x~choice(64 64,32)}", "64 64", "64 64", "write {x~args(64 64,32)}"),
         ("{x~flag(--opt adam)}", True, "--opt adam", "Write --opt=adam"),
         ("{x~int(1,2)}-{x:03d}", 1, "1-{x:03d}", "{x:03d} stays as typed"),
         ("{trial:%Y}", 0, "{trial:%Y}", "such as {trial:03d}"),
@@ -191,6 +203,36 @@ def test_a_float_reaches_argparse_exact():
     floats = [x for x in floats if np.isfinite(x)] + [-1e-5, 0.1, np.float32(0.1), np.float64(-2.5)]
 
     assert [parser.parse_args(["--x", to_text(x)]).x for x in floats] == list(map(float, floats))
+
+
+@pytest.mark.parametrize("value", [2e-05, 1e16, -2e-05, -1e22, 1.5e-07, 0.1, 3.0])
+def test_a_float_is_spelt_so_that_yaml_json_toml_and_python_all_read_it(value):
+    template = Template([], files={"c.yaml": "{x~uniform(-1e30,1e30)}"})
+
+    [text] = template.fill(optuna.trial.FixedTrial({"x": value}), None).files.values()
+
+    read = [yaml.safe_load(text), json.loads(text), tomllib.loads(f"x={text}")["x"], float(text)]
+    assert [(type(each), each) for each in read] == [(float, value)] * 4
+
+
+def test_a_choice_of_numbers_is_one_in_yaml_too():
+    template = Template(["{x}"], files={"c.yml": "{x~choice(1e-5,3e-4)}", "c.txt": "{x}"})
+
+    filled = template.fill(optuna.trial.FixedTrial({"x": 1e-5}), None)
+
+    assert (filled.arguments, filled.files) == (["1e-5"], {"c.yml": "1.0e-05", "c.txt": "1e-5"})
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"), [("64 64", ["64", "64"]), ("", []), ("-t 'a b'", ["-t", "a b"])]
+)
+def test_args_gives_several_arguments_or_none(value, expected):
+    assert fill("a", '{x~args(64  64, "", -t "a b")}', "z", x=value) == ["a", *expected, "z"]
+
+
+def test_the_seed_is_built_in_unless_a_parameter_has_its_name():
+    assert fill("{seed}") == ["9"]
+    assert fill("{seed}", "{seed~int(0,5)}", seed=3) == ["3", "3"]
 
 
 def test_numbers_and_paths_become_text():
@@ -245,12 +287,15 @@ def test_a_launcher_for_one_host_is_refused_on_several(line):
 
 
 def test_a_commands_paths_hold_placeholders_only_as_text():
-    trial = types.SimpleNamespace(number=7, params={"a.b": 0.5}, checkpoint_dir=Path("/{x}"))
+    trial = types.SimpleNamespace(
+        number=7, seed=9, params={"a.b": 0.5}, checkpoint_dir=Path("/{x}")
+    )
 
     def filled(option):
         return paths.fill("cwd", option, trial, 2)
 
     assert filled("{checkpoint_dir}/{trial:03d}-{ranks}-{a.b}") == "/{x}/007-2-0.5"
+    assert filled("{seed}") == "9"
     assert filled(Path("{trial}")) == filled(lambda trial: "{trial}") == "{trial}"
     with pytest.raises(ValueError, match=r"`cwd` holds \{lr\}, but there are only \{a.b\}, "):
         filled("{lr}")

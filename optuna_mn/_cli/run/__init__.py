@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import shlex
 import signal
 import sys
 from pathlib import Path
@@ -16,6 +15,7 @@ from optuna.pruners import BasePruner
 from optuna.samplers import BaseSampler
 from optuna.trial import BaseTrial, TrialState
 
+from optuna_mn._cli import default_storage
 from optuna_mn._cli.run import (
     baseline,
     check_log,
@@ -30,12 +30,12 @@ from optuna_mn._cli.run.placeholders import Filled
 from optuna_mn._cli.usage import UsageError, users_input, warn, with_options
 from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.command import Command
-from optuna_mn._cluster.command.mistakes import CommandError
+from optuna_mn._cluster.command.mistakes import CommandError, UnsureResultError
 from optuna_mn._log import quietly
 from optuna_mn._passwords import scrub
 from optuna_mn._search.first_trials import FirstTrials
-from optuna_mn._storage import opening, urls
-from optuna_mn._storage.journal import file as journal
+from optuna_mn._search.seeds import seed_of
+from optuna_mn._storage import opening
 from optuna_mn._study import MultiNodeStudy
 from optuna_mn._submit import notes
 
@@ -48,8 +48,9 @@ example: 50 trials of a script that works under torchrun and prints "val_loss=0.
 _PLACEHOLDERS = """\
 placeholders, anywhere inside an argument and in single quotes:
   {x~uniform(a,b)}  {x~loguniform(a,b)}  {x~int(a,b)}  {x~logint(a,b)}  {x~choice(a,b,c)}
-  {x~uniform(a,b,step)}  {x~int(a,b,step)}  {x~flag(--option)}  {resumed(--option)}
-  {x} for the same value again, {trial}, {trial:03d}, {ranks} and {checkpoint_dir}
+  {x~uniform(a,b,step)}  {x~int(a,b,step)}  {x~flag(--option)}  {x~args(64 64,32)}
+  {x} for the same value again, {trial}, {trial:03d}, {seed}, {ranks}, {checkpoint_dir}
+  and {resumed(--option)}
 """
 
 
@@ -111,12 +112,13 @@ def execute(options: argparse.Namespace) -> int:
         first_trials.add_to(study.delegate)
     code = _search(study, checked.command, options)
     has_result = summary.print_best(study, line, options)
-    print(f"To see every trial: optuna-dashboard {_dashboard_url(options.storage)}")
+    summary.print_where_to_look(options.storage)
     return code or int(not has_result and bool(study.get_trials(False, [TrialState.FAIL])))
 
 
 def check(options: argparse.Namespace, jobs: int | None = None) -> Checked:
     """With `jobs`, the line is for that many jobs, whose hosts are not known yet."""
+    options.storage = default_storage.resolved(options.storage)
     line, command = _read_line(options)
     checks.check_search(options, line)
     pruner = pruning.make_pruner(options)
@@ -124,7 +126,8 @@ def check(options: argparse.Namespace, jobs: int | None = None) -> Checked:
     name = options.study_name or run_options.default_study_name(line.words)
     with quietly():
         sample = optuna.create_study(sampler=optuna.samplers.RandomSampler(options.seed)).ask()
-    filled = line.fill(sample, 0, Path(options.checkpoint_dir, name, "trial-0"))
+    folder = Path(options.checkpoint_dir, name, "trial-0")
+    filled = line.fill(sample, 0, seed_of(0, {}), folder)
     sampler = run_options.make_sampler(options.sampler, options.seed, sample.distributions)
     cluster = Cluster(
         options.framework,
@@ -136,7 +139,7 @@ def check(options: argparse.Namespace, jobs: int | None = None) -> Checked:
         log_dir=options.log_dir,
         trials_per_gpu=options.trials_per_gpu,
     )
-    checks.check_sample(options, line, filled, command, cluster, jobs)
+    checks.check_sample(options, line, filled, folder, command, cluster, jobs)
     for warning in line.template.warnings:
         warn(warning)
     return Checked(line, command, cluster, name, sampler, pruner, first_params, sample, filled)
@@ -166,7 +169,7 @@ def _search(study: MultiNodeStudy, command: Command, options: argparse.Namespace
             trial_timeout=options.trial_timeout,
             stall_timeout=options.stall_timeout,
             callbacks=[pruning.FirstReportWarning(options)],
-            show_progress_bar=bool(options.trials or options.timeout),
+            show_progress_bar=bool(options.trials or options.timeout) and sys.stderr.isatty(),
         )
     except (KeyboardInterrupt, SystemExit) as stop:
         if notes.this_job():
@@ -174,13 +177,11 @@ def _search(study: MultiNodeStudy, command: Command, options: argparse.Namespace
             raise
         print("The search was stopped. Run the same line again to carry on.", file=sys.stderr)
         return 128 + (signal.SIGINT if isinstance(stop, KeyboardInterrupt) else signal.SIGTERM)
+    except UnsureResultError as doubt:
+        raise UsageError(study_identity.with_next_study(str(doubt), study)) from None
     except (CommandError, FileNotFoundError) as mistake:
         raise UsageError(with_options(str(mistake))) from None
     except (OptunaError, OSError, RuntimeError, ValueError) as error:
         print(f"optuna-mn: the search has stopped: {scrub(str(error))}", file=sys.stderr)
         return 1
     return 0
-
-
-def _dashboard_url(storage: str) -> str:
-    return shlex.quote(scrub(journal.path_in(storage) or urls.with_installed_driver(storage)))

@@ -11,42 +11,42 @@ from optuna_mn._cluster.command import Command
 from optuna_mn._cluster.command.mistakes import not_in_file
 from optuna_mn._cluster.command.workload import watch_for
 from optuna_mn._cluster.wire.messages import Output
-from optuna_mn._metrics import Found, Reading, shown
-from optuna_mn._metrics.curve import Curve
+from optuna_mn._metrics import advice, shown
+from optuna_mn._metrics.curve import Curve, Value
 from optuna_mn._metrics.metric_files import MetricFiles
 
 
 def execute(options: argparse.Namespace, command: Command) -> None:
     path, goals = os.path.expanduser(options.check_log), options.goals
-    watch = watch_for(command, path, goals[0].direction)
+    watch = watch_for(command, path, tuple(goal.direction for goal in goals))
     files = MetricFiles(watch, skips_old=False, redraws=not command.metric_file)
-    curve = Curve(watch)
-    for found in _all_in(files):
-        is_first = not any(curve.values)
-        step = curve.add(found)
-        if isinstance(found, Reading):
-            if is_first:
-                print(_row("step", "value", "line"))
-            name = f"{goals[found.metric].metric}=" * (len(goals) > 1)
-            print(_row("-" if step is None else step, f"{name}{found.value!r}", shown(found.line)))
-    curve.finish(files.names())
-    for goal, reading in zip(goals, curve.values, strict=True):
-        if reading:
+    curve, names = Curve(watch), [*(goal.metric for goal in goals), *command.records]
+    for count, (reading, step, _) in enumerate(_values_in(files, curve)):
+        if count == 0:
+            print(_row("step", "value", "line"))
+        value = f"{names[reading.metric]}=" * (len(names) > 1) + repr(reading.value)
+        print(_row("-" if step is None else step, value, shown(advice.excerpt(reading))))
+    rounded = curve.only_rounded()
+    if problem := curve.ambiguity() or (rounded and advice.on_rounded(watch, rounded)):
+        raise UsageError(f"A search would stop, since {problem}")
+    for name, last in zip(names, curve.values, strict=True):
+        if last:
             print(
-                f"The trial's {goal.metric} would be {reading.value!r}, from: {shown(reading.line)}"
+                f"The trial's {name} would be {last.value!r}, from: {shown(advice.excerpt(last))}"
             )
+    curve.warn_of_missing(files.names())
     for warning in curve.warnings.values():
         warn(warning)
     if not files.pieces_read:
         raise UsageError(f"--check-log needs a file with something in it, and {path} is none.")
-    if None in curve.values:
-        raise UsageError(not_in_file(watch, Output(curve.values, files.names(), True)))
+    if not (output := Output(curve.values, files.names(), True)).has_all(watch):
+        raise UsageError(not_in_file(watch, output))
 
 
-def _all_in(files: MetricFiles) -> Iterator[Found]:
-    for piece in files.read(is_last=True):
-        yield from piece
-    yield from files.rest()
+def _values_in(files: MetricFiles, curve: Curve) -> Iterator[Value]:
+    for piece in files.read_all():
+        yield from curve.add(piece)
+    yield from curve.finish()
 
 
 def _row(step: object, value: str, line: str) -> str:

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import math
 import os
+import re
 import shlex
+from collections.abc import Sequence
+from pathlib import Path
 
 from optuna_mn._cli.run.command_template import CommandTemplate
 from optuna_mn._cli.run.distributions import Range
@@ -13,9 +17,11 @@ from optuna_mn._cli.usage import UsageError
 from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.command import Command, paths
 from optuna_mn._cluster.command.arguments import to_argv
+from optuna_mn._cluster.command.shared_files import shared_metric_file
 from optuna_mn._cluster.command.workload import choose_reader, watch_for
 from optuna_mn._cluster.driver.config import slots_for
 from optuna_mn._cluster.driver.slots import shape
+from optuna_mn._passwords import hide_secrets_in
 
 
 def check_goals(options: argparse.Namespace) -> None:
@@ -38,10 +44,9 @@ def check_search(options: argparse.Namespace, line: CommandTemplate) -> None:
         raise UsageError("The command is missing. Put it after `--`, as in `optuna-mn run --help`.")
     if not template.space:
         raise UsageError(
-            f"There is no search space in `{shlex.join(line.words)}`. Put a placeholder where a "
-            "value is to be tuned, as in --lr '{lr~loguniform(1e-5,1e-1)}'."
+            f"There is no search space in `{shlex.join(hide_secrets_in(line.words))}`. Put a "
+            "placeholder where a value is to be tuned, as in --lr '{lr~loguniform(1e-5,1e-1)}'."
         )
-    _check_folder(options, line)
     for name, each in template.space.items():
         is_continuous = isinstance(each, Range) and "uniform" in each.kind and not each.step
         if options.sampler == "grid" and is_continuous:
@@ -55,6 +60,7 @@ def check_sample(
     options: argparse.Namespace,
     line: CommandTemplate,
     sample: Filled,
+    folder: Path,
     command: Command,
     cluster: Cluster,
     jobs: int | None,
@@ -67,8 +73,11 @@ def check_sample(
     cwd = os.path.abspath(sample.paths.get("cwd", os.curdir))
     if not template.varies("cwd"):
         paths.check_folder(cwd)
+    _check_folder(options, line)
+    _check_templates_are_filled(options.templates, sample.arguments, cwd, folder)
     counts = [size] * (jobs or 1)
-    slots = sum(counts) * cluster.trials_per_gpu
+    # A submitted line may be submitted again.
+    slots = math.inf
     if jobs is None and (command.per_host or command.metric_file):
         found = slots_for(cluster, template.fixed_size or template.size)[0]
         counts, slots = list(found.gpus.values()), sum(found.slots.values())
@@ -82,12 +91,38 @@ def check_sample(
         if not {os.path.basename(each) for each in sample.arguments[:2]} & set(line.file_names):
             raise
     if file := sample.paths.get("metric_file"):
-        paths.check_metric_file(watch_for(command, file, options.goals[0].direction))
-        is_own = template.varies("metric_file") or (
-            template.varies("cwd") and not os.path.isabs(file)
-        )
-        if not is_own and slots >= 2 * size and options.trials != 1:
-            raise paths.shared_file(file)
+        paths.check_metric_file(watch_for(command, file, ()))
+        if _is_one_file_for_all(line) and slots >= 2 * size and options.trials != 1:
+            raise shared_metric_file(file)
+
+
+def _is_one_file_for_all(line: CommandTemplate) -> bool:
+    """Whether nothing that differs between trials is left in the path, once `..` is followed."""
+    typed = {
+        key: text.replace("{checkpoint_dir}", "/{checkpoint_dir}", text.startswith("{check"))
+        for key, text in line.template.without_ranges().paths.items()
+    }
+    path = os.path.normpath(os.path.join(typed.get("cwd", ""), typed["metric_file"]))
+    names = (*line.template.space, "trial", "checkpoint_dir", "seed")
+    return not any(re.search(rf"\{{{re.escape(name)}[~:}}]", path) for name in names)
+
+
+def _check_templates_are_filled(
+    templates: Sequence[str], arguments: Sequence[str], cwd: str, folder: Path
+) -> None:
+    for template in templates:
+        name, unfilled = os.path.basename(template), os.path.realpath(os.path.expanduser(template))
+        filled = os.path.realpath(folder.expanduser() / name)
+        for word in (part for each in arguments for part in (each, each.partition("=")[2])):
+            meant = os.path.realpath(os.path.join(cwd, word))
+            if meant != filled and (
+                meant == unfilled or os.path.normpath(word) in (name, template)
+            ):
+                raise UsageError(
+                    f"The command names {word}, so the program would not read the filled-in "
+                    f"template. Write {shlex.quote('{checkpoint_dir}/' + name)} in its place, or "
+                    f"write {name} and add --cwd '{{checkpoint_dir}}'."
+                )
 
 
 def _check_folder(options: argparse.Namespace, line: CommandTemplate) -> None:

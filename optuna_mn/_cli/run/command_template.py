@@ -14,6 +14,8 @@ from optuna.trial import BaseTrial
 from optuna_mn._cli.run.placeholders import RESUMED, Filled, Template
 from optuna_mn._cli.usage import UsageError
 from optuna_mn._cluster.command import Command, PathOption
+from optuna_mn._cluster.command.paths import Typed
+from optuna_mn._passwords import remember_secrets_in
 
 LARGEST_TEMPLATE = 16 << 20
 
@@ -27,6 +29,7 @@ class _File:
 class CommandTemplate:
     def __init__(self, options: argparse.Namespace) -> None:
         self.words: list[str] = options.command[options.command[:1] == ["--"] :]
+        remember_secrets_in(self.words)
         self._options = options
         self._files = {path: _read(path) for path in options.templates}
         self.file_names = [os.path.basename(path) for path in self._files]
@@ -52,11 +55,13 @@ class CommandTemplate:
             value=options.value,
             cwd=self._path("cwd"),
             per_host=options.per_host,
+            record=options.record,
+            ok_exit=options.ok_exit,
         )
 
-    def fill(self, trial: BaseTrial, number: int, folder: Path) -> Filled:
+    def fill(self, trial: BaseTrial, number: int, seed: int, folder: Path) -> Filled:
         """For a run that is no trial of the search."""
-        values = {"trial": number, "ranks": self.template.size(trial), RESUMED: False}
+        values = {"trial": number, "seed": seed, "ranks": self.template.size(trial), RESUMED: False}
         folder = folder.expanduser().absolute()
         return self.template.fill(trial, lambda name: values.get(name, folder))
 
@@ -75,7 +80,9 @@ class CommandTemplate:
 
     def _path(self, key: str) -> PathOption | None:
         if self.template.varies(key):
-            return lambda trial: self._fill_running(trial).paths[key]
+            return Typed(
+                getattr(self._options, key), lambda trial: self._fill_running(trial).paths[key]
+            )
         # In a Path, other braces are not taken for placeholders.
         return Path(self._paths[key]) if key in self._paths else getattr(self._options, key)
 
@@ -85,6 +92,8 @@ class CommandTemplate:
                 return trial.checkpoint_dir
             if name == RESUMED:
                 return self._has_saved(trial.checkpoint_dir)
+            if name == "seed":
+                return trial.seed
             return trial.number if name == "trial" else self.template.size(trial)
 
         return self.template.fill(trial, built_in)

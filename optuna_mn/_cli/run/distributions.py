@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
+import shlex
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
@@ -13,11 +14,11 @@ from optuna.trial import BaseTrial
 
 from optuna_mn._cluster.command.arguments import to_text
 
-KINDS = ("uniform", "loguniform", "int", "logint", "choice")
+KINDS = ("uniform", "loguniform", "int", "logint", "choice", "args")
 _TOKEN = re.compile(r"""(?<![^\s,(\[{:])(?:"[^"]*"|'[^']*')|.""", re.DOTALL)
 HOW = (
     "Write {name~uniform(a,b)}, {name~loguniform(a,b)}, {name~int(a,b)}, {name~logint(a,b)}, "
-    "{name~choice(a,b,c)} or {name~flag(--option)}, in single quotes."
+    "{name~choice(a,b,c)}, {name~args(a b,c d)} or {name~flag(--option)}, in single quotes."
 )
 _TRUTHS = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTHS |= {"false": False, "no": False, "off": False, "0": False}
@@ -90,6 +91,13 @@ class Choice:
         return next((each for each in self._values if each in (text, _number(text))), None)
 
 
+class Arguments(Choice):
+    """A choice whose text is split into arguments, as a shell would split it."""
+
+    def __str__(self) -> str:
+        return f"args({', '.join(self.texts)})"
+
+
 @dataclasses.dataclass(frozen=True)
 class Flag:
     text: str
@@ -142,6 +150,8 @@ def make_distribution(typed: str, items: list[str]) -> Distribution:
     items = [item.strip() for item in items]
     if kind not in KINDS:
         raise ValueError(f"there is no distribution named {typed}. {HOW}")
+    if kind == "args":
+        return _arguments(items)
     if kind != "choice":
         return _range(kind, items)
     if "" in items:
@@ -150,6 +160,16 @@ def make_distribution(typed: str, items: list[str]) -> Distribution:
     if len(set(texts)) < len(texts):
         raise ValueError("a choice is listed twice. List each one once.")
     return Choice(texts)
+
+
+def _arguments(items: list[str]) -> Arguments:
+    try:
+        lists = [shlex.split(item) if _unquoted(item) else [] for item in items]
+    except ValueError:
+        raise ValueError("a quote in args is not closed. Write it as in a shell.") from None
+    if len(set(map(tuple, lists))) < len(lists):
+        raise ValueError("a choice is listed twice. List each one once.")
+    return Arguments(tuple(map(shlex.join, lists)))
 
 
 def meant_choices(items: list[str]) -> list[str]:

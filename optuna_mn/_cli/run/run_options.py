@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import os
 import re
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 from optuna import samplers
 from optuna.exceptions import ExperimentalWarning
 
+from optuna_mn._cli.default_storage import DATABASE, JOURNAL, Default
 from optuna_mn._cli.run import pruning
 from optuna_mn._cli.usage import UsageError
 from optuna_mn._cluster.cluster import DEFAULT_LOG_DIR, MOST_TRIALS_PER_GPU
@@ -46,12 +48,17 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     goals: dict[str, Any] = {"dest": "goals", "action": "append", "metavar": "NAME"}
     add(
         "--minimize",
-        type=lambda name: Goal("minimize", name),
+        type=lambda name: Goal("minimize", _text(name)),
         help="a number that the program prints; repeat it for several objectives",
         **goals,
     )
-    add("--maximize", type=lambda name: Goal("maximize", name), help="likewise", **goals)
-    add("--step", metavar="NAME", help="a printed number to use as the step (default: a count)")
+    add("--maximize", type=lambda name: Goal("maximize", _text(name)), help="likewise", **goals)
+    add(
+        "--step",
+        type=_text,
+        metavar="NAME",
+        help="a printed number to use as the step (default: a count)",
+    )
 
     add = parser.add_argument_group("how to read the metric").add_argument
     add(
@@ -59,7 +66,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="read this file, not the output: CSV, JSON, TensorBoard's events or text; may hold *",
     )
-    add("--only", metavar="TEXT", help="read only the lines that contain this text")
+    add("--only", type=_text, metavar="TEXT", help="read only the lines that contain this text")
     add(
         "--pattern",
         dest="patterns",
@@ -71,16 +78,24 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--metric-rank",
         type=_rank,
-        default=0,
         metavar="N",
-        help="the rank to read, or last (default: 0)",
+        help="the rank to read, or last (default: the first)",
     )
     add(
         "--value",
-        choices=("last", "best"),
         type=str.lower,
         default="last",
-        help="which report is the trial's value (default: last)",
+        metavar="RULE",
+        help="the trial's value: the last report, the best, the mean, or mean:N of the last N "
+        "(default: last)",
+    )
+    add(
+        "--record",
+        type=_text,
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="also store this metric's last value; may be repeated",
     )
 
     add = parser.add_argument_group("how to start the program").add_argument
@@ -96,6 +111,14 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="FILE",
         help="fill in this file, and write it to {checkpoint_dir}; may be repeated",
+    )
+    add(
+        "--ok-exit",
+        type=_exit_codes,
+        action="extend",
+        default=[],
+        metavar="CODES",
+        help="further exit codes that mean success, such as 10,20",
     )
     add("--cwd", metavar="DIR", help="the program's working directory; may hold placeholders")
 
@@ -170,8 +193,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     shown = "(default: %(default)s)"
     add(
         "--storage",
-        default="sqlite:///optuna-mn.db",
-        help=f"a database's URL, or a file such as study.journal {shown}",
+        default=Default(JOURNAL),
+        help=f"a database's URL, or a journal file (default: {JOURNAL}, or {DATABASE} if that "
+        "exists)",
     )
     add("--study-name", metavar="NAME", help="(default: the script's name)")
     add("--checkpoint-dir", metavar="DIR", default="optuna-mn-checkpoints", help=shown)
@@ -217,9 +241,20 @@ def default_study_name(command: Sequence[str]) -> str:
     return Path(command[0]).stem
 
 
+def _text(argument: str) -> str:
+    """It is compared with a program's output, which is UTF-8 whatever the locale is."""
+    return os.fsencode(argument).decode(errors="surrogateescape")
+
+
+def _exit_codes(text: str) -> list[int]:
+    if not re.fullmatch(r"\s*\d{1,3}([\s,]+\d{1,3})*\s*", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of exit codes such as 10,20")
+    return list(map(int, re.findall(r"\d+", text)))
+
+
 def _pattern(text: str) -> re.Pattern[str]:
     try:
-        pattern = re.compile(text)
+        pattern = re.compile(_text(text))
     except (re.error, OverflowError) as error:
         raise argparse.ArgumentTypeError(f"{text!r} is no regular expression: {error}") from None
     if pattern.groups != 1:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import difflib
 import hashlib
+import itertools
 import os
 import re
 import shlex
@@ -17,16 +19,23 @@ from optuna.distributions import check_distribution_compatibility
 from optuna.trial import BaseTrial, TrialState
 from rich.cells import cell_len
 
-from optuna_mn._attributes import COMMAND_ATTR, HISTORY_ATTR, READING_ATTR
+from optuna_mn._attributes import COMMAND_ATTR, HASH_ATTR, HISTORY_ATTR, READING_ATTR
 from optuna_mn._cli.run.placeholders import Template
 from optuna_mn._cli.run.run_options import Goal
 from optuna_mn._cli.usage import UsageError
 from optuna_mn._creation import create_study, load_study
-from optuna_mn._passwords import scrub
+from optuna_mn._passwords import hide_secrets_in, scrub
+from optuna_mn._sampling.points import Distributions
 from optuna_mn._storage import internals
 from optuna_mn._study import MultiNodeStudy
 
-_PARTS = {"goals": "metric", "command": "command", "step": "step", "options": "option or template"}
+_PARTS = {
+    "goals": "metric",
+    "command": "command",
+    "step": "step",
+    "options": "option or template",
+    "hash": "command, in a part that is hidden like a password",
+}
 _INDENT = " " * len("  made for:  ")
 _FIX = "Choose another name with --study-name"
 
@@ -39,6 +48,8 @@ class StudyIdentity:
     command: str
     step: str
     options: str
+    hash: str
+    """Of the command and the options. Their text hides more than secrets, when in doubt."""
 
     @classmethod
     def of(cls, options: argparse.Namespace, template: Template) -> StudyIdentity:
@@ -53,17 +64,22 @@ class StudyIdentity:
             *sorted(("--template", _name_and_hash(*each)) for each in fixed.files.items()),
         ]
         words = [word for option, value in pairs if value for word in (option, str(value))]
+        command, words = hide_secrets_in(fixed.arguments), words + ["--per-host"] * options.per_host
         return cls(
             " ".join(f"--{goal.direction} {shlex.quote(goal.metric)}" for goal in options.goals),
-            scrub(shlex.join(fixed.arguments)),
+            scrub(shlex.join(command)),
             shlex.join(["--step", options.step]) if options.step else "",
-            scrub(shlex.join(words + ["--per-host"] * options.per_host)),
+            scrub(shlex.join(words)),
+            _hash_of(repr([command, words])),
         )
 
 
 def _name_and_hash(path: str, text: str) -> str:
-    digest = hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()
-    return f"{os.path.basename(path)}#{digest[:12]}"
+    return f"{os.path.basename(path)}#{_hash_of(text)}"
+
+
+def _hash_of(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:12]
 
 
 def open_study(
@@ -89,11 +105,16 @@ def _claim(
 ) -> None:
     storage, study_id = internals.storage_of(study), internals.study_id(study)
     # This is read first, since another job that is just starting stores its identity first.
-    is_in_use = _is_in_use(study, sample)
+    is_in_use = _is_in_use(study, sample.distributions)
     attrs, wanted = storage.get_study_system_attrs(study_id), dataclasses.asdict(asked)
     # Release 0.2.0 had none of the other options, and did not note its step.
     reading = attrs.get(READING_ATTR, {"step": asked.step, "options": ""})
     stored = attrs[COMMAND_ATTR] | reading if COMMAND_ATTR in attrs else None
+    if stored:
+        # Releases up to 0.3.0 kept no hash, and did not hide tokens.
+        stored["hash"] = attrs.get(HASH_ATTR, asked.hash)
+        if stored["command"] != asked.command:
+            stored["command"] = _without_secrets(stored["command"])
     directions = [direction.name.lower() for direction in study.directions]
     if directions != [goal.direction for goal in goals]:
         made_for = stored["goals"] if stored else " ".join(f"--{each}" for each in directions)
@@ -105,15 +126,36 @@ def _claim(
                 f"{_FIX}."
             )
         part = next(part for part in wanted if stored[part] != wanted[part])
-        raise _differs(study, _PARTS[part], stored[part], wanted[part])
+        shown = "command" if part == "hash" else part
+        raise _differs(study, _PARTS[part], stored[shown], wanted[shown])
     for attr, parts in ((COMMAND_ATTR, ("goals", "command")), (READING_ATTR, ("step", "options"))):
         if attrs.get(attr) != (value := {part: wanted[part] for part in parts}):
             storage.set_study_system_attr(study_id, attr, value)
+    if attrs.get(HASH_ATTR) != asked.hash:
+        storage.set_study_system_attr(study_id, HASH_ATTR, asked.hash)
 
 
-def _is_in_use(study: optuna.Study, sample: BaseTrial) -> bool:
+def _without_secrets(command: str) -> str:
+    with contextlib.suppress(ValueError):
+        return scrub(shlex.join(hide_secrets_in(shlex.split(command))))
+    return command
+
+
+def with_next_study(message: str, study: MultiNodeStudy) -> str:
+    """Add a new study's name to each offer of options, if a corrected line cannot go on here."""
+    assert study.delegate is not None
+    if not _is_in_use(study.delegate, {}):
+        return message
+    taken = optuna.get_all_study_names(internals.storage_of(study.delegate))
+    stem = re.sub(r"-\d+$", "", study.study_name)
+    name = next(name for n in itertools.count(2) if (name := f"{stem}-{n}") not in taken)
+    option = shlex.join(["--study-name", name])
+    message = re.sub(r"(?m)^\S.*\w  --.*$", lambda offer: f"{offer[0]} {option}", message)
+    return f"{message}\nThis study has finished trials, so the corrected line needs {option}"
+
+
+def _is_in_use(study: optuna.Study, space: Distributions) -> bool:
     """Trials that only failed do not count, so that a corrected line can keep its study's name."""
-    space = sample.distributions
     for trial in study.get_trials(deepcopy=False):
         if trial.state != TrialState.FAIL:
             is_enqueued = (

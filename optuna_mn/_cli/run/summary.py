@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import os
 import shlex
+import shutil
 import warnings
 from pathlib import Path
 
@@ -15,8 +16,12 @@ from optuna_mn._cli.run.command_template import CommandTemplate
 from optuna_mn._cli.run.placeholders import Filled, Template
 from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.driver.config import slots_for
+from optuna_mn._passwords import hide_secrets_in, scrub
 from optuna_mn._search import checkpoints, placements
 from optuna_mn._search.first_trials import is_baseline, state_in_words
+from optuna_mn._search.seeds import seed_of
+from optuna_mn._storage import urls
+from optuna_mn._storage.journal import file as journal
 from optuna_mn._study import MultiNodeStudy
 
 # A program may name its output by {trial}, so a printed command gets a number that no trial has.
@@ -38,12 +43,20 @@ def print_plan(cluster: Cluster, template: Template, sample: Filled) -> None:
 
 
 def print_best(study: MultiNodeStudy, line: CommandTemplate, options: argparse.Namespace) -> bool:
-    """Return whether there was one."""
+    """Return whether any trial has completed."""
     trials = study.best_trials
     _print_baseline(study, options)
     if not trials:
         print("No trial has completed.")
         return False
+    ended = study.get_trials(False, [TrialState.COMPLETE, TrialState.PRUNED])
+    results = [trial.values for trial in ended if trial.values]
+    if len(results) > 1 and results.count(results[0]) == len(results):
+        print(
+            f"All {len(results)} trials have one value, {_values(trials[0], options)}, so none is "
+            "the best. Check that the program uses the parameters, and prints enough digits."
+        )
+        return True
     is_single = len(options.goals) == 1
     if is_single:
         trials = [study.best_trial]
@@ -61,6 +74,12 @@ def print_best(study: MultiNodeStudy, line: CommandTemplate, options: argparse.N
         launcher = f"{shlex.quote(options.launcher or 'mpiexec')} -n {size}"
     print(f"To start its ranks on one machine, put this before it: {launcher}")
     return True
+
+
+def print_where_to_look(storage: str) -> None:
+    url = shlex.quote(scrub(journal.path_in(storage) or urls.with_installed_driver(storage)))
+    install = "" if shutil.which("optuna-dashboard") else "pip install optuna-dashboard && "
+    print(f"To see every trial: {install}optuna-dashboard {url}")
 
 
 def _print_baseline(study: MultiNodeStudy, options: argparse.Namespace) -> None:
@@ -85,7 +104,8 @@ def _print_rerun(
     with warnings.catch_warnings():
         # A range may have changed since the trial ran.
         warnings.simplefilter("ignore")
-        filled = line.fill(FixedTrial(trial.params), _PAST_ALL_TRIALS + trial.number, folder)
+        number, seed = _PAST_ALL_TRIALS + trial.number, seed_of(trial.number, trial.system_attrs)
+        filled = line.fill(FixedTrial(trial.params), number, seed, folder)
     _print_command(filled)
     try:
         if line.template.uses("checkpoint_dir"):
@@ -102,4 +122,4 @@ def _print_rerun(
 def _print_command(filled: Filled) -> None:
     if "cwd" in filled.paths:
         print(f"  cd {shlex.quote(os.path.abspath(filled.paths['cwd']))}")
-    print(f"  {shlex.join(filled.arguments)}")
+    print(f"  {shlex.join(hide_secrets_in(filled.arguments))}")

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NoReturn
 
 from optuna_mn._metrics import Metric
+from optuna_mn._metrics.running_value import check_value
 
 PathOption = str | os.PathLike[str] | Callable[[Any], str | os.PathLike[str]]
 """Text with placeholders, a path, or a function of the trial."""
@@ -27,7 +28,8 @@ class Command:
 
     The program is started once for each rank, as ``torchrun`` or ``mpiexec`` would start it, and
     never through a shell. Each time its first rank prints the metric, that is a report, and the
-    last one is the trial's value.
+    last one is the trial's value. If it is unclear which number is the metric, the search stops
+    with a `ValueError` that shows each reading.
 
     Args:
         arguments: Takes the trial, and returns the program and its arguments as a list. It runs in
@@ -38,10 +40,15 @@ class Command:
         only: The metric is read only from lines that contain this text.
         metric_file: A file from which the metric is read while it is being written, and not from
             the output: CSV, TSV, JSON, JSON Lines, TensorBoard's events or text. It may hold ``*``.
-        metric_rank: The rank that is read: a number, or ``"last"``.
-        value: Whether the trial's value is its ``"last"`` report or its ``"best"``.
+        metric_rank: The rank that is read: a number, or ``"last"``. By default it is the first,
+            and the search stops if the ranks turn out to be copies of one serial run.
+        value: Whether the trial's value is its ``"last"`` report, its ``"best"``, the ``"mean"``
+            of all, or that of the last few, as in ``"mean:5"``.
+        record: The names of further metrics, whose last values are stored as user attributes.
+        ok_exit: Exit codes other than 0 that mean success.
         cwd: The program's working directory. This and ``metric_file`` may hold ``{trial}``,
-            ``{ranks}``, ``{checkpoint_dir}`` and parameters, or be functions of the trial.
+            ``{ranks}``, ``{seed}``, ``{checkpoint_dir}`` and parameters, or be functions of the
+            trial.
         per_host: Start the program once on each of the trial's hosts, and not once for each rank.
             This is for launchers such as torchrun. ``metric_rank`` then counts hosts.
     """
@@ -54,10 +61,12 @@ class Command:
         step: Metric | None = None,
         only: str | None = None,
         metric_file: PathOption | None = None,
-        metric_rank: int | Literal["last"] = 0,
-        value: Literal["last", "best"] = "last",
+        metric_rank: int | Literal["last"] | None = None,
+        value: str = "last",
         cwd: PathOption | None = None,
         per_host: bool = False,
+        record: str | Sequence[str] = (),
+        ok_exit: int | Sequence[int] = (),
     ) -> None:
         if not callable(arguments):
             raise TypeError(
@@ -71,24 +80,43 @@ class Command:
         if only is not None and not (isinstance(only, str) and only.splitlines() == [only]):
             raise ValueError(f"`only` must be some text from one line, not {only!r}.")
         self.only = only
-        if metric_rank != "last" and (type(metric_rank) is not int or metric_rank < 0):
+        if metric_rank not in ("last", None) and (type(metric_rank) is not int or metric_rank < 0):
             raise ValueError(f"`metric_rank` must be 0 or more, or 'last', not {metric_rank!r}.")
         self.metric_rank = metric_rank
-        if value not in ("last", "best"):
-            raise ValueError(f"`value` must be 'last' or 'best', not {value!r}.")
-        if value == "best" and len(self.metrics) > 1:
+        check_value(value)
+        if value != "last" and len(self.metrics) > 1:
             raise ValueError(
-                "`value` cannot be best with several metrics, whose best values would come from "
-                "different steps. Leave it out, or tune one metric."
+                f"`value` cannot be {value} with several metrics, which make no reports. Leave it "
+                "out, or tune one metric."
             )
         self.value = value
         self.metric_file = _checked_path("metric_file", metric_file)
         self.cwd = _checked_path("cwd", cwd)
         self.per_host = bool(per_host)
+        self.records = _checked_records(record)
+        self.ok_exit = _checked_codes(ok_exit)
 
     def __call__(self, trial: Any, comm: Any = None) -> NoReturn:
         """A cluster's driver never calls this."""
         raise TypeError(NEEDS_CLUSTER)
+
+
+def _as_list(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+
+
+def _checked_records(given: object) -> tuple[str, ...]:
+    names = _as_list(given)
+    if not all(isinstance(name, str) and not name.startswith("optuna_mn:") for name in names):
+        raise TypeError(f"`record` must be the names of metrics, such as ['acc'], not {given!r}.")
+    return tuple(dict.fromkeys(str(_checked("record", name)) for name in names))
+
+
+def _checked_codes(given: object) -> frozenset[int]:
+    codes = _as_list(given)
+    if not all(type(code) is int and 0 <= code <= 255 for code in codes):
+        raise ValueError(f"`ok_exit` must be exit codes from 0 to 255, not {given!r}.")
+    return frozenset(codes)
 
 
 def _checked_path(argument: str, path: PathOption | None) -> PathOption | None:

@@ -19,6 +19,14 @@ class MetricNotFoundError(CommandError):
     """A command exited with 0, and its metric could not be read."""
 
 
+class UnsureResultError(CommandError):
+    """A command's number might be wrong, so the search stops. Its message offers options."""
+
+    @classmethod
+    def of(cls, trial: int, problem: str) -> UnsureResultError:
+        return cls(f"The search has stopped, since in trial {trial} {problem}")
+
+
 class OtherMpiError(CommandError):
     """A command uses another MPI than the one whose ranks its launcher starts."""
 
@@ -33,7 +41,7 @@ def metric_not_found(
         return MetricNotFoundError(f"{who} exited, and {not_in_file(watch, own)}")
     message = f"{who} exited without printing {_missing_in(watch, own)}."
     others = {rank: outputs[rank] for rank in runners if rank != reader and rank in outputs}
-    if found := [rank for rank, output in others.items() if None not in output.values]:
+    if found := [rank for rank, output in others.items() if output.has_all(watch)]:
         option = "last" if found[0] == runners[-1] else runners.index(found[0])
         return MetricNotFoundError(
             f"{message} It was printed by {name_ranks(found)}, so pass `--metric-rank {option}`."
@@ -60,7 +68,7 @@ def not_in_file(watch: Watch, output: Output) -> str:
 
 
 def _missing_in(watch: Watch, output: Output) -> str:
-    pairs = zip(watch.metrics, output.values, strict=True)
+    pairs = zip(watch.metrics, output.values, strict=False)
     missing = " or ".join(quote(metric) for metric, reading in pairs if reading is None)
     where = f" on a line that contains {watch.only!r}" if watch.only else ""
     return f"{missing} with a number{where}"

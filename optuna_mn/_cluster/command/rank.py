@@ -12,6 +12,8 @@ from collections.abc import Callable
 import psutil
 
 from optuna_mn._cluster.command import launchers, mpi_libraries
+from optuna_mn._cluster.command.peers import PeerProbe
+from optuna_mn._cluster.command.rewrites import RewriteProbe
 from optuna_mn._cluster.command.terminal import Terminal
 from optuna_mn._cluster.command.watcher import Watcher, found_in_log
 from optuna_mn._cluster.wire import messages
@@ -25,8 +27,14 @@ _FIRST_PAUSE_FOR_MPI = 0.01
 
 class CommandRank:
     def __init__(self, start: messages.StartCommand, send: Callable[[object], None]) -> None:
-        self.watcher = Watcher(start.watch, send) if start.is_read else None
+        self.watcher = Watcher(start, send) if start.is_read else None
         self.terminal = Terminal(start.log, self.watcher.on_output) if self.watcher else None
+        self.ok_exit = start.ok_exit
+        self._probes: list[PeerProbe | RewriteProbe] = []
+        if start.looks_for_peers:
+            self._probes.append(PeerProbe(start, send))
+        if self.watcher and self.terminal and start.our_files is not None:
+            self._probes.append(RewriteProbe(start, self.terminal, self.watcher, send))
         self._start = start
         self._send = send
         self._status: int | None = None
@@ -48,7 +56,7 @@ class CommandRank:
     def milliseconds_to_wait(self) -> float | None:
         files_at = self.watcher.look_at if self.watcher else math.inf
         looks_at = (self._look_at, self._look_for_mpi_at, self._look_for_launcher_at, files_at)
-        due_at = min(self._report_at, *looks_at)
+        due_at = min(self._report_at, *looks_at, *(probe.look_at for probe in self._probes))
         seconds = due_at - time.monotonic()
         return None if seconds == math.inf else 1000 * max(0, seconds)
 
@@ -64,6 +72,9 @@ class CommandRank:
             self._look_for_mpi(now)
         if now >= self._look_for_launcher_at:
             self._look_for_launcher(now)
+        for probe in self._probes:
+            if now >= probe.look_at:
+                probe.look()
         is_ending_well = now >= self._report_at and self._status == 0 and signum is None
         if self.watcher and (is_ending_well or now >= self.watcher.look_at):
             is_caught_up = self.watcher.look(is_last=is_ending_well)
@@ -93,9 +104,13 @@ class CommandRank:
 
     def report_exit(self, *, is_unprompted: bool = False) -> None:
         self._has_succeeded |= self._status == 0 and is_unprompted
-        if self._status == 0 and is_unprompted and self.watcher:
-            # The driver may be too busy to ask for it.
-            self.watcher.preview()
+        if self._status == 0 and is_unprompted:
+            for probe in self._probes:
+                probe.look(is_last=True)
+            if self.watcher:
+                # The driver may be too busy to ask for it.
+                self.watcher.preview()
+        self._probes = []
         if self._status is not None:
             self._send(messages.Exited(self._status, is_unprompted))
         self._status, self._report_at = None, math.inf

@@ -30,6 +30,7 @@ class Terminal:
         """It closes when the last process that could write to it has gone."""
         self._log = open(log, "ab", buffering=0)  # noqa: SIM115
         self._on_output = on_output
+        self.bytes_copied = 0
 
     def fileno(self) -> int:
         return self._ours
@@ -42,6 +43,7 @@ class Terminal:
                 data += part
         except OSError as error:
             self.is_open = error.errno == errno.EAGAIN
+        self.bytes_copied += len(data)
         if data:
             # A full disk must not stop the trial.
             with contextlib.suppress(OSError):

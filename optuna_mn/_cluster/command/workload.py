@@ -6,21 +6,24 @@ import dataclasses
 import os
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Literal, cast
+from pathlib import Path
 
 import optuna
-from optuna.trial import FrozenTrial
 
 from optuna_mn._attributes import HISTORY_ATTR
-from optuna_mn._cluster.command import Command, paths
+from optuna_mn._cluster.command import Command, inheritance, paths
 from optuna_mn._cluster.command.arguments import to_argv
 from optuna_mn._cluster.command.attempt import CommandAttempt, Plan
+from optuna_mn._cluster.command.metric_lines import MetricLines
 from optuna_mn._cluster.command.mistakes import CommandError
+from optuna_mn._cluster.command.result_checks import Findings
+from optuna_mn._cluster.command.shared_files import MetricFileLock, shared_metric_file
 from optuna_mn._cluster.driver.attempt import Assignment
 from optuna_mn._cluster.driver.config import ClusterConfig
 from optuna_mn._cluster.driver.group import WorkerGroup
 from optuna_mn._cluster.driver.results import Finished
 from optuna_mn._cluster.driver.slots import hosts_of
+from optuna_mn._cluster.host import gpus
 from optuna_mn._cluster.host.logs import Logs
 from optuna_mn._cluster.sites.environment import Role
 from optuna_mn._cluster.wire import messages
@@ -28,14 +31,18 @@ from optuna_mn._comm import placement_of
 from optuna_mn._comm.alone import Alone
 from optuna_mn._failure import Catch
 from optuna_mn._metrics import Watch
+from optuna_mn._metrics.kinds import words_in
 from optuna_mn._options import Limits
 from optuna_mn._outcome import Pruned
+from optuna_mn._passwords import remember_secrets_in
 from optuna_mn._search.search import RunningTrial
 from optuna_mn._stack import call_out
-from optuna_mn._storage import internals
 from optuna_mn._trial import MultiNodeTrial, TrialContext
 
 Envs = list[dict[str, str]]
+
+# A file that all trials share shows in any two of them, and a user may have few inotify instances.
+_MOST_PROBED = 8
 
 
 class CommandWorkload:
@@ -51,6 +58,7 @@ class CommandWorkload:
         logs: Logs,
         limits: Limits,
         catch: Catch,
+        storage: str | None,
     ) -> None:
         if len(command.metrics) != len(study.directions):
             raise ValueError(
@@ -63,20 +71,25 @@ class CommandWorkload:
         self._mpi_family = config.launcher.mpi_family if self.role is Role.RANK else None
         self._command = command
         self._study = study
+        self._storage = storage
         self.logs = logs
         self._limits = limits
         self._catch = catch
         self._envs: weakref.WeakKeyDictionary[WorkerGroup, Envs] = weakref.WeakKeyDictionary()
         self._files: weakref.WeakKeyDictionary[WorkerGroup, str] = weakref.WeakKeyDictionary()
-        self._said: set[str] = set()
+        self._locks: dict[int, MetricFileLock] = {}
+        """By the group's id."""
+        self._probed: weakref.WeakSet[WorkerGroup] = weakref.WeakSet()
+        self._findings: Findings | None = None
 
     def prepare(self, group: WorkerGroup, envs: Envs) -> None:
         self._envs[group] = envs
         group.start_ranks([messages.CheckLogs(str(self.logs.folder))] * len(envs))
 
     def begin(self, assignment: Assignment) -> CommandAttempt | Finished:
-        command, group = self._command, assignment.group
-        trial, size = self._trial(assignment.running), len(group.ranks)
+        command, group, running = self._command, assignment.group, assignment.running
+        findings = self._findings = self._findings or Findings(MetricLines(running.trial.study))
+        trial, size = _CommandsTrial.of(running, self._study), len(group.ranks)
         try:
             arguments = call_out(command.arguments, trial)
         except optuna.TrialPruned as pruned:
@@ -84,42 +97,56 @@ class CommandWorkload:
         cwd = paths.working_directory(command.cwd, trial, size)
         hosts = len(hosts_of(group.slots)) if command.per_host else None
         argv = to_argv(arguments, cwd, hosts)
+        remember_secrets_in(argv)
         file = command.metric_file and paths.fill("metric_file", command.metric_file, trial, size)
-        plan = self._plan(
-            assignment, hosts, os.path.abspath(os.path.join(cwd, file)) if file else None
+        watch = watch_for(
+            command,
+            os.path.abspath(os.path.join(cwd, file)) if file else None,
+            tuple(each.name.lower() for each in self._study.directions),
         )
-        self._claim_file(group, plan.watch)
-        group.start_ranks(self._starts(assignment, argv, cwd, plan))
-        return CommandAttempt(assignment, self._limits, self._catch, plan, self._is_first)
+        plan = self._plan(assignment, hosts, _for_trial(watch, running, trial, findings), findings)
+        self._claim_file(group, plan)
+        group.start_ranks(self._starts(assignment, argv, cwd, plan, trial))
+        return CommandAttempt(assignment, self._limits, self._catch, plan, findings)
 
     def dismiss(self, group: WorkerGroup) -> None:
+        if lock := self._locks.pop(group.id, None):
+            lock.release()
         group.kill()
 
-    def _claim_file(self, group: WorkerGroup, watch: Watch) -> None:
-        paths.check_metric_file(watch)
+    def _claim_file(self, group: WorkerGroup, plan: Plan) -> None:
+        paths.check_metric_file(watch := plan.watch)
         if watch.file:
             if any(other.attempt and file == watch.file for other, file in self._files.items()):
-                raise paths.shared_file(watch.file)
+                raise shared_metric_file(watch.file)
             self._files[group] = watch.file
+        # The job of an earlier attempt may hold the lock until its program has saved.
+        if watch.file and not plan.is_retry:
+            self._locks[group.id] = MetricFileLock(watch.file)
 
-    def _plan(self, assignment: Assignment, hosts: int | None, file: str | None) -> Plan:
-        command, study = self._command, assignment.running.trial.study
-        frozen = cast(FrozenTrial, internals.held_by(assignment.running.trial))
-        is_minimized = study.directions[0] == optuna.study.StudyDirection.MINIMIZE
-        watch = watch_for(command, file, "minimize" if is_minimized else "maximize")
-        if HISTORY_ATTR in frozen.system_attrs:
-            # A retry may resume, and its count would then start in the middle of training.
-            watch = dataclasses.replace(watch, may_count=False)
-        inherited = dict(frozen.intermediate_values) if watch.best else {}
-        size = len(assignment.group.ranks)
+    def _plan(
+        self, assignment: Assignment, hosts: int | None, watch: Watch, findings: Findings
+    ) -> Plan:
+        command, size = self._command, len(assignment.group.ranks)
         runners = range(0, size, size // hosts if hosts else 1)
+        is_unchecked = command.metric_rank is None and not findings.ranks_connect
+        may_be_copies = is_unchecked and self.role is Role.RANK_UNDER_TORCHRUN and size > 1
         reader = choose_reader(command, runners)
-        return Plan(watch, hosts, runners, reader, self._mpi_family, inherited)
+        return Plan(
+            watch, hosts, runners, reader, self._mpi_family, may_be_copies, not watch.may_count
+        )
 
     def _starts(
-        self, assignment: Assignment, argv: list[str], cwd: str, plan: Plan
+        self, assignment: Assignment, argv: list[str], cwd: str, plan: Plan, trial: _CommandsTrial
     ) -> Iterator[messages.StartCommand | messages.StandBy]:
         group, stall = assignment.group, self._limits.stall_timeout
+        folder = assignment.running.spec.checkpoint_dir if trial.uses_its_folder else None
+        has_own_files = trial.uses_its_folder or trial.uses_its_number
+        may_share = not has_own_files and self._command.cwd is None
+        is_probed = may_share and sum(bool(each.attempt) for each in self._probed) < _MOST_PROBED
+        is_under_torch = self.role is Role.RANK_UNDER_TORCHRUN and len(plan.runners) > 1
+        if is_probed:
+            self._probed.add(group)
         for rank, env in enumerate(self._envs[group]):
             runner = rank - rank % plan.runners.step
             log = group.ranks[rank].log = self.logs.of_trial(assignment.running.spec.number, runner)
@@ -136,38 +163,91 @@ class CommandWorkload:
                 watch=plan.watch,
                 is_read=rank == plan.reader,
                 look_every=None if stall is None else min(1.0, stall / 10),
-                looks_for_mpi=is_first_of_several and plan.mpi_family is not None,
+                looks_for_mpi=is_first_of_several and bool(plan.mpi_family or plan.may_be_copies),
                 looks_for_launcher=is_first_of_several,
+                looks_for_peers=plan.may_be_copies,
+                may_train_on_cpus=is_under_torch and not any(map(env.get, gpus.VARIABLES)),
+                ok_exit=self._command.ok_exit,
+                checkpoint_dir=str(folder) if folder else None,
+                is_retry=plan.is_retry,
+                has_own_cwd=paths.varies(self._command.cwd),
+                has_other_ranks=len(plan.runners) > 1,
+                our_files=self._our_files() if is_probed else None,
             )
 
-    def _trial(self, running: RunningTrial) -> MultiNodeTrial:
+    def _our_files(self) -> list[str]:
+        """The driver writes these whenever a trial reports, so they would hide what that writes."""
+        files = ["/proc/self/fd/1", "/proc/self/fd/2", str(self.logs.folder.parent)]
+        storage = (self._storage or "").removeprefix("sqlite:///")
+        return [os.path.realpath(each) for each in (*files, storage) if each]
+
+
+class _CommandsTrial(MultiNodeTrial):
+    """It notes whether the command is given anything that sets its files apart from others'."""
+
+    uses_its_number = uses_its_folder = False
+
+    @classmethod
+    def of(cls, running: RunningTrial, study: optuna.Study) -> _CommandsTrial:
         alone = Alone()
         placement, answer = placement_of(alone, alone), running.answer
         context = TrialContext(
-            running.spec, placement, alone, None, None, answer, running.trial, self._study
+            running.spec, placement, alone, None, None, answer, running.trial, study
         )
-        return MultiNodeTrial(context)  # type: ignore[arg-type]
+        return cls(context)  # type: ignore[arg-type]
 
-    def _is_first(self, topic: str) -> bool:
-        is_first = topic not in self._said
-        self._said.add(topic)
-        return is_first
+    @property
+    def number(self) -> int:
+        self.uses_its_number = True
+        return super().number
+
+    @property
+    def checkpoint_dir(self) -> Path:
+        self.uses_its_folder = True
+        return super().checkpoint_dir
 
 
-def watch_for(
-    command: Command, file: str | None, direction: Literal["minimize", "maximize"]
+def _for_trial(
+    watch: Watch, running: RunningTrial, trial: _CommandsTrial, findings: Findings
 ) -> Watch:
-    best = direction if command.value == "best" else None
-    return Watch(command.metrics, command.step, command.only, file, best=best)
+    texts = " ".join(each for each in trial.params.values() if isinstance(each, str))
+    settled = findings.lines.settled(watch)
+    watch = dataclasses.replace(watch, parameters=words_in(texts), settled=settled)
+    if HISTORY_ATTR not in running.spec.facts["system_attrs"]:
+        return watch
+    earlier = inheritance.printed_earlier(running.trial)
+    # With neither steps nor a folder to resume from, the program prints all of its values again.
+    starts_again = watch.value.startswith("mean") and not (watch.step or trial.uses_its_folder)
+    return dataclasses.replace(
+        watch,
+        # A retry may resume, and its count would then start in the middle of training.
+        may_count=False,
+        earlier={} if starts_again else earlier,
+        is_trained=bool(earlier) and inheritance.is_trained(running.trial),
+    )
+
+
+def watch_for(command: Command, file: str | None, directions: tuple[str, ...]) -> Watch:
+    typed = command.metric_file
+    return Watch(
+        command.metrics,
+        command.step,
+        command.only,
+        file,
+        str(typed) if isinstance(typed, str | os.PathLike | paths.Typed) else None,
+        command.records,
+        directions,
+        command.value,
+    )
 
 
 def choose_reader(command: Command, runners: Sequence[int]) -> int:
     """The rank whose metrics are read, of those that run the command."""
     if command.metric_rank == "last":
         return runners[-1]
-    if command.metric_rank >= len(runners):
+    if (rank := command.metric_rank or 0) >= len(runners):
         raise CommandError(
-            f"`metric_rank` is {command.metric_rank}, but the command runs {len(runners)} time(s) "
+            f"`metric_rank` is {rank}, but the command runs {len(runners)} time(s) "
             "in a trial. Count from 0, or write last."
         )
-    return runners[command.metric_rank]
+    return runners[rank]

@@ -42,6 +42,8 @@ class Assignment:
     """It is asked whenever the trial is told not to prune."""
     on_result: Callable[[Outcome, Mapping[int, float]], None]
     """Any thread may tell it of a result that has arrived, and of the reports before that."""
+    stop_search: Callable[[Exception], None]
+    """No trial starts any more, and the search raises this error, whatever `catch` is."""
 
 
 class BaseAttempt(abc.ABC):

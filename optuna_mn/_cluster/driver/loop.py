@@ -218,7 +218,14 @@ class Driver:
             on_result = functools.partial(self._trials.expect, trial)
             may_use_mpi = self._config.cluster.framework != "torch"
             assignment = Assignment(
-                running, group, may_use_mpi, self._now, trial.seconds_run, should_grow, on_result
+                running,
+                group,
+                may_use_mpi,
+                self._now,
+                trial.seconds_run,
+                should_grow,
+                on_result,
+                self._trials.stop,
             )
             begun = self._workload.begin(assignment)
         except BaseException as error:

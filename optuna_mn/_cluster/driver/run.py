@@ -79,7 +79,7 @@ class ClusterRun:
                     "Leave `setup` out, and do that work in the program."
                 )
             self._workload = CommandWorkload(
-                work.objective, study, config, logs, limits, work.catch
+                work.objective, study, config, logs, limits, work.catch, store.address
             )
             return
         packed = shipping.pack(work, [study, store.study, *context.copy_of], cluster.setup)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import glob
 import re
 import shutil
 import subprocess
@@ -23,6 +24,17 @@ _TOOLS = (
     (_ROCR, ("amd-smi", "list", "--csv")),
     (_ROCR, ("rocm-smi", "--showid", "--csv")),
     (_INTEL, ("xpu-smi", "discovery", "--dump", "1")),
+)
+_DEVICES = (
+    "nvidia",
+    "kfd",
+    "dxg",
+    "accel",
+    "vfio/[0-9]",
+    "neuron",
+    "davinci",
+    "cambricon",
+    "mtgpu",
 )
 _ROW = re.compile(r"^(?:card)?(\d+)(?:,|\s*$)", re.MULTILINE)
 # A number, Intel's card and tile, or an id.
@@ -75,3 +87,8 @@ def _listed(value: str) -> tuple[str, ...]:
             break
         names.append(name)
     return tuple(names)
+
+
+def has_any_accelerator() -> bool:
+    """Whether this host has a device of any maker's, also one that no tool above lists."""
+    return any(glob.glob(f"/dev/{name}*") for name in _DEVICES)

@@ -139,6 +139,8 @@ class Supervisor:
                 self._check_logs(folder)
             case messages.Pin(cpus):
                 os.sched_setaffinity(0, cpus)
+            case messages.Settle(kinds) if self._command and self._command.watcher:
+                self._command.watcher.settle(kinds)
             case messages.StandBy():
                 self._outbox.put(messages.Exited(0, is_unprompted=True))
             case messages.Start():
@@ -189,6 +191,9 @@ class Supervisor:
                 self._log, output = start.log, log.fileno()
                 if isinstance(start, messages.StartCommand):
                     self._command = CommandRank(start, self._outbox.put)
+                    if start.may_train_on_cpus and not gpus.has_any_accelerator():
+                        # Otherwise Accelerate joins the ranks, and then trains a copy on each.
+                        env.setdefault("ACCELERATE_USE_CPU", "true")
                     if self._command.terminal:
                         env, output = terminal.environment(env), self._command.terminal.theirs
                 begin = self._fork if self._forks else _spawn
@@ -241,7 +246,8 @@ class Supervisor:
         status = None
         for pid, ended_with in parent.reap():
             if self._child and pid == self._child.pid:
-                status = self._child.returncode = ended_with
+                self._child.returncode = ended_with
+                status = 0 if self._command and ended_with in self._command.ok_exit else ended_with
         return status
 
     def _kill_all(self) -> int | None:

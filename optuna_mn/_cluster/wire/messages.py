@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from optuna_mn._cluster.host.cores import Core
 from optuna_mn._cluster.host.gpus import Gpus
-from optuna_mn._metrics import Reading, Watch
+from optuna_mn._metrics import Reading, Settled, Watch
 
 # The driver waits longer, so a cut-off worker has ended itself before its trial is run again.
 SUPERVISOR_PATIENCE = 10
@@ -93,6 +93,25 @@ class StartCommand(Start):
     """How often to look for new output and send `Printed`, in seconds."""
     looks_for_mpi: bool
     looks_for_launcher: bool
+    looks_for_peers: bool = False
+    may_train_on_cpus: bool = False
+    """It is one of several ranks under torch, and has been given no GPU."""
+    ok_exit: frozenset[int] = frozenset()
+    checkpoint_dir: str | None = None
+    is_retry: bool = False
+    has_own_cwd: bool = False
+    """Whether no other trial has this working directory."""
+    has_other_ranks: bool = False
+    """Whether the command also runs on other ranks, one of which may write the metric file."""
+    our_files: Sequence[str] | None = None
+    """If given, it looks for files that it rewrites, apart from these."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Settle:
+    """From the driver: another trial has completed, and has settled the kinds of line."""
+
+    kinds: Mapping[int, Settled]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,7 +141,48 @@ class Printed:
 
 @dataclasses.dataclass(frozen=True)
 class Reports:
-    steps_and_values: list[tuple[int, float]]
+    reports: list[tuple[int, float, float]]
+    """Each one's step, the trial's value so far, and the number that was read."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Latest:
+    """It is sent when the reports do not tell all: of a recorded metric, a unit or a value."""
+
+    values: list[Reading | None]
+    """For each of `Watch.wanted`."""
+    is_reported: bool
+    """Whether the first is the last report."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Ambiguous:
+    """It is unclear which number of a command's output is the metric."""
+
+    problem: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Peers:
+    """What a command's rank has shown of being one of several that train together."""
+
+    ports: frozenset[tuple[int, int]]
+    """The local and the remote port of each connection that it has held."""
+    printed: int
+    """On how many lines it has printed the metric, up to 2."""
+    is_cleared: bool
+    """It has been to the trial's rendezvous, or its connections cannot be seen."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Rewrote:
+    """A command's rank has written this whole file."""
+
+    path: str
+    size: int
+    head: bytes
+    write: int
+    """It is the same for two ranks that have seen the same one write, and 0 after several."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,7 +192,7 @@ class TooLateToPrune:
 
 @dataclasses.dataclass(frozen=True)
 class Warn:
-    """A command's output could be read in another way than it is."""
+    """A doubt about a command's output that leaves its value as it is."""
 
     topic: str
     text: str
@@ -143,10 +203,19 @@ class Output:
     """What the output of a rank that exits with 0 came to. It precedes `Exited` and `Gone`."""
 
     values: list[Reading | None]
-    """For each metric."""
+    """For each of `Watch.wanted`."""
     names: list[str]
     """The names that were found, if one that was wanted is missing."""
     has_read_a_file: bool = False
+    kinds: Sequence[str | None] = ()
+    """For each value, the kind of line to settle on."""
+    problem: str | None = None
+    """Why the values may be wrong."""
+    is_inherited: bool = False
+    """Whether they are from what an earlier attempt has written."""
+
+    def has_all(self, watch: Watch) -> bool:
+        return None not in self.values[: len(watch.metrics)]
 
 
 @dataclasses.dataclass(frozen=True)

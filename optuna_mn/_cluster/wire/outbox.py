@@ -26,7 +26,9 @@ class Outbox:
 
     def put(self, message: object) -> None:
         if isinstance(message, messages.Reports):
-            self._add_reports(message.steps_and_values)
+            self._add_reports(message.reports)
+        elif self._held and type(message) is type(self._held[-1]) is messages.Latest:
+            self._held[-1] = message
         # The messages that wait are signs of life already.
         elif not (self._held and isinstance(message, messages.Printed)):
             self._held.append(message)
@@ -36,10 +38,10 @@ class Outbox:
         self._unconfirmed = 0
         self._flush()
 
-    def _add_reports(self, reports: list[tuple[int, float]]) -> None:
+    def _add_reports(self, reports: list[tuple[int, float, float]]) -> None:
         if self._held and isinstance(last := self._held[-1], messages.Reports):
             self._held.pop()
-            reports = last.steps_and_values + reports
+            reports = last.reports + reports
         for start in range(0, len(reports), _REPORTS_IN_A_MESSAGE):
             self._held.append(messages.Reports(reports[start : start + _REPORTS_IN_A_MESSAGE]))
 
