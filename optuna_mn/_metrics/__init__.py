@@ -9,6 +9,7 @@ from __future__ import annotations
 import codecs
 import dataclasses
 import enum
+import functools
 import math
 import re
 from collections.abc import Mapping
@@ -64,7 +65,7 @@ class Watch:
     is_trained: bool = False
     """Whether those attempts got so far that this one may have nothing left to print."""
 
-    @property
+    @functools.cached_property
     def wanted(self) -> tuple[Metric, ...]:
         return self.metrics + self.records
 

@@ -29,6 +29,8 @@ from optuna_mn._metrics.numbers import in_cell
 LONGEST_ROW = 4 << 20
 _DELIMITERS = ",\t;|"
 _OPENING = 1 << 16
+# A row that starts with one of these, under rows that start with a number, sums those up.
+_TOTALS = ("mean", "average", "avg", "median", "std", "min", "max", "sum", "total")
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+(?:[eE][-+]?\d+)?%?")
 _DECIMAL_POINT = re.compile(r"[-+]?[\d,]*\.\d+(?:[eE][-+]?\d+)?%?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
@@ -48,6 +50,7 @@ class CsvReader:
         self._header: list[str] = []
         self._columns: list[tuple[int, int, bool]] = []
         """Each metric's place in `Watch.wanted`, its column, and whether it has several."""
+        self._first_cell = ""
         self._split = SplitColumn()
         self._decimal_mark = ""
         """It is known once a cell has shown it."""
@@ -129,13 +132,22 @@ class CsvReader:
             advice = "Such rows are not read. Is there a decimal comma, or a column with no name?"
             yield Notice("long row", with_lines(what, [text], advice), hides_a_value=True)
             return
+        if self._first_cell[-1:].isdigit() and cells[0].strip().lower() in _TOTALS:
+            return
+        self._first_cell = cells[0].strip() or self._first_cell
         if self._step_column is not None and self._step_column < len(cells):
             quantity = in_cell(cells[self._step_column])
             step = to_step(quantity and quantity.value)
             self._step = self._step if step is None else step
-        self._decimal_mark = self._decimal_mark or _decimal_mark_in(cells)
+        is_undecided = bool(self._undecided)
+        if not self._decimal_mark and ("." in text or "," in "".join(cells)):
+            self._decimal_mark = _decimal_mark_in(cells)
+            is_undecided |= not self._decimal_mark and self._has_unknown_comma(cells)
+        if not is_undecided:
+            yield from self._read_metrics(cells, text, self._step)
+            return
         self._undecided.append((cells, text, self._step))
-        if self._decimal_mark or not self._has_unknown_comma(self._undecided[0][0]):
+        if self._decimal_mark:
             rows, self._undecided = self._undecided, []
             for row in rows:
                 yield from self._read_metrics(*row)
@@ -178,7 +190,7 @@ class CsvReader:
             cell = cells[column].strip() if column < len(cells) else ""
             if not cell or (source is Source.UNCHOSEN and index < len(self._watch.metrics)):
                 continue
-            if self._decimal_mark != "." or not _THOUSANDS.fullmatch(cell):
+            if "," in cell and not (self._decimal_mark == "." and _THOUSANDS.fullmatch(cell)):
                 cell = cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell
             if (quantity := in_cell(cell)) is None:
                 yield from not_a_number(cell, text)

@@ -99,7 +99,13 @@ class JsonReader:
                 what = f"the JSON that starts with this line is broken ({error.msg})"
                 has_a_name = any(name.rpartition(".")[2] in line for name in self._wanted)
                 found.append(
-                    Notice("json", with_lines(what, [line], "It is not read."), has_a_name)
+                    Notice(
+                        "json",
+                        with_lines(
+                            what, [line], "It is not read. Have the program write valid JSON."
+                        ),
+                        has_a_name,
+                    )
                 )
                 self._is_skipping = True
             except (RecursionError, ValueError) as error:

@@ -25,12 +25,15 @@ _PASSING = frozenset(
     re.findall(
         r"\w+",
         f"{' '.join(_DATES).lower()} sept am pm nan inf infinity none null true false "
-        "debug info warn warning ns us ms s sec secs second seconds min mins minute minutes "
+        "lr learning_rate debug info warn warning "
+        "ns us ms s sec secs second seconds min mins minute minutes "
         "h hour hours day days kb mb gb kib mib gib",
     )
 )
 _ZEROS = str.maketrans("123456789", "0" * 9)
-_TOKEN = re.compile(r"(=?)([\w./\\-]+)")
+_TOKEN = re.compile(r"[\w./\\-]+")
+# As in "optimizer=adam" and "ckpt=best.pt", but not "epoch=3" or "grad=nan".
+_SETTING = re.compile(r"""(?<![\w./-])[\w./-]+=["']?(?!nan\b|inf\b)((?:[^\W\d]|\.*/)[\w./-]*)""")
 _GOOD_NEWS = r"\b(?:best|improv|sav|record)"
 _REMARK = re.compile(
     rf"\([^()]*\) | \[ [^\[\]0]* {_GOOD_NEWS} [^\[\]]* \] | \b[a-z][a-z\ ]{{0,40}}!", re.VERBOSE
@@ -56,6 +59,12 @@ def is_label(token: str, parameters: frozenset[str]) -> bool:
     return is_plain and word not in _PASSING and not words_in(word) <= parameters
 
 
+def leading_split(word: str) -> str | None:
+    """That of "valid_0" or "val/acc", but not of a file such as "test.txt"."""
+    first = re.split(r"[\d_/-]", word.lower())[0]
+    return first if first in SPLITS and "." not in word else None
+
+
 def splits_in(kind: str) -> frozenset[str]:
     return words_in(kind) & SPLITS
 
@@ -65,10 +74,13 @@ def _kind_of(before: str, after: str, parameters: frozenset[str]) -> str:
     before = before.lower()
     words = {word for remark in _REMARK.findall(before) for word in _named_splits(remark)}
     words.update(_named_splits(after.lower()))
-    for equals, token in _TOKEN.findall(_REMARK.sub(" ", before)):
+    words.update(SPLITS.intersection(_SETTING.findall(f"{before} {after.lower()}")))
+    for token in _TOKEN.findall(_SETTING.sub(" ", _REMARK.sub(" ", before))):
         word = token.strip(".-")
-        if word in SPLITS or (not equals and is_label(word, parameters)):
+        if is_label(word, parameters):
             words.add(word)
+        elif split := leading_split(word):
+            words.add(split)
     return " ".join(sorted(words))
 
 

@@ -83,7 +83,9 @@ def _general(text: str, watch: Watch) -> str:
             # A quote would make the pattern hard to read in a shell's quotes.
             return piece[0].replace("'", ".")
         if piece["word"] and re.search(r"\w", piece[0]):
-            is_label = kinds.is_label(piece[0], watch.parameters)
+            is_label = kinds.is_label(piece[0], watch.parameters) or kinds.leading_split(piece[0])
+            if not is_label and (counted := re.fullmatch(r"([^\W\d]{3,})\d+", piece[0])):
+                return rf"{counted[1]}\d+"
             # A number may be padded to a width.
             padding = " *" * text.endswith(tuple("([=:"), 0, piece.start())
             return _escaped(piece[0]) if is_label else padding + _ANY_WORD

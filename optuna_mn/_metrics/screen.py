@@ -69,8 +69,13 @@ class Screen:
 
     def lines_in(self, text: str) -> Iterator[Line]:
         start, self._read_up_to = self._read_up_to, 0
-        parts = _LINE_END.split(text)
-        for line, end in zip(parts[::2], parts[1::2], strict=False):
+        if "\r" in text:
+            parts = _LINE_END.split(text)
+            lines, ends = parts[:-1:2], parts[1::2]
+        else:
+            lines = text.split("\n")[:-1]
+            ends = ["\n"] * len(lines)
+        for line, end in zip(lines, ends, strict=True):
             if not start and ("%|" in line or "it [" in line) and (bar := _END_OF_BAR.search(line)):
                 yield Line(line[: bar.end()], 0, bar.end(), True)
                 line = line[bar.end() :]

@@ -62,13 +62,8 @@ class Series:
 
     def accepts(self, reading: Reading) -> bool:
         """Whether `reading` is the next value."""
-        if reading.source is Source.SUMMARY:
-            self._summary = reading
-            return False
-        if reading.source is Source.REDRAWN:
-            self.redrawn = reading
-            return False
-        if not self._is_ending and self._may_be_passed_over(reading):
+        is_ordinary = reading.source is Source.PLAIN and self.settled is None
+        if not is_ordinary and self._puts_aside(reading):
             return False
         kind, last = reading.kind, self.last
         if not (self.is_ambiguous and kind in self.examples):
@@ -93,6 +88,15 @@ class Series:
         """The output has ended. Return what has been held back, if nothing better has come."""
         self._is_ending = True
         return [] if self.last else list(self._held)
+
+    def _puts_aside(self, reading: Reading) -> bool:
+        if reading.source is Source.SUMMARY:
+            self._summary = reading
+        elif reading.source is Source.REDRAWN:
+            self.redrawn = reading
+        else:
+            return not self._is_ending and self._may_be_passed_over(reading)
+        return True
 
     def _may_be_passed_over(self, reading: Reading) -> bool:
         settled, is_chosen = self.settled, reading.source is not Source.UNCHOSEN

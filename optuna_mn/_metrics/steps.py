@@ -31,22 +31,22 @@ class Steps:
         """Take each line's readings, with where they start. Return those whose step is known."""
         own = [(m.start, n) for m in steps if (n := to_step(m.quantity.value)) is not None]
         is_row = line.lstrip().startswith(_STARTS_OF_ROWS)
-        # Only the first metric makes reports.
-        has_value = any(reading.metric == 0 for _, reading in readings)
+        has_value = is_row and any(reading.metric == 0 for _, reading in readings)
         is_below = bool(is_row and own and self.waiting and not has_value)
         if is_below:
             self._step = own[-1][1]
-        is_news = bool(own or has_value or not is_row)
-        found = self.release() if is_news else []
+        is_news = bool(own) or has_value or not is_row
+        found = self.release() if self.waiting and is_news else []
         for start, reading in readings:
             step = own[max(0, bisect.bisect(own, (start,)) - 1)][1] if own else self._step
             reading = reading._replace(step=step)
+            # Only the first metric makes reports.
             if reading.metric == 0:
                 self._with_earlier_step = None if own or is_row else reading
-            waits = reading.metric == 0 and is_row and not (own or self.is_above)
+            waits = is_row and reading.metric == 0 and not (own or self.is_above)
             (self.waiting if waits else found).append(reading)
         if is_news:
-            self.is_above = bool(is_row and own and not (is_below or has_value))
+            self.is_above = is_row and bool(own) and not (is_below or has_value)
         self._step = own[-1][1] if own else self._step
         return found
 

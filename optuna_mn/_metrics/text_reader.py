@@ -22,7 +22,7 @@ _MOST_NAMES = 40
 _LONGEST_REMARK = 80
 _PROGRESS_BAR = re.compile(r"%\||━|\dit \[\d+:\d\d|\[=+>?\.*\]|\[>\.*\]")
 _UNFINISHED_BAR = re.compile(r"(?<!\d)\d\d?%\|")
-_RANK = re.compile(r"(?i)(?<![^\W_])rank[ _:=]*(\d+)")
+_RANK = re.compile(r"(?i)(?<![^\W_])rank[ _:=]*(\d{1,9})(?!\.?\d)")
 _OPENING = re.compile(r"\D{3,}")
 
 Placed = tuple[int, Reading]
@@ -44,6 +44,7 @@ class TextReader:
         self._names = [each.name for each in (*finders, self._step_finder) if each]
         """A pattern's is empty, and so is in any text."""
         self._table = PrintedTable(self._names)
+        self._may_have_ranges = any(each.holds_ranges for each in self._metrics)
 
     def feed(self, data: bytes) -> list[Found]:
         found = self._read_lines(text) if (text := self._screen.feed(data)) else []
@@ -84,7 +85,8 @@ class TextReader:
     def _of_each_rank(self, line: Line) -> list[Line]:
         """Ranks that share a terminal may each print their line before any of them ends it."""
         text, name = line.text, self._names[0] if self._names else ""
-        if name and text.count(name) > 1 and not line.start and (opening := _OPENING.match(text)):
+        opening = name and text.count(name) > 1 and not line.start and _OPENING.match(text)
+        if opening and text.count(opening[0]) > 1:
             parts = re.split(rf"(?<=[\d%)\]}}])(?={re.escape(opening[0])})", text)
             return [Line(part, 0, len(part), line.is_overwritten) for part in parts]
         return [line]
@@ -98,7 +100,7 @@ class TextReader:
             if matches := metric.finder.find(text, start, stop):
                 has_a_name = True
                 placed += metric.in_text(line, matches, is_live=self._screen.is_live)
-            elif not start and stop == len(text) and metric.is_chosen(text):
+            elif not start and stop == len(text) and metric.only in text and "," in text:
                 found += metric.finder.decimal_comma(text)
         steps = self._step_finder.find(text, start, stop) if self._step_finder else []
         if not (has_a_name or steps) and (row := self._table.read(text)):
@@ -109,7 +111,7 @@ class TextReader:
             found += self._steps.assign(text, placed, steps)
         else:
             found += [reading for _, reading in placed]
-        return self._without_ranges(found) if any(m.holds_ranges for m in self._metrics) else found
+        return self._without_ranges(found) if self._may_have_ranges else found
 
     def _without_ranges(self, found: list[Found]) -> list[Found]:
         kept: list[Found] = []
@@ -125,6 +127,7 @@ class _Metric:
         self.finder = Finder(watch.wanted[index])
         self.holds_ranges = self.finder.name[-1:].isdigit()
         """Whether `sift` must still see each reading."""
+        self.only = watch.only or ""
         self._watch = watch
         self._index = index
         self._on_bar: str | None = None
@@ -135,12 +138,9 @@ class _Metric:
         self._possible_ranges: list[Reading] = []
         self._has_another_form = False
 
-    def is_chosen(self, text: str) -> bool:
-        return (self._watch.only or "") in text
-
     def in_text(self, line: Line, matches: list[Match], *, is_live: bool) -> list[Placed]:
         text = line.text
-        if self._is_left_out(text):
+        if self._is_left_out(text, matches[0]):
             return []
         if self.finder.name:
             numbers = list(self._with_kinds(text, matches))
@@ -158,7 +158,11 @@ class _Metric:
 
     def in_column(self, text: str, match: Match) -> list[Placed]:
         kind = IN_A_COLUMN + kind_of(text[: match.start], "", self._watch.parameters)
-        return [] if self._is_left_out(text) else [self._placed(text, match, kind, Source.PLAIN)]
+        return (
+            []
+            if self._is_left_out(text, match)
+            else [self._placed(text, match, kind, Source.PLAIN)]
+        )
 
     def sift(self, reading: Reading) -> list[Reading]:
         """Hold back the 0.95 of "mAP_0.5:0.95" until it is known whether that is a name.
@@ -182,14 +186,13 @@ class _Metric:
         held, self._possible_ranges = self._possible_ranges, []
         return [] if self._has_another_form else held
 
-    def _is_left_out(self, text: str) -> bool:
+    def _is_left_out(self, text: str, first: Match) -> bool:
         """Under a launcher all ranks share the terminal, and only the first one's lines count."""
-        is_recorded = self._index >= len(self._watch.metrics)
-        if not (is_recorded or self.is_chosen(text)):
+        if self.only not in text and self._index < len(self._watch.metrics):
             return True
         if not (self.finder.name and ("ank" in text or "ANK" in text)):
             return False
-        rank = int(match[1][:9]) if (match := _RANK.search(text)) else None
+        rank = int(match[1]) if (match := _RANK.search(text, 0, first.start)) else None
         self._has_rank_0 |= rank == 0
         return bool(rank) and self._has_rank_0
 
@@ -220,7 +223,7 @@ class _Metric:
         return Source.LAST_DRAWING if is_a_bar else Source.PLAIN
 
     def _placed(self, text: str, match: Match, kind: str, source: Source) -> Placed:
-        if source is Source.PLAIN and not self.is_chosen(text):
+        if source is Source.PLAIN and self.only not in text:
             source = Source.UNCHOSEN
         cut = max(0, min(match.start, match.end - LONGEST_KEPT))
         span = (match.start - cut, match.number - cut, match.end - cut)

@@ -65,6 +65,8 @@ def manuals_pattern():
             "--minimize y",
             [0.1, 0.2],
         ),
+        ("mrr 1 rank 0\nmrr 2 rank 3", "--maximize mrr", [1, 2]),
+        ("e 1 y 3\ne 2 lr 0.1 y 2\ne 3 ckpt=best.pt y 1", "--minimize y", [3, 2, 1]),
         # Under a launcher, every rank prints to one terminal.
         ("[rank0] y 1\n[rank1] y 5\n[rank1] y 6\n[rank0] y 2", "--minimize y", [1, 2]),
         (
@@ -119,6 +121,7 @@ def test_what_is_read_in_silence(check, text, options, expected):
     ("name", "text", "metric", "expected"),
     [
         ("a.csv", "epoch,val_loss,note\n1,1.5,first pass\n2,0.8,steady", "val_loss", [1.5, 0.8]),
+        ("a.csv", "epoch,y\n1,3\n2,1\nMean,2\nStd,1", "y", [3, 1]),
         (
             "a.json",
             '{"AP": 23.9, "iteration": 99, "loss": 0.9}\n{"AP": 75.7, "iteration": 300}',
@@ -166,6 +169,11 @@ def printed(name):
          {1.4: [1.4], 1.6: [1.6]}, "a.log"),
         ("y 0.5\nbest y 0.53\nwandb: y 0.0", "--minimize y", {0.5: [0.5], 0.53: [0.53]}, "a.log"),
         ("y 1\ny 2 (EMA)\ny 3\ny 4 (EMA)", "--minimize y", {1: [1, 3], 2: [2, 4]}, "a.log"),
+        ("".join(f"[{n}]\tvalid_0's l2: {n}\tvalid_1's l2: {n}0\n" for n in (1, 2)),
+         "--minimize l2", {1: [1, 2], 10: [10, 20]}, "a.log"),
+        ("y=1 split=train\ny=2 split=val", "--minimize y", {1: [1], 2: [2]}, "a.log"),
+        ("train/n 5 y 1\nval/n 5 y 2", "--minimize y", {1: [1], 2: [2]}, "a.log"),
+        ("fold0 y 1\nfold1 y 2\nmean y 1.5", "--minimize y", {2: [1, 2], 1.5: [1.5]}, "a.log"),
         ("y: 0.5, best y: 0.3", "--minimize y", {0.5: [0.5], 0.3: [0.3]}, "a.log"),
         ("{'y': 1,234.5, 'old': {'y': 2}}", "--minimize y", {1234.5: [1234.5], 2: [2]}, "a.log"),
         ("Accuracy: 9500/10000 (95%)", "--maximize Accuracy",
