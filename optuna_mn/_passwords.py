@@ -70,7 +70,9 @@ def _secrets_in(text: str) -> Iterator[tuple[int, int]]:
     while match := _OPTION.search(text, position):
         start, end = match.span("secret")
         is_own_argument = text[start - 1] == "\0" or text[match.start() - 1 : match.start()] in "\0"
-        if not (is_own_argument or text[start] in "'\""):
+        if is_own_argument:
+            end = (text + "\0").index("\0", start)
+        elif text[start] not in "'\"":
             end = start + len(re.split(r"\s", match["secret"])[0])
         is_token = match["name"].lower().endswith("token")
         is_other = _OTHER_TOKEN.search(match["name"]) or _NO_TOKEN.fullmatch(text, start, end)

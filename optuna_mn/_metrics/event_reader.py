@@ -91,6 +91,8 @@ class EventFile:
 
         event = Event.FromString(record)
         for each in event.summary.value:
+            if each.tag in self._names and each.tag not in self._watch.wanted:
+                continue
             if each.HasField("simple_value"):
                 value = each.simple_value
             elif each.HasField("tensor") and not each.tensor.tensor_shape.dim:

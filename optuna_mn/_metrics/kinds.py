@@ -69,6 +69,10 @@ def splits_in(kind: str) -> frozenset[str]:
     return words_in(kind) & SPLITS
 
 
+def name_other_splits(kind: str, other: str) -> bool:
+    return bool((own := splits_in(kind)) and (theirs := splits_in(other)) and own != theirs)
+
+
 @functools.lru_cache(256)
 def _kind_of(before: str, after: str, parameters: frozenset[str]) -> str:
     before = before.lower()

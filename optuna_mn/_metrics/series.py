@@ -102,6 +102,8 @@ class Series:
         settled, is_chosen = self.settled, reading.source is not Source.UNCHOSEN
         if is_chosen and (settled is None or reading.kind == settled.kind):
             return False
+        if is_chosen and settled and kinds.name_other_splits(reading.kind, settled.kind):
+            return True
         if is_chosen and settled and self.last:
             return self.last.kind == settled.kind
         if is_chosen and settled and not settled.is_sure_to_come:

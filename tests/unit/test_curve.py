@@ -150,6 +150,7 @@ def test_a_retry_goes_on_from_the_steps_before_its_first(rule, reports):
     [
         ("start y 9\nepoch 1 y 5\nbest y 1\nepoch 2 y 6\nbest y 1", Settled("epoch"), [5, 6]),
         ("round 1 y 5\nround 2 y 6", Settled("epoch"), [5, 6]),
+        ("train y 9", Settled("valid"), []),
         ("epoch 1 y 5\nbest y 1", Settled("epoch", is_sure_to_come=False), [5]),
     ],
 )
