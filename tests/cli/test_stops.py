@@ -101,6 +101,9 @@ def test_a_study_of_an_earlier_release_is_refused_only_if_it_read_a_unit_otherwi
 
     assert (code, states(trials_in(tmp_path))) == (2, ["COMPLETE"] * 2 + ["FAIL"]), output
     assert re.search(r"(?s)an earlier release.*--learn-from.*needs --study-name sh-2", output)
+    assert run("--study-name sh-2 --learn-from sh " + line.format(1), tmp_path)[0] == 0
+    [trial] = trials_in(tmp_path, "sh-2")
+    assert trial.value == trial.params["x"] / 1000
 
 
 @pytest.mark.parametrize("folder", ["{checkpoint_dir}", "."])
