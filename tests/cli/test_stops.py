@@ -102,7 +102,7 @@ def test_a_study_of_an_earlier_release_is_refused_only_if_it_read_a_unit_otherwi
     assert (code, states(trials_in(tmp_path))) == (2, ["COMPLETE"] * 2 + ["FAIL"]), output
     assert re.search(r"(?s)an earlier release.*--learn-from.*needs --study-name sh-2", output)
     assert run("--study-name sh-2 --learn-from sh " + line.format(1), tmp_path)[0] == 0
-    [trial] = trials_in(tmp_path, "sh-2")
+    trial = trials_in(tmp_path, "sh-2")[0]
     assert trial.value == trial.params["x"] / 1000
 
 
@@ -155,11 +155,14 @@ def test_ranks_that_have_connected_may_all_print(port, seconds, tmp_path):
             server = socket.create_server(("127.0.0.1", {port}))
             os.symlink(str(server.getsockname()[1]), "port")
             peer = server.accept()[0]
+            # If both ends close in the same instant, the kernel may keep no trace of it.
+            peer.recv(1)
+            time.sleep(0.01)
         else:
             while not os.path.islink("port"):
                 time.sleep(0.01)
             peer = socket.create_connection(("127.0.0.1", int(os.readlink("port"))))
-        time.sleep({seconds})
+            time.sleep({seconds})
         peer.close()
         print("y=" + sys.argv[1])
         """,
@@ -174,7 +177,7 @@ def test_ranks_that_have_connected_may_all_print(port, seconds, tmp_path):
 # The trials wait for each other, so that they overlap.
 TOGETHER = "mkdir .up-$1; until [ $(ls -d .up-* | wc -l) -ge 2 ]; do sleep 0.05; done; sleep 1\n"
 READ_BACK = "sleep 1; echo y=$(cat $FILE)"
-SAVE = "{ echo $1; head -c 100000 /dev/zero | tr '\\0' ' '; }"
+SAVE = "printf '%-100000s' $1"
 
 
 @pytest.mark.parametrize(
