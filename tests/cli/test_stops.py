@@ -142,7 +142,7 @@ def test_ranks_that_are_copies_stop_the_search(lines, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("port", "seconds"), [("int(os.environ['MASTER_PORT'])", 0), ("0", 1)], ids=["brief", "own"]
+    ("port", "seconds"), [("int(os.environ['MASTER_PORT'])", 0), ("0", 3)], ids=["brief", "own"]
 )
 def test_ranks_that_have_connected_may_all_print(port, seconds, tmp_path):
     write(

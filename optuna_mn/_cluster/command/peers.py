@@ -19,7 +19,7 @@ from optuna_mn._metrics import Reading, Watch
 from optuna_mn._metrics.text_reader import TextReader
 
 ENOUGH_LINES = 2
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 5.0
+_FIRST_PAUSE, _LONGEST_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.1, 5.0
 # The pauses grow with the time that the rank has run, and with the time that a look takes.
 _LOOKS_PER_AGE, _PAUSE_PER_SECOND = 200, 10
 _MOST_PORTS = 1000
@@ -53,7 +53,9 @@ class PeerProbe:
             self._send(self._seen)
         now = time.monotonic()
         pause = max((now - self._began) / _LOOKS_PER_AGE, _PAUSE_PER_SECOND * (now - began))
-        pause = min(max(_FIRST_PAUSE, pause), _LONGEST_PAUSE)
+        # On a busy host a look is slow, and a short run's connection must still not fit in a pause.
+        longest = min(max(_LONGEST_FIRST_PAUSE, (now - self._began) / 20), _LONGEST_PAUSE)
+        pause = min(max(_FIRST_PAUSE, pause), longest)
         self.look_at = math.inf if is_cleared else now + pause
 
     def _size_of_log(self) -> int:
