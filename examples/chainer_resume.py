@@ -30,8 +30,8 @@ def objective(trial, comm):
     latest = trial.checkpoint_dir / "latest"
     if latest.exists():
         chainer.serializers.load_npz(latest, updater, path="updater/")
-        print(f"Rank {comm.rank} resumes at epoch {batches.epoch_detail:.2f}", flush=True)
-    if comm.rank == 0:
+        print(f"Rank {trial.rank} resumes at epoch {batches.epoch_detail:.2f}", flush=True)
+    if trial.rank == 0:
         snapshot = chainer.training.extensions.snapshot(filename=latest.name)
         trainer.extend(snapshot, trigger=(50, "iteration"))
     trainer.run(show_loop_exception_msg=False)

@@ -11,7 +11,6 @@ import argparse
 
 import optuna
 import torch
-import torch.distributed as dist
 from sklearn.datasets import load_digits
 
 import optuna_mn
@@ -47,7 +46,7 @@ def objective(trial, comm):
     for epoch in range(first_epoch, EPOCHS):
         order = torch.randperm(1440, generator=torch.Generator().manual_seed(epoch))
         for batch in order.split(BATCH):
-            mine = batch[dist.get_rank() :: dist.get_world_size()]
+            mine = batch[trial.rank :: trial.world_size]
             loss = torch.nn.functional.cross_entropy(model(x[mine].to(device)), y[mine].to(device))
             optimizer.zero_grad()
             loss.backward()
@@ -57,7 +56,7 @@ def objective(trial, comm):
         with torch.no_grad():
             hits = model.module(x[held_out].to(device)).argmax(1).cpu() == y[held_out]
         accuracy = float(optuna_mn.mean(hits.float().mean(), comm, weight=len(held_out)))
-        if dist.get_rank() == 0:
+        if trial.rank == 0:
             state = {"model": model.state_dict(), "epoch": epoch, "accuracy": accuracy}
             torch.save(state, latest.with_suffix(".new"))
             latest.with_suffix(".new").replace(latest)

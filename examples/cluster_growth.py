@@ -7,7 +7,6 @@ import argparse
 
 import optuna
 import torch
-import torch.distributed as dist
 from sklearn.datasets import load_digits
 
 import optuna_mn
@@ -42,7 +41,7 @@ def objective(trial, comm):
         # The order depends on the epoch alone, and not on the ranks or on what ran before.
         order = torch.randperm(1440, generator=torch.Generator().manual_seed(epoch))
         for batch in order.split(GLOBAL_BATCH):
-            mine = batch[dist.get_rank() :: dist.get_world_size()]
+            mine = batch[trial.rank :: trial.world_size]
             loss = torch.nn.functional.cross_entropy(model(x[mine].to(device)), y[mine].to(device))
             optimizer.zero_grad()
             loss.backward()
@@ -54,7 +53,7 @@ def objective(trial, comm):
         loss = torch.nn.functional.cross_entropy(scores, y[held_out])
         state = {"epoch": epoch, "loss": float(optuna_mn.mean(loss, comm, weight=len(held_out)))}
         # The trial may leave at `should_prune`, so the checkpoint comes first.
-        if dist.get_rank() == 0:
+        if trial.rank == 0:
             weights = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
             torch.save(state | weights, latest.with_suffix(".new"))
             latest.with_suffix(".new").replace(latest)

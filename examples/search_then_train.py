@@ -36,11 +36,11 @@ def objective(trial, comm, epochs=3):
     for epoch in range(epochs):
         sampler.set_epoch(epoch)
         # The ranks share one batch of 64, so that their number does not change the training.
-        for images, labels in DataLoader(train, 64 // comm.size(), sampler=sampler):
+        for images, labels in DataLoader(train, 64 // trial.world_size, sampler=sampler):
             optimizer.zero_grad()
             nn.functional.cross_entropy(ddp(images.to(device)), labels.to(device)).backward()
             optimizer.step()
-    if comm.rank() == 0:
+    if trial.rank == 0:
         torch.save(model.state_dict(), trial.checkpoint_dir / "model.pt")
     return accuracy(model, *validation[:])
 

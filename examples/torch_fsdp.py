@@ -21,9 +21,9 @@ def objective(trial, comm):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     width = trial.suggest_int("width", 32, 256, log=True)
     # FSDP does not broadcast the first weights, so every rank must draw the same.
-    torch.manual_seed(trial.number)
+    torch.manual_seed(trial.seed)
     model = nn.Sequential(nn.Linear(64, width), nn.ReLU(), nn.Linear(width, 10))
-    mesh = init_device_mesh(device, (comm.size(),))
+    mesh = init_device_mesh(device, (trial.world_size,))
     for part in (model[0], model[2], model):
         fully_shard(part, mesh=mesh)
     optimizer = torch.optim.Adam(

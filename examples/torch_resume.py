@@ -28,7 +28,7 @@ def objective(trial, comm):
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
         first_epoch = saved["epoch"]
-        print(f"Rank {comm.rank()} resumes at epoch {first_epoch}", flush=True)
+        print(f"Rank {trial.rank} resumes at epoch {first_epoch}", flush=True)
 
     ddp, sampler = nn.parallel.DistributedDataParallel(model), DistributedSampler(train)
     for epoch in range(first_epoch, 25):
@@ -37,7 +37,7 @@ def objective(trial, comm):
             optimizer.zero_grad()
             nn.functional.cross_entropy(ddp(images.to(device)), labels.to(device)).backward()
             optimizer.step()
-        if comm.rank() == 0:
+        if trial.rank == 0:
             # Write, then rename: a kill in mid-write must not spoil the last checkpoint.
             state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
             torch.save(state | {"epoch": epoch + 1}, latest.with_suffix(".new"))

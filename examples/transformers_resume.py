@@ -62,7 +62,7 @@ def objective(trial, comm):
     )
     checkpoint = latest_checkpoint(trial.checkpoint_dir)
     if checkpoint:
-        print(f"Rank {comm.rank()} resumes from {checkpoint.name}", flush=True)
+        print(f"Rank {trial.rank} resumes from {checkpoint.name}", flush=True)
     trainer.train(resume_from_checkpoint=checkpoint)
     return trainer.evaluate()["eval_accuracy"]
 

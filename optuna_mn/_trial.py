@@ -212,6 +212,16 @@ class MultiNodeTrial(Trial):
         return self._context.spec.number
 
     @property
+    def rank(self) -> int:
+        """This process's rank among those that run the trial, from 0."""
+        return self._context.transport.rank
+
+    @property
+    def world_size(self) -> int:
+        """How many ranks run the trial."""
+        return len(self._context.placement.ranks)
+
+    @property
     def seed(self) -> int:
         """It stays with this trial through retries and reruns. Nothing is seeded with it by us."""
         spec = self._context.spec

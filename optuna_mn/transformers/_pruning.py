@@ -43,7 +43,7 @@ class PruningCallback(TrainerCallback):
                 'eval_strategy="no". Pass "epoch" or "steps" to TrainingArguments.'
             )
         if isinstance(self._trial, MultiNodeTrial):
-            _check_size(args.world_size, len(context_of(self._trial).placement.ranks))
+            _check_size(args.world_size, self._trial.world_size)
         correct_loss_scale(kwargs["model"], args)
         self._is_training = True
         self._unreported = self._growth = self._saved_at = None

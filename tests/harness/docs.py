@@ -7,13 +7,13 @@ from harness.processes import ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def _blocks(page, language="python"):
+def blocks(page, language="python"):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 def scripts(page):
     """A page's complete samples, by name. Each starts with a comment such as `# tune.py`."""
-    return {name[1]: text for text in _blocks(page) if (name := re.match(r"# (\w+\.py)\b", text))}
+    return {name[1]: text for text in blocks(page) if (name := re.match(r"# (\w+\.py)\b", text))}
 
 
 def script(page, name):
@@ -22,4 +22,4 @@ def script(page, name):
 
 def snippet(page, words, language="python"):
     """The page's first sample that holds `words`, complete or not."""
-    return next(text for text in _blocks(ROOT / "docs" / page, language) if words in text)
+    return next(text for text in blocks(ROOT / "docs" / page, language) if words in text)

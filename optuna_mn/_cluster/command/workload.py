@@ -22,12 +22,11 @@ from optuna_mn._cluster.driver.attempt import Assignment
 from optuna_mn._cluster.driver.config import ClusterConfig
 from optuna_mn._cluster.driver.group import WorkerGroup
 from optuna_mn._cluster.driver.results import Finished
-from optuna_mn._cluster.driver.slots import hosts_of
+from optuna_mn._cluster.driver.slots import Slots, hosts_of
 from optuna_mn._cluster.host import gpus
 from optuna_mn._cluster.host.logs import Logs
 from optuna_mn._cluster.sites.environment import Role
 from optuna_mn._cluster.wire import messages
-from optuna_mn._comm import placement_of
 from optuna_mn._comm.alone import Alone
 from optuna_mn._failure import Catch
 from optuna_mn._metrics import Watch
@@ -35,6 +34,7 @@ from optuna_mn._metrics.kinds import words_in
 from optuna_mn._options import Limits
 from optuna_mn._outcome import Pruned
 from optuna_mn._passwords import remember_secrets_in
+from optuna_mn._placement import Placement
 from optuna_mn._search.search import RunningTrial
 from optuna_mn._stack import call_out
 from optuna_mn._trial import MultiNodeTrial, TrialContext
@@ -89,7 +89,7 @@ class CommandWorkload:
     def begin(self, assignment: Assignment) -> CommandAttempt | Finished:
         command, group, running = self._command, assignment.group, assignment.running
         findings = self._findings = self._findings or Findings(MetricLines(running.trial.study))
-        trial, size = _CommandsTrial.of(running, self._study), len(group.ranks)
+        trial, size = _CommandsTrial.of(running, self._study, group.slots), len(group.ranks)
         try:
             arguments = call_out(command.arguments, trial)
         except optuna.TrialPruned as pruned:
@@ -188,11 +188,11 @@ class _CommandsTrial(MultiNodeTrial):
     uses_its_number = uses_its_folder = False
 
     @classmethod
-    def of(cls, running: RunningTrial, study: optuna.Study) -> _CommandsTrial:
-        alone = Alone()
-        placement, answer = placement_of(alone, alone), running.answer
+    def of(cls, running: RunningTrial, study: optuna.Study, slots: Slots) -> _CommandsTrial:
+        hosts, devices = zip(*slots, strict=True)
+        placement = Placement(tuple(range(len(slots))), hosts, devices)
         context = TrialContext(
-            running.spec, placement, alone, None, None, answer, running.trial, study
+            running.spec, placement, Alone(), None, None, running.answer, running.trial, study
         )
         return cls(context)  # type: ignore[arg-type]
 
