@@ -15,7 +15,8 @@ T = TypeVar("T")
 Position = tuple[FrameType, int]
 
 PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
-_STDLIB = sysconfig.get_path("stdlib")
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+_INSTALLED = {"site-packages", "dist-packages"}
 _DEPTH = 12
 # An exception from a signal handler would leave these half-way through an exchange or a write.
 _UNINTERRUPTIBLE_PARTS = ("_comm", "_storage", "_search", "_lockstep", "_ranks", "_job", "_cluster")
@@ -79,4 +80,4 @@ def from_callee(whole: TracebackType | None) -> TracebackType | None:
 
 
 def is_library(file: str) -> bool:
-    return file.startswith((_STDLIB, "<frozen")) or "-packages" + os.sep in file
+    return file.startswith((_STDLIB, "<frozen")) or not _INSTALLED.isdisjoint(file.split(os.sep))
