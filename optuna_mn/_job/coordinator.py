@@ -48,6 +48,7 @@ class Coordinator:
         self._has_groups = context.group is not job
         self._snapshot = snapshot
         self._store = store
+        self._limits = limits
         self._messenger = messenger
         self._is_stopping = is_stopping
         placement = placement_of(job, context.group)
@@ -118,6 +119,7 @@ class Coordinator:
             if self._rank == 0:
                 undo.enter_context(self._presence)
         if self._server:
+            self._search.say_if_done(self._limits)
             undo.callback(self._progress.close)
             self._progress.open()
             self._server.open()

@@ -26,7 +26,7 @@ class Progress:
             return
         counts = [] if limits.n_trials is None else [limits.n_trials]
         if limits.total_trials is not None:
-            counts.append(max(0, limits.total_trials - self._store.count(())[0]))
+            counts.append(max(0, limits.total_trials - self._store.count_done()))
         if (length := min(counts, default=None)) != 0:
             self._bar = internals.ProgressBar(True, length, limits.timeout)
 

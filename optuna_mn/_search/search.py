@@ -13,7 +13,7 @@ from optuna.trial import FrozenTrial, Trial, TrialState
 
 from optuna_mn._failure import Failure
 from optuna_mn._log import logger
-from optuna_mn._options import Callback
+from optuna_mn._options import Callback, Limits
 from optuna_mn._outcome import Completed, Failed, Outcome, Pruned
 from optuna_mn._sampling.grid import Grid
 from optuna_mn._search import answers, board, first_trials, outside
@@ -110,6 +110,24 @@ class Search:
         buffer = self._store.buffer
         attrs = buffer.get_study_system_attrs(buffer.backend.study_id) if buffer else {}
         return bool(board.entry_in(attrs, period).get("stopped_by"))
+
+    def say_if_done(self, limits: Limits) -> None:
+        """Before the first trial: say why none will run, since the old best would pass for new."""
+        store, done = self._store, self._store.count_done()
+        if self._total is not None and done >= self._total:
+            why = (
+                f"the study already has {done} complete or pruned trial(s), and its total is "
+                f"{self._total:g}. Raise the total to search on, or name a new study"
+            )
+        elif isinstance(store.study.sampler, Grid) and self._points(()) is None:
+            why = "every point of the grid has been tried"
+        elif limits.n_trials == 0:
+            why = "`n_trials` is 0"
+        elif limits.timeout is not None and limits.timeout <= 0:
+            why = f"`timeout` is {limits.timeout:g}"
+        else:
+            return
+        logger.warning(f"No trial is run, since {why}.")
 
     def room(self, beside: Collection[int] = ()) -> float | None:
         """How many more trials `total_trials` allows for now, or None if it has been reached.

@@ -158,11 +158,14 @@ class TrialStore:
         if self.buffer is not None:
             self.buffer.flush()
 
+    def count_done(self) -> int:
+        return self._census.count(COUNTED)
+
     def count(self, of_this_job: Collection[int]) -> tuple[int, int]:
         """How many trials are complete or pruned, and how many more will end or lapse."""
         running = self._census.unfinished(TrialState.RUNNING)
         ours = sum(trial.number in of_this_job for trial in running)
-        return self._census.count(COUNTED), ours + self.count_elsewhere(of_this_job)
+        return self.count_done(), ours + self.count_elsewhere(of_this_job)
 
     def count_elsewhere(self, of_this_job: Collection[int]) -> int:
         """How many trials of other jobs will end or lapse."""
@@ -180,7 +183,7 @@ class TrialStore:
 
     def has_progress(self) -> bool:
         """Whether any trial of the study has reported, completed or been pruned."""
-        if self._census.count(COUNTED):
+        if self.count_done():
             return True
         return any(trial.intermediate_values for trial in self.study.get_trials(deepcopy=False))
 

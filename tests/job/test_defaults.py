@@ -1,6 +1,7 @@
 """The default sampler and pruner, the baseline and `learn_from`, in real searches."""
 
 import math
+import re
 
 import optuna
 import pytest
@@ -78,3 +79,20 @@ def test_a_search_beside_a_region_that_fails_reaches_its_total(mpi_cluster):
     assert (job.value, job.states.count("COMPLETE")) == (None, 100)
     # At random, 37% would fail.
     assert job.states.count("FAIL") < 0.25 * len(job.states)
+
+
+def test_one_line_says_why_no_trial_is_run(either_mode):
+    def script(me):
+        study = me.study(ranks_per_trial=1)
+        for limits in [{"total_trials": 3}, {"total_trials": 2}, {"n_trials": 0}, {"timeout": -1}]:
+            study.optimize(lambda trial, comm: 0, **limits)
+        return len(study.trials)
+
+    job = either_mode(script, 2)
+
+    assert job.value == 3
+    assert re.findall(r"No trial is run, since (.*?)\.", job.output) == [
+        "the study already has 3 complete or pruned trial(s), and its total is 2",
+        "`n_trials` is 0",
+        "`timeout` is -1",
+    ]

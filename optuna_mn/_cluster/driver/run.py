@@ -161,6 +161,7 @@ class ClusterRun:
             if membership
             else self._make_search(self._store, self._limits.total_trials, self._callbacks, None)
         )
+        search.say_if_done(self._limits)
         trials = Trials(
             search,
             self._budget,
