@@ -62,7 +62,8 @@ def _find(trial: FrozenTrial, rank: int, study_name: str) -> Path | None:
         return None
     folder = stretches[-1].logs
     if not (folder and os.path.isdir(folder)):
-        folder = os.path.join(DEFAULT_LOG_DIR, study_folder(study_name))
+        name = os.path.basename(folder) if folder else study_folder(study_name)
+        folder = os.path.join(DEFAULT_LOG_DIR, name)
     return Path(Logs(Path(folder)).of_trial(trial.number, rank))
 
 

@@ -8,6 +8,7 @@ import functools
 import math
 import threading
 import time
+import uuid
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
@@ -18,7 +19,7 @@ from optuna.samplers import BaseSampler, BruteForceSampler, GridSampler, QMCSamp
 from optuna.storages import BaseStorage, RDBStorage
 from optuna.trial import FrozenTrial, Trial, TrialState
 
-from optuna_mn._attributes import FAILURE_ATTR, SAVED_ATTR
+from optuna_mn._attributes import FAILURE_ATTR, LOGS_ATTR, SAVED_ATTR
 from optuna_mn._failure import LAPSED, Failure
 from optuna_mn._log import logger
 from optuna_mn._outcome import Completed, Failed, Outcome, Pruned
@@ -30,6 +31,7 @@ from optuna_mn._search.pending import Arrival, PendingEnd, as_ended, state_and_v
 from optuna_mn._search.recovery import Recovery
 from optuna_mn._stack import call_out
 from optuna_mn._storage import internals, opening, rescue, retries
+from optuna_mn._storage.folders import study_folder
 from optuna_mn._storage.values import advise_on_choices
 from optuna_mn._storage.write_behind.buffer import Buffer
 from optuna_mn.exceptions import DatabaseOutageError
@@ -110,6 +112,13 @@ class TrialStore:
 
             return OrmBackend(storage, self._study_id, self.study.study_name).add_unbuffered(trial)
         return storage.create_new_trial(self._study_id, trial)
+
+    def log_folder(self) -> str:
+        """A name that no other study has, not even a copy, or one that took this one's place."""
+        key = f"{LOGS_ATTR}:{opening.home_of(self.study)}"
+        if (token := self.forward("get_study_system_attrs", self._study_id).get(key)) is None:
+            self.forward("set_study_system_attr", self._study_id, key, token := uuid.uuid4().hex)
+        return study_folder(self.study.study_name, token)
 
     def count_as_own(self, trial: FrozenTrial | None = None) -> None:
         """Note a trial that this process asked for or added, which is no reason to reseed."""

@@ -132,7 +132,7 @@ def test_a_log_that_will_never_come_is_not_followed(here):
 
 def test_the_logs_of_an_earlier_release_or_a_moved_folder_are_found_in_the_default_place(here):
     with present(open_study("a.journal")) as job:
-        for logs in (None, "/moved/away"):
+        for logs in (None, f"/moved/away/{study_folder('test')}"):
             job.finish(running := job.start(logs=logs), 0)
             folder = Path("optuna-mn-logs", study_folder("test"), f"trial-{running.spec.number}")
             folder.mkdir(parents=True)

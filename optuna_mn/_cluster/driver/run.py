@@ -35,7 +35,6 @@ from optuna_mn._search.presence import Presence
 from optuna_mn._search.progress import Progress
 from optuna_mn._search.store import RECORD_TIME
 from optuna_mn._storage import internals
-from optuna_mn._storage.folders import study_folder
 from optuna_mn._submit import notes
 from optuna_mn.exceptions import DatabaseOutageError
 
@@ -65,7 +64,7 @@ class ClusterRun:
         self._catch = work.catch
         self._budget = Budget(limits, time.monotonic())
         cluster, identity = config.cluster, Identity.of(store.study)
-        logs = Logs(config.log_dir / study_folder(identity.name))
+        logs = Logs(config.log_dir / store.log_folder())
         self._workload: Workload
         if isinstance(work.objective, Command):
             if config.grow_to is not None:
