@@ -8,9 +8,9 @@ import optuna
 from optuna.trial import BaseTrial
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from optuna_mn._comm.torch.loss_scale import correct_loss_scale
 from optuna_mn._trial import MultiNodeTrial, context_of
 from optuna_mn._trial_spec import LeavesToGrow
-from optuna_mn.transformers._loss import correct_loss_scale
 
 
 class PruningCallback(TrainerCallback):
