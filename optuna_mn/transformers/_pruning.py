@@ -8,7 +8,7 @@ import optuna
 from optuna.trial import BaseTrial
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from optuna_mn._comm.torch.loss_scale import correct_loss_scale
+from optuna_mn._comm.torch.trainer_hook import correct_every_trainer
 from optuna_mn._trial import MultiNodeTrial, context_of
 from optuna_mn._trial_spec import LeavesToGrow
 
@@ -33,6 +33,8 @@ class PruningCallback(TrainerCallback):
         self._unreported: dict[str, Any] | None = None
         self._growth: LeavesToGrow | None = None
         self._saved_at: int | None = None
+        # Under `ask` and `tell`, no call of `optimize` has seen to this.
+        correct_every_trainer()
         if isinstance(trial, MultiNodeTrial):
             context_of(trial).leaves_cycles = True
 
@@ -44,7 +46,6 @@ class PruningCallback(TrainerCallback):
             )
         if isinstance(self._trial, MultiNodeTrial):
             _check_size(args.world_size, self._trial.world_size)
-        correct_loss_scale(kwargs["model"], args)
         self._is_training = True
         self._unreported = self._growth = self._saved_at = None
 

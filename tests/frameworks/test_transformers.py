@@ -7,6 +7,7 @@ import time
 import optuna
 import pytest
 import torch
+from harness.commands import run_script
 from harness.transformers_training import SIZE, samples, trainer_for
 
 import optuna_mn
@@ -144,3 +145,29 @@ def test_the_last_evaluation_never_prunes(torchrun):
 
     assert (job.value, job.states) == (None, ["COMPLETE"])
     assert sorted(job.trials[0].intermediate_values) == [3, 6, 9]
+
+
+WITHOUT_THE_CALLBACK = """
+    import optuna_mn
+
+    def objective(trial, comm):
+        from harness.transformers_training import samples, trainer_for
+
+        averaging = {"average_tokens_across_devices": True, "save_strategy": "no"}
+        trainer = trainer_for("out", trial.world_size, (), samples(8), **averaging)
+        trainer.train()
+        return trainer.evaluate()["eval_loss"]
+
+    study = optuna_mn.create_study(comm=optuna_mn.Cluster("torch", ranks=2))
+    study.optimize(objective, 1)
+    print(study.best_value)
+"""
+
+
+@pytest.mark.extended
+def test_a_trainer_with_no_callback_that_is_imported_late_gives_the_loss_of_one_rank(tmp_path):
+    output = run_script(tmp_path, WITHOUT_THE_CALLBACK)
+    alone = trainer_for(tmp_path / "alone", 1, (), samples(8))
+    alone.train()
+
+    assert float(output.split()[-1]) == pytest.approx(alone.evaluate()["eval_loss"], rel=1e-4)

@@ -1,4 +1,4 @@
-"""Keeping the Trainer from multiplying a model's loss by the number of ranks."""
+"""Keeping Hugging Face's Trainer from multiplying a model's loss by the number of ranks."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch.distributed as dist
 
 from optuna_mn._comm.environment import ExportingComm
-from optuna_mn._comm.torch import breaking, dtensor_caches, libraries
+from optuna_mn._comm.torch import breaking, dtensor_caches, libraries, trainer_hook
 from optuna_mn._comm.torch.groups import World, owner_of, transports
 from optuna_mn._comm.torch.objective_groups import ObjectiveGroups
 from optuna_mn._comm.torch.transport import TorchTransport
@@ -32,6 +32,7 @@ class _TorchComm(ExportingComm):
 
     def __init__(self, comm: object, group: TorchTransport, *, is_whole_job: bool) -> None:
         super().__init__(comm, group, is_whole_job=is_whole_job)
+        trainer_hook.correct_every_trainer()
         self._made = ObjectiveGroups(group)
         self._is_rebuilding = False
         self._freeing: list[threading.Thread] = []
