@@ -8,7 +8,7 @@ import transformers
 from sklearn.datasets import load_digits
 
 import optuna_mn
-from optuna_mn.transformers import PruningCallback
+from optuna_mn.transformers import PruningCallback, latest_checkpoint
 
 digits = load_digits()
 images = torch.tensor(digits.images[:, None] / 16).float()
@@ -20,12 +20,6 @@ train, validation = samples[:1500], samples[1500:]
 
 def accuracy(prediction):
     return {"accuracy": (prediction.predictions.argmax(1) == prediction.label_ids).mean()}
-
-
-def latest_checkpoint(folder):
-    # The Trainer writes this file last, so a checkpoint that a kill cut short does not count.
-    whole = [state.parent for state in folder.glob("checkpoint-*/trainer_state.json")]
-    return max(whole, key=lambda path: int(path.name.rpartition("-")[2]), default=None)
 
 
 def objective(trial, comm):

@@ -160,7 +160,6 @@ def test_the_snippets_keep_their_curves_when_checkpoints_are_deleted(torchrun):
                 model, arguments, train_dataset=samples(4), eval_dataset=samples(4), **rest
             ),
             "make_model": lambda: trainer_for("unused", 1).model,
-            "get_last_checkpoint": transformers.trainer_utils.get_last_checkpoint,
         }
         exec(for_transformers, names)
         with mock.patch.dict(os.environ):

@@ -1,13 +1,16 @@
 """The Hugging Face Trainer inside a trial."""
 
 import os
+import re
 import signal
+import sys
 import time
 
 import optuna
 import pytest
 import torch
-from harness.commands import run_script
+from harness import docs, processes
+from harness.commands import rank_log, run_script
 from harness.transformers_training import SIZE, samples, trainer_for
 
 import optuna_mn
@@ -15,9 +18,7 @@ import optuna_mn
 
 def train(trial, comm, at_step=lambda step: None):
     """Resumes if it can, and notes which samples the trial's ranks have trained on."""
-    from transformers.trainer_utils import get_last_checkpoint
-
-    from optuna_mn.transformers import PruningCallback
+    from optuna_mn.transformers import PruningCallback, latest_checkpoint
 
     def watch(model, args, kwargs):
         if model.training:
@@ -28,7 +29,7 @@ def train(trial, comm, at_step=lambda step: None):
     trainer = trainer_for(trial.checkpoint_dir, comm.size(), [PruningCallback(trial, "score")])
     seen = []
     trainer.model.register_forward_pre_hook(watch, with_kwargs=True)
-    trainer.train(get_last_checkpoint(trial.checkpoint_dir))
+    trainer.train(latest_checkpoint(trial.checkpoint_dir))
     trial.set_user_attr("seen", sorted(optuna_mn.gather(seen, comm)))
     return trainer.evaluate()["eval_score"]
 
@@ -171,3 +172,66 @@ def test_a_trainer_with_no_callback_that_is_imported_late_gives_the_loss_of_one_
     alone.train()
 
     assert float(output.split()[-1]) == pytest.approx(alone.evaluate()["eval_loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name", ["trainer_state.json", "model.safetensors", "optimizer.pt", "rng_state.pth"]
+)
+def test_a_checkpoint_with_a_file_that_is_cut_short_is_passed_over(tmp_path, name):
+    from optuna_mn.transformers import latest_checkpoint
+
+    assert latest_checkpoint(tmp_path / "missing") is None
+    trainer_for(tmp_path, 1, num_train_epochs=4).train()
+    (tmp_path / "checkpoint-15").mkdir()
+    (tmp_path / "checkpoint-best").mkdir()
+    (tmp_path / "checkpoint-12/mine.bin").write_bytes(b"no zip")
+    assert latest_checkpoint(str(tmp_path)) == tmp_path / "checkpoint-12"
+
+    file = tmp_path / "checkpoint-12" / name
+    for size in (file.stat().st_size - 30, 1, 0):
+        os.truncate(file, size)
+        assert latest_checkpoint(tmp_path) == tmp_path / "checkpoint-9"
+
+
+AROUND_THE_SNIPPET = """
+import functools, os, signal, time
+import optuna_mn, torch, transformers
+from harness.transformers_training import samples, trainer_for
+
+DRIVER = os.getpid()
+TrainingArguments = functools.partial(transformers.TrainingArguments, use_cpu=True)
+
+def make_model():
+    return trainer_for("unused", 2).model
+
+class Trainer(transformers.Trainer):
+    def __init__(self, model, arguments, _, **rest):
+        super().__init__(model, arguments, None, samples(16), samples(4), **rest)
+
+    def train(self, resume_from_checkpoint):
+        print("It resumes from", resume_from_checkpoint)
+        super().train(resume_from_checkpoint)
+
+    def _save_optimizer_and_scheduler(self, folder):
+        if folder.endswith("checkpoint-2") and self.args.should_save and os.path.exists("limit"):
+            os.remove("limit")
+            os.kill(DRIVER, signal.SIGTERM)
+            time.sleep(60)
+        super()._save_optimizer_and_scheduler(folder)
+"""
+
+
+@pytest.mark.extended
+def test_the_manuals_snippet_resumes_after_a_time_limit_in_mid_save(tmp_path):
+    snippet = docs.snippet("pytorch.md", "TrainingArguments(").replace("trials=20", "trials=1")
+    script = AROUND_THE_SNIPPET + snippet.replace('Cluster("torch")', 'Cluster("torch", ranks=2)')
+    (tmp_path / "tune.py").write_text(script)
+    (tmp_path / "limit").touch()
+
+    code, output = processes.run([sys.executable, "tune.py"], tmp_path)
+    assert code == 143, output
+    assert len(list(tmp_path.glob("checkpoints/*/trial-0/checkpoint-2/model.safetensors"))) == 1
+    output = run_script(tmp_path, script)
+
+    assert "Trial 1 finished with value" in output
+    assert re.search(r"It resumes from \S+/trial-0/checkpoint-1\n", rank_log(tmp_path, 1))

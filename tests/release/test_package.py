@@ -22,7 +22,7 @@ PUBLIC = {
     "optuna_mn.chainer": "MultiNodeAggregationEvaluator ChainerPruningExtension",
     "optuna_mn.torch": "world EpochOutputs distributed_all_gather",
     "optuna_mn.lightning": "PruningCallback trainer_kwargs",
-    "optuna_mn.transformers": "PruningCallback",
+    "optuna_mn.transformers": "PruningCallback latest_checkpoint",
 }
 LAYERS = (
     "_attributes exceptions _passwords _log _stack _failure _outcome _placement _trial_spec "
