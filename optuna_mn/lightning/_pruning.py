@@ -41,6 +41,17 @@ class PruningCallback(Callback):
         if isinstance(trial, MultiNodeTrial):
             context_of(trial).leaves_cycles = True
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Copies would each train alone, and overwrite each other's logs and checkpoints."""
+        trial = self._trial
+        if isinstance(trial, MultiNodeTrial) and trainer.world_size < trial.world_size:
+            raise ValueError(
+                f"The Trainer runs on {trainer.world_size} process(es), but the trial has "
+                f"{trial.world_size}, so its ranks would train copies. Write "
+                "`Trainer(**optuna_mn.lightning.trainer_kwargs(trial), ...)`. To give each trial "
+                "one rank, also pass `ranks_per_trial=1` to `create_study`."
+            )
+
     def state_dict(self) -> dict[str, Any]:
         return {"step": self._step}
 

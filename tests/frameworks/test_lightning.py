@@ -204,3 +204,22 @@ def test_last_resumes_each_fold_of_a_retried_trial_and_no_other_trial(torchrun, 
     assert job.notes == [expected + [(2, *step) for step in steps]] * 2
     reported = [sorted(trial.intermediate_values) for trial in job.trials]
     assert reported == [list(range(5)), list(range(9)), list(range(9))]
+
+
+@pytest.mark.extended
+def test_a_plain_trainer_is_refused_before_it_trains_and_the_advice_works(launcher):
+    def script(me):
+        def objective(trial, comm):
+            module = Module(at_step=me.note)
+            trainer = lightning.Trainer(max_epochs=1, callbacks=[PruningCallback(trial, "score")])
+            trainer.fit(module, torch.utils.data.DataLoader(range(SIZE), 2))
+
+        with pytest.raises(ValueError, match=r"trainer_kwargs\(trial\).*`ranks_per_trial=1`"):
+            me.study().optimize(objective, 1)
+        study = me.study(load_if_exists=True, ranks_per_trial=1)
+        study.optimize(lambda trial, comm: fit(trial, Module()), 2)
+
+    job = launcher("cluster-torch")(script, 2)
+
+    assert (job.value, job.notes) == (None, [[], []])
+    assert job.states == ["FAIL", "COMPLETE", "COMPLETE"]
