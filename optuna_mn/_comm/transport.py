@@ -96,10 +96,18 @@ class Transport(abc.ABC):
     def barrier(self) -> None:
         self.reduce_max((0,))
 
+    def signature(self, data: bytes | memoryview) -> bytes:
+        """Local: what shows the other ranks that `data` is from this one, where that is needed."""
+        return b""
+
+    def verify(self, data: bytes | memoryview, signature: bytes) -> None:  # noqa: B027
+        """Local: raise unless one of the ranks has signed `data`."""
+
     def broadcast(self, data: bytes = b"") -> bytes:
         """Rank 0's `data`."""
-        if self.size == 1:
-            return data
+        return data if self.size == 1 else self._broadcast(data)
+
+    def _broadcast(self, data: bytes) -> bytes:
         room = _FRAME - _HEADER
         frame = bytearray((len(data).to_bytes(_HEADER, "little") + data[:room]).ljust(_FRAME))
         self._broadcast_into(memoryview(frame))

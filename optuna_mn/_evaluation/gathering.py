@@ -29,7 +29,8 @@ class Column:
     trailing: tuple[int, ...] = ()
     dtype: Any = None
     nbytes: int = 0
-    is_pickled: bool = False
+    signature: bytes | None = None
+    """Only a pickled column has one. It is empty where the transport signs nothing."""
 
     def __str__(self) -> str:
         if self.kind == "list":
@@ -64,10 +65,12 @@ def gather(values: Any, comm: Any, *, indices: Any = None) -> Any:
     mine: dict[Path, Any] = {}
 
     def describe() -> dict[str, Any]:
-        layout = {"values": _take_apart(values, ("values",), mine)}
+        layout = {"values": _take_apart(transport, values, ("values",), mine)}
         if indices is not None:
             lengths = {column.length for column in _columns(layout["values"])}
-            layout["indices"] = _take_apart(_as_indices(indices, lengths), ("indices",), mine)
+            layout["indices"] = _take_apart(
+                transport, _as_indices(indices, lengths), ("indices",), mine
+            )
         return layout
 
     layouts = transport.check_in.from_all("gather", describe)
@@ -91,16 +94,20 @@ def _as_indices(indices: Any, lengths: set[int]) -> npt.NDArray[np.int64]:
     return array.astype(np.int64)
 
 
-def _take_apart(value: Any, path: Path, mine: dict[Path, Any]) -> Any:
+def _take_apart(transport: Transport, value: Any, path: Path, mine: dict[Path, Any]) -> Any:
     """The layout of `value`: its dicts and tuples, around a `Column` for each part."""
     if isinstance(value, Mapping):
-        return {key: _take_apart(part, (*path, key), mine) for key, part in value.items()}
+        return {
+            key: _take_apart(transport, part, (*path, key), mine) for key, part in value.items()
+        }
     if isinstance(value, tuple):
-        return _like(value, [_take_apart(part, (*path, i), mine) for i, part in enumerate(value)])
+        return _like(
+            value, [_take_apart(transport, part, (*path, i), mine) for i, part in enumerate(value)]
+        )
     value = unwrap(value)
     if isinstance(value, Sequence) and not isinstance(value, (str, bytes)):
-        mine[path] = pickled = _pickled(list(value), path)
-        return Column("list", len(value), nbytes=len(pickled.data), is_pickled=True)
+        mine[path] = _pickled(list(value), path)
+        return _describing(transport, Column("list", len(value)), mine[path])
     if not (is_tensor(value) or isinstance(value, np.ndarray)) or value.ndim == 0:
         raise TypeError(
             f"`gather` joins lists, arrays or tensors with one item for each sample, but "
@@ -109,10 +116,15 @@ def _take_apart(value: Any, path: Path, mine: dict[Path, Any]) -> Any:
     kind = "tensor" if is_tensor(value) else "array"
     column = Column(kind, len(value), tuple(value.shape[1:]), value.dtype)
     if kind == "array" and value.dtype.hasobject:
-        mine[path] = pickled = _pickled(value, path)
-        return dataclasses.replace(column, nbytes=len(pickled.data), is_pickled=True)
+        mine[path] = _pickled(value, path)
+        return _describing(transport, column, mine[path])
     mine[path] = value
     return column
+
+
+def _describing(transport: Transport, column: Column, pickled: Pickled) -> Column:
+    signature = transport.signature(pickled.data.data)
+    return dataclasses.replace(column, nbytes=len(pickled.data), signature=signature)
 
 
 def _pickled(value: Any, path: Path) -> Pickled:
@@ -189,12 +201,16 @@ def _show(layout: Any) -> str:
 def _join_columns(transport: Transport, first: Column, filled: dict[int, Column], own: Any) -> Any:
     columns = [filled.get(rank, Column(first.kind, 0)) for rank in range(transport.size)]
     has_part = transport.rank in filled
-    if first.is_pickled:
+    if first.signature is not None:
         sizes = [column.nbytes for column in columns]
         whole = np.empty(sum(sizes), np.uint8)
         _exchange(transport, own.data if has_part else None, whole, sizes)
         devices = own.devices if has_part else {}
-        parts = [pickling.loads(part.data, devices) for part in cut(whole, sizes) if len(part)]
+        parts = []
+        for column, data in zip(columns, cut(whole, sizes), strict=True):
+            if column.signature is not None:
+                transport.verify(data.data, column.signature)
+                parts.append(pickling.loads(data.data, devices))
         if first.kind == "array":
             return np.concatenate(parts or [np.empty((0, *first.trailing), first.dtype)])
         return [item for part in parts for item in part]

@@ -41,7 +41,7 @@ def objective(trial, comm):
 
     alike = {
         "files": files(),
-        "env": os.environ | dict.fromkeys(("MASTER_PORT", "OPTUNA_MN_SCRIPT")),
+        "env": os.environ | dict.fromkeys(("MASTER_PORT", "OPTUNA_MN_SCRIPT", "OPTUNA_MN_SECRET")),
         "lightning": lightning.pytorch.utilities.rank_zero_only.rank,
         "accelerate": (state := accelerate.PartialState(cpu=True)).process_index,
         "of accelerate": (state.local_process_index, state.num_processes),

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import optuna_mn
+from optuna_mn._comm.signing import Signer
 from optuna_mn._comm.torch.transport import _StoreMailbox
 from optuna_mn.torch import EpochOutputs, distributed_all_gather, world
 
@@ -308,11 +309,11 @@ def test_gathered_items_go_to_the_receivers_device():
 def test_a_sender_that_freezes_in_mid_post_holds_up_no_other_message():
     store = dist.HashStore()
     store.set_timeout(datetime.timedelta(seconds=5))
-    mailbox = _StoreMailbox(store, types.SimpleNamespace(rank=0))
+    mailbox = _StoreMailbox(store, types.SimpleNamespace(rank=0), signer := Signer(b"drawn"))
     slot = store.add("mail/0/count", 1)
     mailbox.post(0, b"second")
 
     assert mailbox.collect() == [b"second"]
-    store.set(f"mail/0/{slot}", b"first")
+    store.set(f"mail/0/{slot}", signer.signature(b"first", f"0/{slot}") + b"first")
     mailbox.post(0, b"third")
     assert (mailbox.collect(), mailbox.collect()) == ([b"first", b"third"], [])

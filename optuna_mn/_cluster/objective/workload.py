@@ -17,6 +17,7 @@ from optuna_mn._cluster.objective.edits import Versions
 from optuna_mn._cluster.sites import environment
 from optuna_mn._cluster.sites.environment import Role
 from optuna_mn._cluster.wire import messages, protocol, tcp
+from optuna_mn._comm import signing
 from optuna_mn._options import Limits
 from optuna_mn._ranks.rank_loop import Announcement
 from optuna_mn._ranks.snapshot import Publisher
@@ -48,9 +49,9 @@ class ObjectiveWorkload:
 
     def prepare(self, group: WorkerGroup, envs: list[dict[str, str]]) -> None:
         argv, name = [sys.executable, entry.__file__, "worker"], uuid.uuid4().hex[:8]
-        path = environment.import_path()
+        ours = environment.import_path() | {signing.SECRET_VARIABLE: signing.new_secret()}
         starts = [
-            messages.Start(argv, env | path, os.getcwd(), self.logs.of_start(name, rank), True)
+            messages.Start(argv, env | ours, os.getcwd(), self.logs.of_start(name, rank), True)
             for rank, env in enumerate(envs)
         ]
         group.start_ranks(starts)

@@ -10,7 +10,7 @@ import time
 import torch.distributed as dist
 
 from optuna_mn import _host_names
-from optuna_mn._comm import launcher, slow_join
+from optuna_mn._comm import launcher, signing, slow_join
 from optuna_mn._comm.environment import LOOPBACK
 from optuna_mn._comm.torch.transport import CONNECT_TIMEOUT, TorchTransport
 
@@ -98,6 +98,7 @@ def _through_mpi(
         ) from error
 
     job = mpi.transport_for(None)
+    os.environ[signing.SECRET_VARIABLE] = job.broadcast(signing.new_secret().encode()).decode()
     one_host = len(set(job.hosts)) == 1
     host = os.environ.get("MASTER_ADDR") or (LOOPBACK if one_host else job.hosts[0])
     if job.rank != 0:

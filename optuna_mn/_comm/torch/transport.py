@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import datetime
+import os
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from optuna_mn._comm import signing
 from optuna_mn._comm.transport import Bytes, Mailbox, PeerLost, Transport, cut
+from optuna_mn._log import logger
 
 CONNECT_TIMEOUT = datetime.timedelta(minutes=30)
 # Ranks may be any time apart. Bounding a wait is the watchdog's job.
@@ -31,17 +34,20 @@ def _close_all() -> None:
 
 
 class _StoreMailbox(Mailbox):
-    def __init__(self, store: dist.Store, transport: Transport) -> None:
+    def __init__(self, store: dist.Store, transport: Transport, signer: signing.Signer) -> None:
         # A connection of its own: the main thread's waits on the store hold the shared one.
         self._store = dist.PrefixStore("mail", store.clone())  # type: ignore[attr-defined]
         self._transport = transport
+        self._signer = signer
+        self._has_warned = False
         self._counted = 0
         self._awaited: list[int] = []
         """The slots that senders have taken, and that have not been read."""
 
     def post(self, rank: int, message: bytes) -> None:
         slot = self._store.add(f"{rank}/count", 1)
-        self._store.set(f"{rank}/{slot}", message)  # type: ignore[arg-type]
+        signed = self._signer.signature(message, f"{rank}/{slot}") + message
+        self._store.set(f"{rank}/{slot}", signed)  # type: ignore[arg-type]
 
     def collect(self) -> list[bytes]:
         """It never waits for a slot to be filled, since its sender may have frozen in `post`."""
@@ -52,9 +58,17 @@ class _StoreMailbox(Mailbox):
         filled = [slot for slot in reversed(self._awaited) if self._store.check([f"{rank}/{slot}"])]
         messages = []
         for slot in reversed(filled):
-            messages.append(self._store.get(f"{rank}/{slot}"))
+            signature, message = _apart(self._store.get(f"{rank}/{slot}"))
             self._store.delete_key(f"{rank}/{slot}")
             self._awaited.remove(slot)
+            if self._signer.is_signed(message, signature, f"{rank}/{slot}"):
+                messages.append(message)
+            elif not self._has_warned:
+                self._has_warned = True
+                logger.warning(
+                    "A message in torch's store is from no rank of this job, and is dropped "
+                    "unread. Another program is writing to the port of that store."
+                )
         return messages
 
     def empty(self) -> None:
@@ -85,8 +99,37 @@ class TorchTransport(Transport):
         self._parent = rank - lowest_bit if rank else None
         reach = [1 << bit for bit in range(size.bit_length())]
         self._children = [rank + step for step in reach if step < min(lowest_bit, size - rank)]
+        drawn = bytearray(os.urandom(signing.SIZE))
+        self._broadcast_into(memoryview(drawn))
+        self._signer = signing.Signer(bytes(drawn))
         super().__init__(rank, size, first_rank)
-        self.mailbox = _StoreMailbox(store, self)
+        self.mailbox = _StoreMailbox(store, self, self._signer)
+
+    def signature(self, data: bytes | memoryview) -> bytes:
+        return self._signer.signature(data)
+
+    def verify(self, data: bytes | memoryview, signature: bytes) -> None:
+        # Gloo's addresses are in the store, so whoever writes there could pose as a rank.
+        if not self._signer.is_signed(data, signature):
+            raise PeerLost(
+                f"rank {self.job_rank} has received a message that no rank of its job has signed. "
+                f"Give {signing.SECRET_VARIABLE} the same value on every rank, or on none. If it "
+                "has, another program has posed as a rank."
+            )
+
+    def allgather(self, data: bytes) -> list[bytes]:
+        return list(map(self._verified, super().allgather(self.signature(data) + data)))
+
+    def _broadcast(self, data: bytes) -> bytes:
+        if self.rank != 0:
+            return self._verified(super()._broadcast(b""))
+        super()._broadcast(self.signature(data) + data)
+        return data
+
+    def _verified(self, signed: bytes) -> bytes:
+        signature, data = _apart(signed)
+        self.verify(data, signature)
+        return data
 
     def reduce_max(self, numbers: Sequence[int]) -> Sequence[int]:
         mine = np.array(numbers, np.int64)
@@ -138,3 +181,7 @@ class TorchTransport(Transport):
 
     def abort(self, exit_code: int) -> None:
         """There is no call for it: launchers end the job when a rank exits non-zero."""
+
+
+def _apart(signed: bytes) -> tuple[bytes, bytes]:
+    return signed[: signing.SIZE], signed[signing.SIZE :]

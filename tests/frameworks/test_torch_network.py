@@ -1,0 +1,84 @@
+"""Who can reach a torch trial's store and sockets, and what they can do there."""
+
+import os
+import pickle
+import sys
+
+import pytest
+from harness import processes
+
+import optuna_mn
+
+KINDS = ["torch", pytest.param("cluster-torch", marks=pytest.mark.extended)]
+
+
+class Forged:
+    """Unpickling it makes a folder."""
+
+    def __reduce__(self):
+        return os.mkdir, ("unpickled",)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_message_that_no_rank_has_signed_is_dropped_unread(launcher, kind):
+    forged = pickle.dumps(Forged())
+
+    def script(me):
+        def objective(trial, comm):
+            from optuna_mn._comm import transport_for
+
+            mailbox = transport_for(comm).mailbox
+            store, rank = mailbox._store, trial.rank
+            # The last has a true signature, but for another place in the store.
+            for signature in (b"", bytes(32), mailbox._signer.signature(forged, f"{rank}/0")):
+                key = f"{rank}/{store.add(f'{rank}/count', 1)}"
+                store.set(key, signature + forged)
+                processes.wait_until(lambda key=key: not store.check([key]))
+            return optuna_mn.mean(1, comm)
+
+        me.study().optimize(objective, 1)
+
+    job = launcher(kind).to_the_end(script, 2)
+
+    assert (job.value, job.states) == (None, ["COMPLETE"])
+    assert not (job.folder / "unpickled").exists()
+    logs = "".join(path.read_text() for path in job.folder.glob("optuna-mn-logs/*/*/*.log"))
+    assert (job.output + logs).count("is from no rank of this job") == 2
+
+
+@pytest.mark.parametrize("call", ["broadcast", "allgather", "gather"])
+def test_what_is_changed_on_its_way_over_gloo_is_refused(torchrun, call):
+    def script(me):
+        from optuna_mn._comm import PeerLost, transport_for
+
+        job = transport_for(me.comm)
+        receive = job._broadcast_into
+
+        def changing(buffer):
+            receive(buffer)
+            if me.rank == 1 and (at := bytes(buffer).find(b"genuine")) >= 0:
+                buffer[at : at + 7] = b"changed"
+
+        calls = {"gather": lambda data: optuna_mn.gather([data], me.comm)}
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(job, "_broadcast_into", changing)
+            try:
+                (calls.get(call) or getattr(job, call))(b"genuine")
+            except PeerLost as error:
+                return "no rank of its job has signed" in str(error)
+
+    assert torchrun(script, 2).values == [None, True]
+
+
+@pytest.mark.extended
+def test_ranks_with_different_secrets_are_told_so(tmp_path):
+    line = (
+        f"OPTUNA_MN_SECRET=$RANK exec {sys.executable} -c 'import optuna_mn.torch as t; t.world()'"
+    )
+
+    code, output = processes.run(
+        processes.command("torchrun", 2, "--no-python", "sh", "-c", line), tmp_path
+    )
+
+    assert code != 0
+    assert "Give OPTUNA_MN_SECRET the same value on every rank" in output
