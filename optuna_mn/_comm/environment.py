@@ -15,6 +15,8 @@ from optuna_mn._comm.trial_comm import TrialComm
 from optuna_mn._placement import Placement
 
 LOOPBACK = "127.0.0.1"
+ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+"""Without these, gloo and NCCL listen on the host's network even for ranks that share the host."""
 
 
 class Environment:
@@ -75,6 +77,21 @@ def _exported(variables: Mapping[str, str]) -> Iterator[None]:
         for name in variables.keys() - before.keys():
             os.environ.pop(name, None)
         os.environ.update(before)
+
+
+def loopback_settings() -> dict[str, str]:
+    """An interface that the user has named stays."""
+    return {name: value for name, value in ON_LOOPBACK.items() if name not in os.environ}
+
+
+def on_loopback_if(is_on_one_host: bool) -> contextlib.AbstractContextManager[None]:
+    return _exported(loopback_settings() if is_on_one_host else {})
+
+
+def says_one_host() -> bool:
+    """Whether torchrun's variables say that all ranks of the job are on this host."""
+    size = os.environ.get("WORLD_SIZE")
+    return size is not None and os.environ.get("LOCAL_WORLD_SIZE") == size
 
 
 class ExportingComm(TrialComm):

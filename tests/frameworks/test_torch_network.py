@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from harness import processes
+from harness.commands import write
 
 import optuna_mn
 
@@ -82,3 +83,39 @@ def test_ranks_with_different_secrets_are_told_so(tmp_path):
 
     assert code != 0
     assert "Give OPTUNA_MN_SECRET the same value on every rank" in output
+
+
+LISTENING = """
+    import sys
+    import psutil, torch, optuna_mn, optuna_mn.torch
+
+    def objective(trial, comm):
+        group = torch.distributed.new_group() if trial.world_size > 1 else None
+        if trial.number == 0:
+            raise MemoryError
+        sockets = psutil.Process().net_connections("tcp")
+        own = [each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN]
+        trial.set_user_attr("addresses", optuna_mn.gather(own, comm))
+        return 0
+
+    is_cluster = sys.argv[1] == "cluster"
+    comm = optuna_mn.Cluster("torch", ranks=2) if is_cluster else optuna_mn.torch.world()
+    study = optuna_mn.create_study(comm=comm)
+    study.optimize(objective, 2, catch=MemoryError)
+    if study.rank == 0:
+        print("It listens on", set(study.best_trial.user_attrs["addresses"]))
+"""
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("kind", ["cluster", "torchrun", "alone"])
+def test_a_trial_on_one_host_listens_on_loopback_only(hosts, tmp_path, kind):
+    write(tmp_path, "tune.py", LISTENING)
+    line = processes.command(kind.replace("cluster", "alone"), 2, "tune.py", kind)
+
+    # This host's name resolves to its address on the network, which gloo would listen on.
+    unset = ["env", "-u", "GLOO_SOCKET_IFNAME"]
+    code, output = processes.run(hosts.on("node1", *unset, *line), tmp_path)
+
+    assert code == 0, output
+    assert "It listens on {'127.0.0.1'}" in output

@@ -24,7 +24,7 @@ from optuna_mn._cluster.sites.allocation import Allocation, Site, check_gpus, sa
 from optuna_mn._cluster.sites.launchers.launcher import Launcher
 from optuna_mn._cluster.wire.messages import Hello
 from optuna_mn._comm import torchrun
-from optuna_mn._comm.environment import LOOPBACK
+from optuna_mn._comm.environment import LOOPBACK, ON_LOOPBACK
 
 # These describe the driver's own process or host. Settings of the same libraries are passed on.
 _OF_THIS_PROCESS = (
@@ -136,6 +136,8 @@ def for_ranks(
         Role.WHOLE_HOST: world.for_a_launcher,
     }[role]
     defaults = torchrun.DEFAULTS if role is Role.RANK_UNDER_TORCHRUN else {}
+    if address == LOOPBACK:
+        defaults = defaults | ON_LOOPBACK
     # Whoever has listed slots instead of GPUs must hear so from the first group, whatever its GPUs.
     checks_listed_gpus = cluster.trials_per_gpu > 1 and cluster.hosts and not launcher.spans_alike
     drivers, settings = gpus.listed_in(os.environ), []

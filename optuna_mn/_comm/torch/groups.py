@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from optuna_mn._comm import uncaught
-from optuna_mn._comm.environment import Environment
+from optuna_mn._comm.environment import Environment, on_loopback_if
 from optuna_mn._comm.torch import devices, dtensor_caches, leaving, libraries
 from optuna_mn._comm.torch.join import join
 from optuna_mn._comm.torch.transport import TorchTransport
@@ -65,14 +65,16 @@ class World:
         store = dist.PrefixStore(f"default/{generation}", ranks.store)
         # torch wraps the hook anew at each start, so rebuilt groups would pile wrappers up.
         hook = sys.excepthook
-        dist.init_process_group(
-            self.backend,
-            store=store,
-            rank=ranks.rank,
-            world_size=ranks.size,
-            timeout=self.timeout,
-            device_id=self.gpu,
-        )
+        # A job of several ranks has chosen its interface for good as it joined.
+        with on_loopback_if(self.size == 1):
+            dist.init_process_group(
+                self.backend,
+                store=store,
+                rank=ranks.rank,
+                world_size=ranks.size,
+                timeout=self.timeout,
+                device_id=self.gpu,
+            )
         sys.excepthook = hook
         assert dist.group.WORLD is not None
         transports[dist.group.WORLD] = ranks

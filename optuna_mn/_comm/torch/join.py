@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from optuna_mn import _host_names
 from optuna_mn._comm import launcher, signing, slow_join
-from optuna_mn._comm.environment import LOOPBACK
+from optuna_mn._comm.environment import LOOPBACK, loopback_settings, says_one_host
 from optuna_mn._comm.torch.transport import CONNECT_TIMEOUT, TorchTransport
 
 _POLL_SECONDS = 0.005
@@ -32,7 +32,7 @@ def join(timeout: datetime.timedelta) -> TorchTransport:
     hint = _HINTS.get(launch.launcher, "They are asked for through MPI.")
     with slow_join.logged(rank, whom, f"{hint} Does every rank call `world()`?"):
         if launch.launcher == "torchrun":
-            store = _through_environment(rank, size, timeout)
+            store = _through_environment(rank, timeout)
         elif launch.launcher == "srun":
             store = _through_slurm(rank, timeout)
         else:
@@ -70,7 +70,7 @@ def _meet(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) 
     return fresh
 
 
-def _through_environment(rank: int, size: int, timeout: datetime.timedelta) -> dist.Store:
+def _through_environment(rank: int, timeout: datetime.timedelta) -> dist.Store:
     env = os.environ
     if "MASTER_PORT" not in env:
         raise ValueError(
@@ -78,11 +78,12 @@ def _through_environment(rank: int, size: int, timeout: datetime.timedelta) -> d
             "that is free on rank 0's host, the same on every rank."
         )
     host, port = env["MASTER_ADDR"], int(env["MASTER_PORT"])
+    own_host = LOOPBACK if host == "localhost" else host
+    if says_one_host():
+        own_host = _keep_to_loopback()
     if env.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         return _connect(host, port, timeout)
-    if env.get("LOCAL_WORLD_SIZE") == str(size) or host == "localhost":
-        host = LOOPBACK
-    return _serve(host, port, timeout) if rank == 0 else _connect(host, port, timeout)
+    return _serve(own_host, port, timeout) if rank == 0 else _connect(own_host, port, timeout)
 
 
 def _through_mpi(
@@ -100,7 +101,7 @@ def _through_mpi(
     job = mpi.transport_for(None)
     os.environ[signing.SECRET_VARIABLE] = job.broadcast(signing.new_secret().encode()).decode()
     one_host = len(set(job.hosts)) == 1
-    host = os.environ.get("MASTER_ADDR") or (LOOPBACK if one_host else job.hosts[0])
+    host = _keep_to_loopback() if one_host else os.environ.get("MASTER_ADDR") or job.hosts[0]
     if job.rank != 0:
         return _connect(host, int(job.broadcast()), timeout), job.rank, job.size
     store = _serve(host, 0, timeout)
@@ -110,14 +111,20 @@ def _through_mpi(
 
 def _through_slurm(rank: int, timeout: datetime.timedelta) -> dist.Store:
     env = os.environ
-    one_host = env.get("SLURM_STEP_NUM_NODES") == "1"
-    host = env.get("MASTER_ADDR") or (
-        LOOPBACK if one_host else _host_names.expand(env["SLURM_STEP_NODELIST"])[0]
-    )
+    if env.get("SLURM_STEP_NUM_NODES") == "1":
+        host = _keep_to_loopback()
+    else:
+        host = env.get("MASTER_ADDR") or _host_names.expand(env["SLURM_STEP_NODELIST"])[0]
     # Steps that share a host need different ports. These lie below Linux's ephemeral range.
     step = int(env["SLURM_JOB_ID"]) * 37 + int(env.get("SLURM_STEP_ID", "0"))
     port = int(env.get("MASTER_PORT") or 20_000 + step % 9_000)
     return _serve(host, port, timeout) if rank == 0 else _connect(host, port, timeout)
+
+
+def _keep_to_loopback() -> str:
+    """For a job on one host: have all its groups listen there, and return the store's address."""
+    os.environ.update(loopback_settings())
+    return LOOPBACK
 
 
 def _serve(host: str, port: int, timeout: datetime.timedelta) -> dist.TCPStore:

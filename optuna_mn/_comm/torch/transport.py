@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from optuna_mn._comm import signing
+from optuna_mn._comm import environment, signing
 from optuna_mn._comm.transport import Bytes, Mailbox, PeerLost, Transport, cut
 from optuna_mn._log import logger
 
@@ -91,9 +91,10 @@ class TorchTransport(Transport):
         self.store = store
         self._is_borrowed = borrowed is not None
         # Not registered with torch, so that `destroy_process_group()` leaves it alone.
-        self._gloo: Any = borrowed or dist.ProcessGroupGloo(
-            dist.PrefixStore("control", store), rank, size, CONNECT_TIMEOUT
-        )
+        with environment.on_loopback_if(size == 1 or environment.says_one_host()):
+            self._gloo: Any = borrowed or dist.ProcessGroupGloo(
+                dist.PrefixStore("control", store), rank, size, CONNECT_TIMEOUT
+            )
         _open.add(self)
         lowest_bit = rank & -rank or size
         self._parent = rank - lowest_bit if rank else None
