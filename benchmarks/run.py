@@ -159,6 +159,14 @@ class Bench:
             share = measure("sleep", self.url(storage), ranks=4)
             print(f"  A sleeping first rank: {share:.1%} of a core", flush=True)
 
+    def memory(self):
+        for mode, launcher in (("job", "mpich"), ("cluster", "alone")):
+            lines = (
+                processes.command(launcher, 2, HERE / "rank_memory.py", mode, n) for n in (0, 2000)
+            )
+            empty, big = map(self.result, lines)
+            print(f"{mode}: {empty:.0f} MB, and {big:.0f} beside 2,000 trials, {big / empty:.2f} x")
+
     def watch(self):
         for storage in ("PostgreSQL", "SQLite", "Journal"):
             url = self.url(storage)
@@ -236,7 +244,7 @@ def plot(ms, storages, floor):
 def main():
     everything = ["guard", "gather", "idle", "growth", "big", "groups", "command", "metric_file"]
     everything += ["cluster", "crowded", "recovery", "scale", "tail"]
-    everything += ["journal", "drivers", "queue", "watch"]
+    everything += ["journal", "drivers", "queue", "watch", "memory"]
     everything += ["search", "busy", "asynchronous", "synchronous"]
     everything += ["choosing", "noisy", "costly", "syne", "functions", "real_search"]
     everything += ["suggestion", "judgement", "shared_gpu"]

@@ -77,8 +77,10 @@ class Coordinator:
             self._open(undo)
         state = None
         while not lifecycle.failure and (started := self._start(state)):
-            running, announcement = started
-            result = ranks.lead(announcement, running.answer, running.trial)
+            running, (*earlier, last) = started
+            while earlier:
+                ranks.update(earlier.pop(0))
+            result = ranks.lead(Announcement(running.spec, last), running.answer, running.trial)
             state = self._finish(running, result, ranks)
             if result.stop_requested or self._search.was_stopped:
                 self._messenger.send(0, Stop())
@@ -92,10 +94,9 @@ class Coordinator:
         """From any thread: store the running trial's end, without the sampler."""
         self._store.abandon(self._search.acceptable(outcome), patience)
 
-    def last_changes(self, patience: float) -> Changes | None:
+    def last_changes(self, patience: float) -> list[Changes]:
         """What the snapshots of all groups lack, once every group has finished."""
-        if self._last_publisher is None:
-            return None
+        assert self._last_publisher is not None
         if self.lifecycle.failure:
             self._store.try_refresh(patience)
         else:
@@ -124,14 +125,13 @@ class Coordinator:
             self._progress.open()
             self._server.open()
 
-    def _start(self, last_state: TrialState | None) -> tuple[RunningTrial, Announcement] | None:
+    def _start(self, last_state: TrialState | None) -> tuple[RunningTrial, list[Changes]] | None:
         with self.lifecycle.keeping_errors():
             if running := self._start_in_turn(last_state):
                 # The drop-in, which has no snapshot, stores only what the old integration did.
                 if self._snapshot is not None:
                     self.lifecycle.place(running, self._slots)
-                changes = self._publisher.changes() if self._publisher else None
-                return running, Announcement(running.spec, changes)
+                return running, self._publisher.changes() if self._publisher else [Changes()]
         return None
 
     def _start_in_turn(self, last_state: TrialState | None) -> RunningTrial | None:

@@ -166,14 +166,13 @@ class JobRun:
         ends = check_in.from_all("end", lambda: (own, self._watchdog.signal))
         failures = [signal for _, signal in ends] + [failure for failure, _ in ends]
 
-        def last_changes() -> Changes | None:
+        def last_changes() -> list[Changes]:
             assert coordinator is not None
             return coordinator.last_changes(RECORD_TIME)
 
         try:
-            changes = check_in.from_first("last changes", last_changes)
-            if self._context.snapshot is not None and changes is not None:
-                self._context.snapshot.apply(changes)
+            if self._context.snapshot is not None:
+                self._context.snapshot.catch_up(self._job, "last changes", last_changes)
         except PeerLost:
             raise
         except Exception as error:

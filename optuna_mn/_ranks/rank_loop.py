@@ -29,7 +29,7 @@ class Announcement:
     """What the first rank broadcasts to start a trial."""
 
     spec: TrialSpec
-    changes: Changes | None
+    changes: Changes
 
 
 class RankLoop:
@@ -68,10 +68,18 @@ class RankLoop:
 
     def follow(self, on_end: Callable[[Outcome], object] = lambda outcome: None) -> None:
         """For the other ranks: run trials until the first rank calls `dismiss`."""
-        while message := self._context.group.broadcast():
-            on_end(self._run(pickle.loads(message), None, None).outcome)
+        while pickled := self._context.group.broadcast():
+            if isinstance(message := pickle.loads(pickled), Changes):
+                self._apply(message)
+                continue
+            on_end(self._run(message, None, None).outcome)
             self.clean_up()
             self.finish_runs()
+
+    def update(self, changes: Changes) -> None:
+        """For the first rank: send ahead what is too much for one announcement."""
+        self._context.group.broadcast(pickle.dumps(changes))
+        self._apply(changes)
 
     def lead(
         self, announcement: Announcement, answerer: Answerer, delegate: BaseTrial | None = None
@@ -94,13 +102,16 @@ class RankLoop:
         runs, self.open_runs = self.open_runs, []
         libraries.finish_wandb_runs(runs, have_failed=self._has_failed)
 
+    def _apply(self, changes: Changes) -> None:
+        if self._context.snapshot is not None:
+            self._context.snapshot.apply(changes)
+
     def _run(
         self, announcement: Announcement, answerer: Answerer | None, delegate: BaseTrial | None
     ) -> TrialResult:
         context, work, spec = self._context, self._work, announcement.spec
         self.spec, self.own_error = spec, None
-        if context.snapshot is not None and announcement.changes is not None:
-            context.snapshot.apply(announcement.changes)
+        self._apply(announcement.changes)
         comm = self._trial_comm.comm
         lockstep = Lockstep(
             context.group, self._trial_comm, self._watchdog.signals, spec.number, work.catch

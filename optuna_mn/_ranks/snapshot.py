@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Iterator
+import pickle
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 import optuna
@@ -13,11 +14,18 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial
 
 from optuna_mn._comm import Transport
+from optuna_mn._ranks.unread import UnreadTrials
 from optuna_mn._search.store import TrialStore
 from optuna_mn._storage import internals, opening
 from optuna_mn._storage.follower import Follower
 from optuna_mn._storage.mirror import Mirror
+from optuna_mn._storage.table import TrialTable
 from optuna_mn._storage.values import as_json, as_sent
+
+_BYTES_IN_A_BATCH = 1 << 19
+# Roughly, in a pickle.
+_BYTES_FOR_A_TRIAL = 1000
+_BYTES_FOR_A_REPORT = 12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,32 +43,57 @@ class Identity:
 
 @dataclasses.dataclass(frozen=True)
 class Changes:
-    trials: list[FrozenTrial]
-    attrs: dict[str, dict[str, Any]]
+    finished_ids: list[int] = dataclasses.field(default_factory=list)
+    finished: bytes = b""
+    """The pickled list of those trials."""
+    unfinished: list[FrozenTrial] = dataclasses.field(default_factory=list)
+    attrs: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
 
 
 class Publisher:
-    """Works out what snapshots lack, given what they held at first and what was sent since."""
+    """Works out what snapshots lack, given the finished trials that they had at first."""
 
-    def __init__(self, study: optuna.Study, held: dict[int, FrozenTrial] | None = None) -> None:
+    def __init__(self, study: optuna.Study, finished_ids: Iterable[int] = ()) -> None:
         self._study = study
-        self._trials = dict(held or {})
+        self._finished_ids = set(finished_ids)
+        self._unfinished: dict[int, FrozenTrial] = {}
         self._attrs: dict[str, dict[str, Any]] = {"user": {}, "system": {}}
         self._follower = Follower(study)
 
-    def changes(self) -> Changes:
+    def changes(self) -> list[Changes]:
+        """One part or more. They are sent one by one, so that no rank needs memory for all."""
         storage, study_id = internals.storage_of(self._study), internals.study_id(self._study)
-        changes = Changes([], {})
+        finished, unfinished, attrs = [], [], {}
         for trial in self._follower.news():
-            sent = self._trials.get(internals.trial_id(trial))
-            if sent is not trial and (sent is None or not sent.state.is_finished()):
-                changes.trials.append(trial)
-                self._trials[internals.trial_id(trial)] = trial
+            if (trial_id := internals.trial_id(trial)) in self._finished_ids:
+                continue
+            if trial.state.is_finished():
+                finished.append(trial)
+                self._finished_ids.add(trial_id)
+                self._unfinished.pop(trial_id, None)
+            elif self._unfinished.get(trial_id) is not trial:
+                unfinished.append(trial)
+                self._unfinished[trial_id] = trial
         for kind, known in self._attrs.items():
-            attrs = getattr(storage, f"get_study_{kind}_attrs")(study_id)
-            changes.attrs[kind] = {k: v for k, v in attrs.items() if known.get(k, self) is not v}
-            known.update(attrs)
-        return changes
+            stored = getattr(storage, f"get_study_{kind}_attrs")(study_id)
+            attrs[kind] = {k: v for k, v in stored.items() if known.get(k, self) is not v}
+            known.update(stored)
+        *earlier, last = (
+            Changes(list(map(internals.trial_id, batch)), pickle.dumps(batch))
+            for batch in _in_batches(finished)
+        )
+        return [*earlier, dataclasses.replace(last, unfinished=unfinished, attrs=attrs)]
+
+
+def _in_batches(trials: Iterable[FrozenTrial]) -> Iterator[list[FrozenTrial]]:
+    batch, size = list[FrozenTrial](), 0
+    for trial in trials:
+        batch.append(trial)
+        size += _BYTES_FOR_A_TRIAL + _BYTES_FOR_A_REPORT * len(trial.intermediate_values)
+        if size >= _BYTES_IN_A_BATCH:
+            yield batch
+            batch, size = [], 0
+    yield batch
 
 
 class Writer(Protocol):
@@ -77,6 +110,8 @@ class Snapshot(Mirror):
 
     def __init__(self, identity: Identity, writer: Writer | None) -> None:
         super().__init__(identity.study_id, identity.name, identity.directions)
+        self._unread = UnreadTrials()
+        self._finished_ids: list[int] = []
         self._writer = writer
         self._stored_form = as_json if identity.stores_json else as_sent
         self._confirmed_attrs = self._attrs
@@ -88,24 +123,54 @@ class Snapshot(Mirror):
     def writes(self) -> bool:
         return self._writer is not None
 
+    @property
+    def _trials(self) -> TrialTable:
+        """Finished trials are loaded only once something reads them."""
+        with self._lock:
+            for trial in self._unread.take():
+                self._table.put(trial)
+        return self._table
+
+    @_trials.setter
+    def _trials(self, table: TrialTable) -> None:
+        self._table = table
+
     def publisher(self, study: optuna.Study) -> Publisher:
         """A publisher of what `study` has beyond this snapshot."""
-        shown = {internals.trial_id(trial): trial for trial in self._trials.select()}
-        return Publisher(study, {key: t for key, t in (shown | self._provisional).items() if t})
+        return Publisher(study, self._finished_ids)
 
     def apply(self, changes: Changes) -> None:
         with self._lock:
             while self._provisional:
                 trial_id, hidden = self._provisional.popitem()
                 if hidden is None:
-                    self._trials.remove(trial_id)
+                    self._table.remove(trial_id)
                 else:
-                    self._trials.put(hidden)
-            for trial in changes.trials:
-                self._trials.put(trial)
+                    self._table.put(hidden)
+            for trial_id in filter(self._table.__contains__, changes.finished_ids):
+                self._table.remove(trial_id)
+            if changes.finished_ids:
+                self._finished_ids += changes.finished_ids
+                self._unread.add(changes.finished)
+            for trial in changes.unfinished:
+                self._table.put(trial)
             self._attrs = self._confirmed_attrs = {
-                kind: attrs | changes.attrs[kind] for kind, attrs in self._confirmed_attrs.items()
+                kind: attrs | changes.attrs.get(kind, {})
+                for kind, attrs in self._confirmed_attrs.items()
             }
+
+    def catch_up(self, job: Transport, label: str, read: Callable[[], list[Changes]]) -> None:
+        """Collective: apply the changes that rank 0 reads."""
+        parts: list[Changes] = []
+
+        def next_part() -> tuple[Changes, int]:
+            parts[:] = parts or read()
+            return parts.pop(0), len(parts)
+
+        parts_left = 1
+        while parts_left:
+            changes, parts_left = job.check_in.from_first(label, next_part)
+            self.apply(changes)
 
     def show(self, trial: FrozenTrial) -> None:
         """Show the effect of a write to this rank, until the next changes arrive."""
@@ -163,12 +228,16 @@ class Snapshot(Mirror):
 def share_snapshot(job: Transport, store: TrialStore | None) -> tuple[str, Snapshot]:
     """Collective: the name of rank 0's study, and a snapshot of it."""
 
-    def describe() -> tuple[Identity, Changes]:
+    def identify() -> Identity:
         assert store is not None
-        storage, read = internals.storage_of(store.study), Publisher(store.study).changes
-        return Identity.of(store.study), opening.in_bounded_time(storage, read)
+        return Identity.of(store.study)
 
-    identity, changes = job.check_in.from_first("snapshot", describe)
+    def read() -> list[Changes]:
+        assert store is not None
+        storage = internals.storage_of(store.study)
+        return opening.in_bounded_time(storage, Publisher(store.study).changes)
+
+    identity = job.check_in.from_first("study", identify)
     snapshot = Snapshot(identity, store if job.rank == 0 else None)
-    snapshot.apply(changes)
+    snapshot.catch_up(job, "snapshot", read)
     return identity.name, snapshot

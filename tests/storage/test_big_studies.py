@@ -1,6 +1,7 @@
 """The work for one trial does not grow with the study. It is counted here, and timed elsewhere."""
 
 import itertools
+import pickle
 import random
 import sys
 import threading
@@ -101,12 +102,13 @@ def test_a_trial_takes_no_more_steps_in_a_bigger_study(kind, earlier, tmp_path):
                     counted.clear()
                     sys.settrace(count)
                     running = search.start()
-                    sent = publisher.changes().trials
+                    sent = publisher.changes()[-1]
                     value = running.trial.suggest_float("x", 0, 1)
                     search.call_back(search.finish(running, Completed(value)))
                     sys.settrace(None)
                 first = size if earlier is EARLIER else 0
-                assert [trial.number for trial in sent] == [first + 1, first + 2]
+                trials = [*pickle.loads(sent.finished), *sent.unfinished]
+                assert [trial.number for trial in trials] == [first + 1, first + 2]
                 return len(counted)
         finally:
             sys.settrace(None)

@@ -130,7 +130,8 @@ class ClusterRun:
                 store.refresh()
             else:
                 store.try_refresh(RECORD_TIME)
-            snapshot.apply(publisher.changes())
+            for changes in publisher.changes():
+                snapshot.apply(changes)
         if signals.failure:
             raise signals.failure.rebuild() from None
         if error is not None:

@@ -36,7 +36,7 @@ from optuna_mn._log import logger
 from optuna_mn._outcome import Completed, Failed, Outcome
 from optuna_mn._ranks.context import StudyContext
 from optuna_mn._ranks.rank_loop import Announcement, RankLoop
-from optuna_mn._ranks.snapshot import Snapshot
+from optuna_mn._ranks.snapshot import Changes, Snapshot
 from optuna_mn._trial_spec import TrialSpec, failure_in
 
 _PULSE_INTERVAL = 10.0
@@ -156,7 +156,7 @@ class Worker:
     def _lead(self) -> None:
         link = self._link
         link.send(protocol.Ready())
-        while not self._watchdog.signal and isinstance(message := link.receive(), Announcement):
+        while not self._watchdog.signal and (message := self._next_trial()):
             result = self._ranks.lead(message, link.answer)
             # The trial can end before the watchdog of the rank that was signalled has said so.
             if isinstance(result.outcome, Failed) and result.outcome.failure.signum:
@@ -177,6 +177,11 @@ class Worker:
             )
             self._ranks.clean_up()
         self._ranks.dismiss()
+
+    def _next_trial(self) -> Announcement | None:
+        while isinstance(message := self._link.receive(), Changes):
+            self._ranks.update(message)
+        return message if isinstance(message, Announcement) else None
 
     def _begin_trial(self, spec: TrialSpec) -> None:
         self._switch_log(spec)

@@ -66,7 +66,9 @@ class ObjectiveWorkload:
         prepared = self._prepared[group]
         for index, rank in enumerate(group.ranks):
             rank.log = self.logs.of_trial(spec.number, index)
-        group.tell(0, Announcement(spec, prepared.publisher.changes()))
+        *earlier, last = prepared.publisher.changes()
+        for message in (*earlier, Announcement(spec, last)):
+            group.tell(0, message)
         return ObjectiveAttempt(
             assignment, self._store, self._limits, self._versions, has_gpus=prepared.has_gpus
         )

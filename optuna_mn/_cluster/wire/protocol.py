@@ -44,6 +44,7 @@ class CannotLoad:
 
 
 # The driver then sends the first rank an `Announcement` for each trial, and last a `Dismissal`.
+# In a big study, some of the snapshot's `Changes` go ahead of the announcement.
 
 
 @dataclasses.dataclass(frozen=True)
