@@ -70,7 +70,8 @@ def create_study(
             torch process group, ``optuna_mn.torch.world()``, or a `Cluster`.
         ranks_per_trial: Split the job into groups of this many ranks, each with its own trials.
             On a `Cluster`, the number of slots that each trial takes, or a function of the trial
-            that gives it and may suggest.
+            that gives it and may suggest. By default it is the size of the study's earlier trials,
+            and in a new study all GPUs.
         grow_to: On a `Cluster`, let the last trials resume on up to this many ranks. The objective
             must save to ``trial.checkpoint_dir`` before each ``should_prune()``, resume from there,
             and train alike on any number of ranks.

@@ -13,12 +13,13 @@ from optuna_mn._comm import placement_of
 from optuna_mn._comm.messenger import Messenger
 from optuna_mn._job.turns import AskForTurn, ReleaseTurn, Stop, Turns, TurnServer
 from optuna_mn._lockstep.lockstep import TrialResult
+from optuna_mn._log import logger
 from optuna_mn._options import Limits, Work
 from optuna_mn._outcome import Outcome
 from optuna_mn._ranks.context import StudyContext
 from optuna_mn._ranks.rank_loop import Announcement, RankLoop
 from optuna_mn._ranks.snapshot import Changes
-from optuna_mn._search import placements
+from optuna_mn._search import placements, trial_size
 from optuna_mn._search.lifecycle import Lifecycle
 from optuna_mn._search.presence import Presence
 from optuna_mn._search.progress import Progress
@@ -46,6 +47,7 @@ class Coordinator:
         self._rank = job.rank
         self._job_size = job.size
         self._has_groups = context.group is not job
+        self._is_rerun = bool(context.copy_of)
         self._snapshot = snapshot
         self._store = store
         self._limits = limits
@@ -56,7 +58,7 @@ class Coordinator:
         self._search = context.make_search(store, limits.total_trials, work.callbacks, job.rank)
         period = placements.Period(began, job.size)
         self.lifecycle = Lifecycle(self._search, period, job.rank, is_stopping, self._on_error)
-        self._presence = Presence(store, period, limits, self._on_stop)
+        self._presence = Presence(store, period, limits, self._on_stop, lambda _: len(self._slots))
         self._progress = Progress(store, limits)
         self._turns = Turns(messenger, job.rank)
         self._publisher = snapshot.publisher(store.study) if snapshot else None
@@ -120,10 +122,21 @@ class Coordinator:
             if self._rank == 0:
                 undo.enter_context(self._presence)
         if self._server:
-            self._search.say_if_done(self._limits)
+            if not self._search.say_if_done(self._limits) and not self._has_groups:
+                self._warn_of_another_size()
             undo.callback(self._progress.close)
             self._progress.open()
             self._server.open()
+
+    def _warn_of_another_size(self) -> None:
+        """A job cannot choose its size, since the user has launched its ranks."""
+        size = None if self._is_rerun else trial_size.established(self._store.study)
+        if size not in (None, self._job_size):
+            logger.warning(
+                f"The study's trials have {size} rank(s), and this job's have {self._job_size}. "
+                "They are ranked together, which is wrong if the training depends on that, as "
+                f"through the total batch size. Start {size} rank(s), or name a new study."
+            )
 
     def _start(self, last_state: TrialState | None) -> tuple[RunningTrial, list[Changes]] | None:
         with self.lifecycle.keeping_errors():

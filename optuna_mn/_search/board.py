@@ -38,6 +38,7 @@ class Job:
     """The seconds of silence after which it is taken to have been killed."""
     stopped_by: str | None = None
     stops_now: bool = False
+    ranks_per_trial: int | None = None
 
     @property
     def period(self) -> Period:
@@ -69,9 +70,12 @@ class Board:
     def parse(cls, stored: dict[str, Any] | None) -> Board:
         if stored is None:
             return cls()
-        # A later release may add keys.
-        names = [field.name for field in dataclasses.fields(Job)]
-        jobs = {key: Job(*(job[name] for name in names)) for key, job in stored["jobs"].items()}
+        # A later release may add keys, and an earlier one lacks some.
+        names = {field.name for field in dataclasses.fields(Job)}
+        jobs = {
+            key: Job(**{name: job[name] for name in names & job.keys()})
+            for key, job in stored["jobs"].items()
+        }
         return cls(jobs, stored["total_trials"], tuple(stored["stopped_submissions"]))
 
     def as_stored(self) -> dict[str, Any]:

@@ -64,6 +64,12 @@ def size_of(trial: FrozenTrial) -> int | None:
     return len(stretches[-1].slots) if stretches else None
 
 
+def first_size_of(trial: FrozenTrial) -> int | None:
+    """The same, before it grew."""
+    stretches = _recorded(trial)
+    return len(stretches[0].slots) if stretches else None
+
+
 def stretches_of(
     trial: FrozenTrial, now: float, alive: Container[Period] | None = None
 ) -> list[Stretch]:

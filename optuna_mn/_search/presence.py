@@ -31,11 +31,21 @@ class Presence:
 
     `on_stop` is called with whether the job is to stop at once, on any thread and once for each
     kind of request. `Lifecycle` looks for a request too, so that no trial starts meanwhile.
+
+    `size_beside` is given the trial size of a job that is already running, or None, and returns
+    this job's. It is called under the study's lock, so jobs that start together see each other.
     """
 
     def __init__(
-        self, store: TrialStore, period: Period, limits: Limits, on_stop: Callable[[bool], None]
+        self,
+        store: TrialStore,
+        period: Period,
+        limits: Limits,
+        on_stop: Callable[[bool], None],
+        size_beside: Callable[[int | None], int | None] = lambda other: None,
     ) -> None:
+        self.ranks_per_trial = size_beside(None)
+        self._size_beside = size_beside
         self.stopped_submissions: tuple[str, ...] = ()
         """Those that had been stopped when this job began."""
         self.is_stopped = False
@@ -49,8 +59,7 @@ class Presence:
     def __enter__(self) -> Presence:
         if buffer := self._store.buffer:
             last_study.remember(self._store.study.study_name, self._store.address)
-            job = self._describe(buffer)
-            buffer.call(lambda: self._join(buffer, job))
+            job = buffer.call(lambda: self._join(buffer, self._describe(buffer)))
             buffer.at_each_turn.append(lambda: self._look(buffer, job))
         return self
 
@@ -83,13 +92,21 @@ class Presence:
 
     # The rest runs on the buffer's thread.
 
-    def _join(self, buffer: Buffer, job: Job) -> None:
+    def _join(self, buffer: Buffer, job: Job) -> Job:
         def joining(before: Board) -> Board:
-            after = before.keeping(before.alive(buffer.backend.direct, now)).showing(job, now)
+            alive = before.alive(buffer.backend.direct, now)
+            sizes = (other.ranks_per_trial for other in alive)
+            size = self._size_beside(next(filter(None, sizes), None))
+            own = dataclasses.replace(job, ranks_per_trial=size)
+            after = before.keeping(alive).showing(own, now)
             return dataclasses.replace(after, total_trials=job.total_trials)
 
         now = time.time()
-        self.stopped_submissions = board.change(buffer.backend, joining).stopped_submissions
+        joined = board.change(buffer.backend, joining)
+        job = joined.jobs[board.key_of(self._period)]
+        self.stopped_submissions = joined.stopped_submissions
+        self.ranks_per_trial = job.ranks_per_trial
+        return job
 
     def _look(self, buffer: Buffer, job: Job) -> None:
         backend, interval = buffer.backend, job.grace / BEATS_BEFORE_LAPSE

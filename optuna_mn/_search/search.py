@@ -111,8 +111,8 @@ class Search:
         attrs = buffer.get_study_system_attrs(buffer.backend.study_id) if buffer else {}
         return bool(board.entry_in(attrs, period).get("stopped_by"))
 
-    def say_if_done(self, limits: Limits) -> None:
-        """Before the first trial: say why none will run, since the old best would pass for new."""
+    def say_if_done(self, limits: Limits) -> bool:
+        """Say why no trial will run, if none will, since the old best would pass for new."""
         store, done = self._store, self._store.count_done()
         if self._total is not None and done >= self._total:
             why = (
@@ -126,8 +126,9 @@ class Search:
         elif limits.timeout is not None and limits.timeout <= 0:
             why = f"`timeout` is {limits.timeout:g}"
         else:
-            return
+            return False
         logger.warning(f"No trial is run, since {why}.")
+        return True
 
     def room(self, beside: Collection[int] = ()) -> float | None:
         """How many more trials `total_trials` allows for now, or None if it has been reached.

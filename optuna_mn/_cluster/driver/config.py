@@ -16,6 +16,7 @@ from optuna_mn._cluster.sites import choice
 from optuna_mn._cluster.sites.allocation import Allocation
 from optuna_mn._cluster.sites.launchers.launcher import Launcher
 from optuna_mn._comm.launcher import detect
+from optuna_mn._log import logger
 from optuna_mn._options import check_number
 from optuna_mn._search import placements
 from optuna_mn._search.rerun import Rerun
@@ -31,6 +32,8 @@ class ClusterConfig:
     grow_to: int | None = None
     may_exist: bool = True
     """Whether the script opens its study in a way that also loads an existing one."""
+    has_default_size: bool = False
+    """No `ranks_per_trial` was given, so the study's earlier trials have a say in it."""
 
     @property
     def has_agents(self) -> bool:
@@ -53,8 +56,9 @@ def configure(cluster: Cluster, ranks_per_trial: Any) -> ClusterConfig:
             "leave the `Cluster` out to run the search in this job."
         )
     found, size = slots_for(cluster, ranks_per_trial)
+    launcher, is_default = choice.launcher_for(cluster, found), ranks_per_trial is None
     return ClusterConfig(
-        cluster, found, choice.launcher_for(cluster, found), _log_dir(cluster), size
+        cluster, found, launcher, _log_dir(cluster), size, has_default_size=is_default
     )
 
 
@@ -91,6 +95,22 @@ def with_growth(config: ClusterConfig, grow_to: Any, *, has_checkpoints: bool) -
     return dataclasses.replace(config, grow_to=int(grow_to))
 
 
+def with_size_of_study(config: ClusterConfig, size: int) -> ClusterConfig:
+    """For a job with no `ranks_per_trial`. Results of different sizes cannot be compared."""
+    if size == config.ranks_per_trial:
+        return config
+    pool = SlotPool(config.allocation.slots, config.allocation.gpus)
+    if not pool.could_fit(size):
+        raise ValueError(
+            f"This job is too small for its study, whose trials have {size} ranks, or its slots "
+            f"cannot be split like that. {config.allocation.describe()} Give it {size} GPUs or "
+            f"slots, or name a new study. To rank trials of two sizes together all the same, pass "
+            f"`ranks_per_trial={config.ranks_per_trial}`."
+        )
+    logger.info(f"Each trial takes {size} rank(s), as the study's other trials do.")
+    return dataclasses.replace(config, ranks_per_trial=size)
+
+
 def config_for_rerun(rerun: Rerun, config: ClusterConfig, ranks: int | None) -> ClusterConfig:
     size = ranks or placements.size_of(rerun.trial) or config.ranks_per_trial
     pool = SlotPool(config.allocation.slots, config.allocation.gpus)
@@ -99,7 +119,9 @@ def config_for_rerun(rerun: Rerun, config: ClusterConfig, ranks: int | None) -> 
     rerun.announce(None if callable(size) else size)
     # The original trial's logs stay as they are.
     log_dir = config.log_dir / "reruns"
-    return dataclasses.replace(config, ranks_per_trial=size, grow_to=None, log_dir=log_dir)
+    return dataclasses.replace(
+        config, ranks_per_trial=size, grow_to=None, log_dir=log_dir, has_default_size=False
+    )
 
 
 def does_not_fit(size: int, pool: SlotPool, argument: str = "ranks_per_trial") -> str:

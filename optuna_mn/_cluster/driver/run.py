@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import time
+from collections.abc import Callable
 
 import optuna
 
@@ -13,7 +14,7 @@ from optuna_mn._cluster.command import Command
 from optuna_mn._cluster.command.workload import CommandWorkload
 from optuna_mn._cluster.driver import submitted
 from optuna_mn._cluster.driver.backend import Backend
-from optuna_mn._cluster.driver.config import ClusterConfig
+from optuna_mn._cluster.driver.config import ClusterConfig, with_size_of_study
 from optuna_mn._cluster.driver.loop import Driver
 from optuna_mn._cluster.driver.stopping import StopSignals
 from optuna_mn._cluster.driver.trials import Trials
@@ -27,6 +28,7 @@ from optuna_mn._log import logger
 from optuna_mn._options import Limits, Work
 from optuna_mn._ranks.context import StudyContext
 from optuna_mn._ranks.snapshot import Identity
+from optuna_mn._search import trial_size
 from optuna_mn._search.budget import Budget
 from optuna_mn._search.membership import Membership, SharedSearch
 from optuna_mn._search.placements import Period
@@ -114,7 +116,8 @@ class ClusterRun:
         publisher, progress = snapshot.publisher(store.study), Progress(store, limits)
         with StopSignals(store) as signals, store.optimizing(), contextlib.ExitStack() as undo:
             period = Period(time.time(), sum(self._config.allocation.slots.values()))
-            presence = Presence(store, period, limits, functools.partial(self._on_stop, signals))
+            on_stop = functools.partial(self._on_stop, signals)
+            presence = Presence(store, period, limits, on_stop, self._size_beside())
             undo.enter_context(presence)
             membership = None
             if self._job and (total := limits.total_trials) is not None:
@@ -123,7 +126,7 @@ class ClusterRun:
                 membership = undo.enter_context(part)
             with snapshot.reading_live(), contextlib.closing(progress):
                 progress.open()
-                error = self._drive(period, progress, signals, membership)
+                error = self._drive(period, presence.ranks_per_trial, progress, signals, membership)
             if error is None and signals.failure is None:
                 if membership:
                     membership.leave(lambda: signals.has_come() or presence.is_stopped)
@@ -140,6 +143,16 @@ class ClusterRun:
             raise SystemExit(0)
         return membership
 
+    def _size_beside(self) -> Callable[[int | None], int | None]:
+        """Given the trial size of another running job, what this job's is."""
+        size = self._config.ranks_per_trial
+        if callable(size):
+            return lambda other: None
+        if not self._config.has_default_size:
+            return lambda other: size
+        established = trial_size.established(self._store.study)
+        return lambda other: established or other or size
+
     def _on_stop(self, signals: StopSignals, is_now: bool) -> None:
         self._budget.stop()
         if job := notes.this_job():
@@ -150,6 +163,7 @@ class ClusterRun:
     def _drive(
         self,
         period: Period,
+        size: int | None,
         progress: Progress,
         signals: StopSignals,
         membership: Membership | None,
@@ -161,7 +175,8 @@ class ClusterRun:
             if membership
             else self._make_search(self._store, self._limits.total_trials, self._callbacks, None)
         )
-        search.say_if_done(self._limits)
+        if not search.say_if_done(self._limits) and size:
+            config = with_size_of_study(config, size)
         trials = Trials(
             search,
             self._budget,
