@@ -46,6 +46,8 @@ class TrialResult:
     stop_requested: bool
     differing_call: str | None
     """A call at which the ranks gave different values."""
+    has_made_a_collective: bool
+    """Whether the objective has checked in for anything but a trial call."""
 
 
 @dataclasses.dataclass
@@ -100,6 +102,7 @@ class Lockstep(CheckIn):
         self._signals = signals
         self._catch = catch
         self._check_ins = 0
+        self._collectives = 0
         self._differing_call: str | None = None
         self._alarm: Alarm | None = None
         self._agreed: _Agreement | None = None
@@ -152,6 +155,12 @@ class Lockstep(CheckIn):
         *,
         may_nest: bool = True,
     ) -> T:
+        self._collectives += 1
+        return self._run(call, action, value, detail, may_nest=may_nest)
+
+    def _run(
+        self, call: str, action: Callable[[], T], value: object, detail: str, *, may_nest: bool
+    ) -> T:
         self._signals.wrap_new_handlers()
         self._refuse_if_ended(call)
         result = super().run(call, action, value, detail, may_nest=may_nest)
@@ -174,7 +183,7 @@ class Lockstep(CheckIn):
             finally:
                 self.quiet_since = time.monotonic()
 
-        return self.run(call, answer, value, detail, may_nest=False)
+        return self._run(call, answer, value, detail, may_nest=False)
 
     def _check_in(self, call: str, value: object, detail: str) -> None:
         self._refuse_if_ended(call)
@@ -274,7 +283,9 @@ class Lockstep(CheckIn):
             traceback.clear_frames(error.__traceback__)
             error = None
         self._finish(outcome, rebuild=bool(flags[1]))
-        return TrialResult(outcome, error, bool(flags[0]), self._differing_call)
+        return TrialResult(
+            outcome, error, bool(flags[0]), self._differing_call, self._collectives > 0
+        )
 
     def _wait_for_all_to_leave(self, agreed: _Agreement) -> Sequence[int] | None:
         """Ranks that unwind still run their `finally` blocks, with the watchdog's clock going."""

@@ -3,8 +3,9 @@
 import optuna
 import pytest
 from harness.records import present
-from harness.searching import open_study
+from harness.searching import logged, open_study
 
+import optuna_mn
 from optuna_mn._options import Limits
 from optuna_mn._search import trial_size
 from optuna_mn._search.placements import Period
@@ -70,3 +71,61 @@ def test_a_launched_job_of_another_size_warns(mpich):
     job = mpich(script, 2)
 
     assert job.output.count("The study's trials have 1 rank(s), and this job's have 2.") == 1
+
+
+def on_the_world(trial, comm):
+    from mpi4py import MPI
+
+    return MPI.COMM_WORLD.allreduce(1)
+
+
+def point_to_point(trial, comm):
+    return comm.send(1, 0) if trial.rank else comm.recv()
+
+
+def in_a_new_group(trial, comm):
+    import torch
+
+    torch.distributed.barrier(torch.distributed.new_group())
+    return 0
+
+
+def under_ddp(trial, comm):
+    import torch
+
+    return torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1)).module.bias.item()
+
+
+def alone(trial, comm):
+    trial.report(trial.suggest_float("x", 0, 1), 0)
+    return trial.should_prune()
+
+
+def pruned_at_once_and_then_together(trial, comm):
+    if trial.number == 0:
+        raise optuna.TrialPruned
+    return optuna_mn.mean(1, comm)
+
+
+@pytest.mark.parametrize(
+    ("kind", "together"),
+    [
+        ("cluster-mpi", [size_of, on_the_world, point_to_point, pruned_at_once_and_then_together]),
+        pytest.param("cluster-torch", [in_a_new_group, under_ddp], marks=pytest.mark.extended),
+    ],
+)
+def test_copies_are_told_after_the_first_trial(launcher, kind, together):
+    def script(me):
+        seen = []
+        runs = [(alone, None), (alone, 2), *((objective, None) for objective in together)]
+        for objective, size in runs:
+            with logged() as messages:
+                me.study(storage=None, ranks_per_trial=size).optimize(objective, 2)
+            seen.append([text for text in messages if "were copies" in text])
+        return seen
+
+    [warning], *others = launcher(kind)(script, 2).value
+
+    assert warning.startswith("The 2 ranks of trial 0 made no collective call, so they were copies")
+    assert "`ranks_per_trial=1`" in warning
+    assert others == [[]] * (1 + len(together))

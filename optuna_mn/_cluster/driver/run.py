@@ -95,7 +95,13 @@ class ClusterRun:
             script,
             cluster.trials_per_gpu,
         )
-        self._workload = ObjectiveWorkload(load, store, limits, memory_of(cluster).versions)
+        self._workload = ObjectiveWorkload(
+            load,
+            store,
+            limits,
+            memory_of(cluster).versions,
+            has_default_size=config.has_default_size,
+        )
 
     def run(self) -> None:
         try:

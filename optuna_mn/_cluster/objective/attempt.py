@@ -6,11 +6,13 @@ import dataclasses
 import math
 import pickle
 
+from optuna_mn._attributes import HISTORY_ATTR
 from optuna_mn._cluster.driver import states
 from optuna_mn._cluster.driver.attempt import Assignment, BaseAttempt, is_interruption
 from optuna_mn._cluster.driver.group import SETTLE_SECONDS
 from optuna_mn._cluster.driver.results import AttemptResult, Finished, LeftToGrow, TimedOut
 from optuna_mn._cluster.driver.slots import hosts_of
+from optuna_mn._cluster.objective.copies import CopiesCheck
 from optuna_mn._cluster.objective.edits import Versions
 from optuna_mn._cluster.wire import messages, protocol
 from optuna_mn._comm import PeerLost
@@ -54,6 +56,7 @@ class ObjectiveAttempt(BaseAttempt):
         store: TrialStore,
         limits: Limits,
         versions: Versions,
+        copies: CopiesCheck,
         *,
         has_gpus: bool,
     ) -> None:
@@ -61,6 +64,7 @@ class ObjectiveAttempt(BaseAttempt):
         self._should_grow = assignment.should_grow
         self._store = store
         self._versions = versions
+        self._copies = copies
         self._has_gpus = has_gpus
         self._refusal: Failure | None = None
         """The driver was signalled, so every call gets this for an answer."""
@@ -69,7 +73,7 @@ class ObjectiveAttempt(BaseAttempt):
         self._give_up_at = math.inf
         self._unblocked_at: dict[int, float] | None = None
         """Once a rank has raised an error: when each last showed that it can still return."""
-        self._grows = False
+        self._grows = self._has_reported = False
 
     def on_arrival(self, rank: int, message: object) -> None:
         match message:
@@ -86,6 +90,9 @@ class ObjectiveAttempt(BaseAttempt):
             case protocol.TrialEnded() if self._is_given_up:
                 pass
             case protocol.TrialEnded(outcome, stop_requested, differing_call, has_leftovers):
+                if self._has_trained(outcome):
+                    ranks = len(self._group.ranks)
+                    self._copies.on_trained(self.number, ranks, have_talked=message.have_talked)
                 if stop_requested:
                     self._group.notify(states.AskedToStop())
                 if not (self._group.exits.signal and is_interruption(outcome)):
@@ -167,6 +174,7 @@ class ObjectiveAttempt(BaseAttempt):
             if isinstance(call, TrialCall):
                 result = self._running.answer(call)
                 if call.method == "report":
+                    self._has_reported = True
                     self._group.notify(states.Reported())
                 if call.method == "should_prune" and not result.result:
                     self._grows = self._grows or self._should_grow()
@@ -177,6 +185,13 @@ class ObjectiveAttempt(BaseAttempt):
             return protocol.Reply(pickle.dumps(result))
         except BaseException as error:
             return protocol.Reply(failure=Failure.of(error, None))
+
+    def _has_trained(self, outcome: Outcome) -> bool:
+        """A trial may be pruned for its parameters alone, and a retry may have no epoch left."""
+        if isinstance(outcome, Failed):
+            return False
+        is_new = HISTORY_ATTR not in self._running.spec.facts["system_attrs"]
+        return self._has_reported or (isinstance(outcome, Completed) and is_new)
 
     def _note_cause(self, outcome: Outcome) -> None:
         """A cause counts if it came before any process ended, and is no effect of such an end."""

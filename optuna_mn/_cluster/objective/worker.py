@@ -22,7 +22,7 @@ from typing import Any, NoReturn
 import psutil
 
 from optuna_mn._cluster.host.logs import remove_if_empty
-from optuna_mn._cluster.objective import debugging, edits, gpu_memory, leftovers
+from optuna_mn._cluster.objective import copies, debugging, edits, gpu_memory, leftovers
 from optuna_mn._cluster.objective.link import DriverLink, as_number, wait_to_be_killed
 from optuna_mn._cluster.objective.script import SetupFailed
 from optuna_mn._cluster.wire import messages, protocol, tcp
@@ -72,6 +72,7 @@ class Worker:
         context = StudyContext(comm, job, job, None, snapshot)
         study = load.make_study(load.identity.name, context, self.stop)
         self._imported = edits.watch_imports()
+        self._has_had_traffic = copies.watch_traffic(load.framework)
         work = load.script.load(study)
         # The driver keeps a trial's clocks, since it knows how long it kept the trial waiting.
         limits = dataclasses.replace(load.limits, trial_timeout=None, stall_timeout=None)
@@ -170,9 +171,16 @@ class Worker:
                 link.send(protocol.Trouble(message.spec.number, outcome))
             has_leftovers = self._end_trial(outcome)
             _flush()
+            have_talked = result.has_made_a_collective or self._has_had_traffic(
+                self._trial_comm.comm
+            )
             link.send(
                 protocol.TrialEnded(
-                    outcome, result.stop_requested, result.differing_call, has_leftovers
+                    outcome,
+                    result.stop_requested,
+                    result.differing_call,
+                    has_leftovers,
+                    have_talked,
                 )
             )
             self._ranks.clean_up()

@@ -13,6 +13,7 @@ from optuna_mn._cluster.driver.group import WorkerGroup
 from optuna_mn._cluster.host import entry, gpus
 from optuna_mn._cluster.objective import preloading
 from optuna_mn._cluster.objective.attempt import ObjectiveAttempt
+from optuna_mn._cluster.objective.copies import CopiesCheck
 from optuna_mn._cluster.objective.edits import Versions
 from optuna_mn._cluster.sites import environment
 from optuna_mn._cluster.sites.environment import Role
@@ -37,8 +38,15 @@ class ObjectiveWorkload:
     role = Role.RANK
 
     def __init__(
-        self, load: protocol.Load, store: TrialStore, limits: Limits, versions: Versions
+        self,
+        load: protocol.Load,
+        store: TrialStore,
+        limits: Limits,
+        versions: Versions,
+        *,
+        has_default_size: bool = False,
     ) -> None:
+        self._copies = CopiesCheck(is_due=has_default_size)
         self._versions = versions
         self.logs = load.logs
         self.preload = preloading.of_this_script()
@@ -70,7 +78,12 @@ class ObjectiveWorkload:
         for message in (*earlier, Announcement(spec, last)):
             group.tell(0, message)
         return ObjectiveAttempt(
-            assignment, self._store, self._limits, self._versions, has_gpus=prepared.has_gpus
+            assignment,
+            self._store,
+            self._limits,
+            self._versions,
+            self._copies,
+            has_gpus=prepared.has_gpus,
         )
 
     def dismiss(self, group: WorkerGroup) -> None:

@@ -130,6 +130,8 @@ class TrialEnded:
     differing_call: str | None = None
     has_leftovers: bool = False
     """It has failed and left processes behind, which are sure to end only with the workers."""
+    have_talked: bool = True
+    """The ranks have talked to each other, or may have."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -26,6 +26,11 @@ _CONSTRUCTORS = (
     "Create_dist_graph_adjacent"
 )
 
+# These do not check in. A call of one still shows that the ranks talk to each other.
+_UNGUARDED = (
+    "send Send isend Isend ssend Ssend issend Issend recv Recv irecv Irecv sendrecv Sendrecv "
+    "Sendrecv_replace Send_init Recv_init Idup py2f"
+)
 # `pure_nccl` does these without MPI, so guarding its `mpi_comm` is not enough. Double buffering
 # and batch normalisation call the last two directly.
 _CHAINERMN_COLLECTIVES = (
@@ -40,6 +45,8 @@ _CHAINERMN_LAZY = ("nccl_comm", "inter_mpi_comm", "intra_nccl_comm")
 
 class GuardedComm(MPI.Intracomm):
     _transport: MpiTransport | None = None
+    was_used = False
+    """Whether this rank has made a call on it that does not check in."""
     _begun = 0
     """How many non-blocking collectives this rank has started."""
 
@@ -66,21 +73,24 @@ def _checking_in(name: str) -> Callable[..., Any]:
     return guarded
 
 
-def _counting(name: str) -> Callable[..., Any]:
+def _noting(name: str, *, is_collective: bool) -> Callable[..., Any]:
     method = getattr(MPI.Intracomm, name)
 
     @functools.wraps(method)
-    def counted(self: GuardedComm, *args: Any, **kwargs: Any) -> Any:
-        self._begun += 1
+    def noted(self: GuardedComm, *args: Any, **kwargs: Any) -> Any:
+        self.was_used = True
+        self._begun += is_collective
         return method(self, *args, **kwargs)
 
-    return counted
+    return noted
 
 
 for _name in f"{_ON_OBJECTS} {_ON_BUFFERS} {_CONSTRUCTORS}".split():
     setattr(GuardedComm, _name, _checking_in(_name))
 for _name in _ON_BUFFERS.split():
-    setattr(GuardedComm, f"I{_name.lower()}", _counting(f"I{_name.lower()}"))
+    setattr(GuardedComm, f"I{_name.lower()}", _noting(f"I{_name.lower()}", is_collective=True))
+for _name in _UNGUARDED.split():
+    setattr(GuardedComm, _name, _noting(_name, is_collective=False))
 
 
 class MpiTrialComm(ExportingComm):
