@@ -14,6 +14,7 @@ import psutil
 from optuna_mn._cluster.command import launchers, mpi_libraries
 from optuna_mn._cluster.command.peers import PeerProbe
 from optuna_mn._cluster.command.rewrites import RewriteProbe
+from optuna_mn._cluster.command.stopping import StopSignal
 from optuna_mn._cluster.command.terminal import Terminal
 from optuna_mn._cluster.command.watcher import Watcher, found_in_log
 from optuna_mn._cluster.wire import messages
@@ -47,7 +48,8 @@ class CommandRank:
         self._look_for_launcher_at = self._began + 0.5 if start.looks_for_launcher else math.inf
         self._written = (0, 0)
         """The log's size and the pieces that were read of the metric files, at the last look."""
-        self._has_sent_sigterm = False
+        self._stops: dict[int, StopSignal] = {}
+        self._stop_at = math.inf
 
     @property
     def open_terminal(self) -> Terminal | None:
@@ -56,7 +58,9 @@ class CommandRank:
     def milliseconds_to_wait(self) -> float | None:
         files_at = self.watcher.look_at if self.watcher else math.inf
         looks_at = (self._look_at, self._look_for_mpi_at, self._look_for_launcher_at, files_at)
-        due_at = min(self._report_at, *looks_at, *(probe.look_at for probe in self._probes))
+        due_at = min(
+            self._report_at, self._stop_at, *looks_at, *(probe.look_at for probe in self._probes)
+        )
         seconds = due_at - time.monotonic()
         return None if seconds == math.inf else 1000 * max(0, seconds)
 
@@ -65,6 +69,8 @@ class CommandRank:
         if terminal := self.open_terminal:
             terminal.copy()
         now = time.monotonic()
+        if now >= self._stop_at:
+            self._send_stops()
         if now >= self._look_at:
             self._look_at = now + (self._start.look_every or math.inf)
             self._look_for_output()
@@ -85,17 +91,19 @@ class CommandRank:
             if signum is None or not psutil.Process().children():
                 return self.report_exit(is_unprompted=signum is None)
             self._report_at = now + _POLL_SECONDS
-            if signum != signal.SIGTERM and not self._has_sent_sigterm:
+            if signum != signal.SIGTERM:
                 # A shell's background jobs ignore Ctrl-C.
                 self.signal(signal.SIGTERM)
 
     def signal(self, signum: int) -> None:
-        """Signal every process of the rank, since a wrapper need not pass it on."""
-        self._has_sent_sigterm |= signum == signal.SIGTERM
-        for process in psutil.Process().children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                process.send_signal(signum)
-                process.send_signal(signal.SIGCONT)
+        if signum not in self._stops:
+            self._stops[signum] = StopSignal(signum)
+            self._send_stops()
+
+    def _send_stops(self) -> None:
+        self._stop_at = time.monotonic() + _POLL_SECONDS
+        for stop in self._stops.values():
+            stop.send()
 
     def on_exit(self, status: int) -> None:
         self._status, self._report_at = status, time.monotonic() + _HOLD_SECONDS
@@ -118,6 +126,7 @@ class CommandRank:
     def finish(self) -> None:
         """No process of the rank is left."""
         self._look_at = self._look_for_mpi_at = self._look_for_launcher_at = math.inf
+        self._stop_at = math.inf
         while self.terminal and self.terminal.copy():
             pass
         if self._has_succeeded and self.watcher:
