@@ -57,6 +57,8 @@ class Orders:
     leave: bool = False
     """The objective must end at its next call, or at an interrupt."""
     interrupt_due: bool = False
+    may_save: bool = False
+    """It handles the signal that has come, and is left alone until its next trial call."""
     cause: Failure | None = None
     """A signal, or this rank's misuse of threads."""
     timeout: tuple[str, str] | None = None
@@ -69,6 +71,13 @@ class Orders:
         if cause is None or self.cause is None or cause.interrupted > self.cause.interrupted:
             self.cause = cause or self.cause
             self.leave = self.interrupt_due = True
+            self.may_save = False
+
+    def let_save(self, signal: Failure) -> None:
+        if self.leave:
+            self.order_out(signal)
+        elif self.cause is None:
+            self.may_save, self.cause = True, signal
 
 
 class Lockstep(CheckIn):
@@ -113,7 +122,8 @@ class Lockstep(CheckIn):
         """What this rank knows of the trial's end, while the others may not."""
         deferred = self._signals.deferred
         if self._alarm is None and deferred is not None and self.waiting_at is not None:
-            self._alarm = Alarm(self.number, self._outcome_of(deferred))
+            cause = self.orders.cause
+            self._alarm = Alarm(self.number, Failed(cause) if cause else self._outcome_of(deferred))
         return self._alarm
 
     @property
@@ -137,6 +147,8 @@ class Lockstep(CheckIn):
                 value = _stack.call_out(objective)
             finally:
                 self._signals.wrap_new_handlers()
+                # What the objective has returned because of a signal is no result.
+                self._signals.catch_up()
         except PeerLost:
             raise
         except BaseException as error:
@@ -183,6 +195,8 @@ class Lockstep(CheckIn):
             finally:
                 self.quiet_since = time.monotonic()
 
+        if self.orders.may_save:
+            self.orders.leave = True
         return self._run(call, answer, value, detail, may_nest=False)
 
     def _check_in(self, call: str, value: object, detail: str) -> None:
@@ -249,17 +263,21 @@ class Lockstep(CheckIn):
         return self._meet(call, value, (self.stop_requested, is_broken))
 
     def _leave(self, value: Any, error: BaseException | None, definition: str) -> TrialResult:
-        cut_short = self.orders.leave or self._agreed is not None
+        orders = self.orders
+        cut_short = orders.leave or orders.cause is not None or self._agreed is not None
         outcome = Completed(value) if error is None else self._outcome_of(error)
         is_usual = error is None or (isinstance(outcome, Pruned) and self.may_prune)
         # The phase is set before the alarm is read. The watchdog does the reverse, so it never
         # breaks the communicator of a trial that goes on to end in step.
         self.phase = Returning(self.number)
-        if cut_short or not is_usual or self.orders.heard:
+        if cut_short or not is_usual or orders.heard:
             self.phase = Leaving(self.number)
             report = self._last_report(error, definition, cut_short)
             if report.outcome and not self._alarm:
                 self._alarm = Alarm(self.number, report.outcome, report.secondary)
+            elif orders.may_save and orders.cause and not self._alarm:
+                # The others may go on saving, but must not wait for this rank in a collective.
+                self._alarm = Alarm(self.number, Failed(orders.cause))
 
         # Another thread of the objective may still be in a call.
         with self._one_call:

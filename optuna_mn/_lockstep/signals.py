@@ -57,9 +57,12 @@ class Signals:
 
     `on_stop(signum)` may be called from a signal handler and more than once, so it must take no
     lock. `interrupt()` is called on the main thread while it is in the user's code, and may raise.
+
+    If `on_stop` returns True, the user's code is left to stop by itself. So an exception from their
+    handler then reaches that code, as from that of any other signal.
     """
 
-    def __init__(self, on_stop: Callable[[int], None], interrupt: Callable[[], None]) -> None:
+    def __init__(self, on_stop: Callable[[int], object], interrupt: Callable[[], None]) -> None:
         self.available = threading.current_thread() is threading.main_thread()
         self.deferred: BaseException | None = None
         """What a handler of the user's raised while it could not be let through."""
@@ -67,7 +70,9 @@ class Signals:
         self._interrupt = interrupt
         self._thread = threading.get_ident()
         self._reader, self._writer = socket.socketpair()
+        self._reader.setblocking(False)
         self._writer.setblocking(False)
+        self._hearing = threading.Lock()
         self._previous: dict[int, Any] = {}
         self._previous_fd = -1
         self._known: list[Any] = []
@@ -129,14 +134,18 @@ class Signals:
         # `select` would fail in a process with over 1,024 open files.
         poller = select.poll()
         poller.register(self._reader, select.POLLIN)
-        if not poller.poll(seconds * 1000):
-            return
-        for signum in filter(None, self._reader.recv(256)):
-            if signum in _STOPPING:
-                self._on_stop(signum)
-            elif self._previous_fd != -1:
-                with contextlib.suppress(OSError):
-                    os.write(self._previous_fd, bytes([signum]))
+        if poller.poll(seconds * 1000):
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        """Hear the signals that have come, even those whose handler is not wrapped yet."""
+        with self._hearing, contextlib.suppress(BlockingIOError):
+            for signum in filter(None, self._reader.recv(256)):
+                if signum in _STOPPING:
+                    self._on_stop(signum)
+                elif self._previous_fd != -1:
+                    with contextlib.suppress(OSError):
+                        os.write(self._previous_fd, bytes([signum]))
 
     def wake(self) -> None:
         with contextlib.suppress(OSError):
@@ -163,7 +172,8 @@ class Signals:
 
     def handle(self, signum: int, frame: FrameType | None, users_handler: Any) -> None:
         if signum in _STOPPING:
-            self._on_stop(signum)
+            if self._on_stop(signum) and _is_the_users(users_handler):
+                return self._call_handler(users_handler, signum, frame)
             _call_stop_handler(users_handler, signum, frame)
         elif signum == _INTERRUPT and self._interrupted_at is not None:
             self._interrupted_at = None
@@ -184,6 +194,17 @@ class Signals:
 
     def _owns(self, handler: object) -> bool:
         return isinstance(handler, _Handler) and handler.signals is self
+
+
+def handled_by_the_user() -> frozenset[int]:
+    """From any thread: those of Ctrl-C and SIGTERM for which the user has set a handler."""
+    return frozenset(signum for signum in _STOPPING if _is_the_users(_signal.getsignal(signum)))
+
+
+def _is_the_users(handler: object) -> bool:
+    if isinstance(handler, _Handler):
+        return _is_the_users(handler.replaced)
+    return callable(handler) and handler is not signal.default_int_handler
 
 
 def _call_stop_handler(handler: Any, signum: int, frame: FrameType | None) -> None:

@@ -296,7 +296,8 @@ def train_for_ever(me):
         me.note((os.getpid(), child.pid))
         hold_the_gil() if (me.folder / "freeze").exists() else time.sleep(600)
 
-    me.study(ranks_per_trial=2, checkpoint_dir="checkpoints").optimize(objective, 9)
+    study = me.study(ranks_per_trial=2, checkpoint_dir="checkpoints")
+    study.optimize(objective, 9, failure_timeout=6)
 
 
 def running_ranks(launch):

@@ -149,7 +149,7 @@ def test_a_signal_to_one_rank_stops_all_after_the_users_handler(launch, culprit,
 
         previous = signal.signal(signum, handler)
         try:
-            me.study().optimize(objective, 5, catch=Exception)
+            me.study().optimize(objective, 5, catch=Exception, failure_timeout=2)
         finally:
             assert signal.signal(signum, previous) is handler
             me.note(me.sum(1, me.comm))

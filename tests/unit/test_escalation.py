@@ -49,6 +49,8 @@ ENDING = {"InterruptMainThread": GRACE, "CallRoll": GRACE + 1.5, "EndJob": GRACE
         (Running(7), e.Events(timed_out=True), {"FreePeers": 0}),
         (Running(7), e.Events(timed_out=True, waiting=True), {}),
         (Running(7), e.Events(SIGNAL), {"FreePeers": 0, "Record": 0}),
+        (Running(7), e.Events(SIGNAL, may_save=True), {"Record": 0}),
+        (Running(7), e.Events(SIGNAL, may_save=True, heard=ALARM), {"FreePeers": 0, "Record": 0}),
         (Returning(7), e.Events(SIGNAL, waiting=True), {"Record": 0.25}),
         (Idle(), e.Events(SIGNAL), {"InterruptSearch": 0, "Record": 0}),
         (Finished(7, Completed(1)), e.Events(SIGNAL), {"InterruptSearch": 1, "Record": 1}),

@@ -34,6 +34,8 @@ class Events:
     """What has happened so far. All but `signal` belong to the current trial."""
 
     signal: Failure | None = None
+    may_save: bool = False
+    """The objective handles that signal, and needs its collectives to finish its step."""
     timed_out: bool = False
     own: Alarm | None = None
     heard: Alarm | None = None
@@ -166,8 +168,9 @@ def _reactions(phase: Phase, events: Events, elapsed: float) -> list[Action]:
         if elapsed > 0 and events.own and events.own.supersedes(events.heard):
             actions.append(SendAlarm(events.own))
         # A rank that waits at a check-in may yet see the trial end well, so it breaks nothing.
-        is_ordered_out = (events.signal or events.timed_out) and not events.waiting
-        if not isinstance(phase, Returning) and (events.heard or is_ordered_out):
+        is_ordered_out = (events.signal and not events.may_save) or events.timed_out
+        may_be_blocked = is_ordered_out and not events.waiting
+        if not isinstance(phase, Returning) and (events.heard or may_be_blocked):
             actions.append(FreePeers())
     if events.signal:
         match phase:

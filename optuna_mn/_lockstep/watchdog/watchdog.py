@@ -14,7 +14,7 @@ from optuna_mn._failure import Catch, Failure
 from optuna_mn._lockstep.first_cause import Alarm, timeout_error
 from optuna_mn._lockstep.lockstep import Lockstep
 from optuna_mn._lockstep.phases import Finished, Idle, Phase, Rebuilding, Running
-from optuna_mn._lockstep.signals import Signals
+from optuna_mn._lockstep.signals import Signals, handled_by_the_user
 from optuna_mn._lockstep.watchdog import escalation
 from optuna_mn._lockstep.watchdog.escalation import Action, Escalation, Events, Healthy
 from optuna_mn._lockstep.watchdog.roll_call import RollCall
@@ -46,6 +46,13 @@ class Owner(Protocol):
 @dataclasses.dataclass(frozen=True)
 class Signalled:
     failure: Failure
+
+
+@dataclasses.dataclass(frozen=True)
+class Handles:
+    """From a group's first rank, which is often the only one to set a handler, and to save."""
+
+    signums: frozenset[int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,12 +88,14 @@ class Watchdog:
         self._state: Escalation = Healthy()
         self._watched: _Watched | None = None
         self._heard: dict[int, Alarm] = {}
+        self._handled = self._handled_by_first_rank = frozenset[int]()
         self._has_spread_signal = False
         self._search_interrupt_due: bool | None = None
         """None before the one interrupt of a sampler or a callback is due, and False after it."""
         self._signalled_at = 0.0
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="optuna_mn-watchdog", daemon=True)
+        messenger.subscribe(Handles, self._on_handles)
         messenger.subscribe(Alarm, self._on_alarm)
         messenger.subscribe(Signalled, lambda message: self.on_signal(message.failure))
 
@@ -136,7 +145,11 @@ class Watchdog:
 
     def on_signal(self, failure: Failure) -> None:
         self.signal = self.signal or failure
-        if trial := self.trial:
+        # A handler may have removed itself as it ran, so the last look counts too.
+        handled = self._handled | handled_by_the_user() | self._handled_by_first_rank
+        if (trial := self.trial) and self.signal.signum in handled:
+            trial.orders.let_save(self.signal)
+        elif trial:
             trial.orders.order_out(self.signal)
         self.signals.wake()
 
@@ -168,10 +181,24 @@ class Watchdog:
                 _notices_given.add(notice)
                 logger.warning(notice)
 
-    def _on_stop_signal(self, signum: int) -> None:
-        if self.signal is None:
+    def _on_stop_signal(self, signum: int) -> bool:
+        """Return whether the objective is left to save."""
+        if (failure := self.signal) is None:
             stack = _stack.describe(self._roll_call.main_stack())
-            self.on_signal(Failure.of_signal(signum, self._job.rank, stack))
+            failure = Failure.of_signal(signum, self._job.rank, stack)
+        # The other thread may have heard it first, and have yet to tell the trial.
+        self.on_signal(failure)
+        trial = self.trial
+        return bool(trial and isinstance(trial.phase, Running) and trial.orders.may_save)
+
+    def _on_handles(self, message: Handles) -> None:
+        self._handled_by_first_rank = message.signums
+
+    def _look_at_handlers(self) -> None:
+        before, self._handled = self._handled, handled_by_the_user()
+        if self._group.rank == 0 and self._handled != before and not self.signal:
+            for rank in self._ranks[1:]:
+                self._messenger.send(rank, Handles(self._handled))
 
     def _on_alarm(self, alarm: Alarm) -> None:
         if alarm.supersedes(self._heard.get(alarm.trial)):
@@ -201,6 +228,7 @@ class Watchdog:
                 f"its messages no longer reach the other ranks ({self._messenger.error})"
             )
         self._spread_signal()
+        self._look_at_handlers()
         watched = self._watched
         trial = watched.trial if watched else None
         phase, events = self._observe(watched, now)
@@ -239,6 +267,7 @@ class Watchdog:
         heard = trial.orders.heard = self._heard.get(trial.number)
         return trial.phase, dataclasses.replace(
             events,
+            may_save=trial.orders.may_save,
             timed_out=trial.orders.timeout is not None,
             own=trial.alarm,
             heard=heard,
