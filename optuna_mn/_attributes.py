@@ -7,6 +7,7 @@ STOPPED_ATTR = "optuna_mn:stopped"
 # A trial's system attributes. The first is Optuna's own.
 HISTORY_ATTR = "retry_history"
 CHECKPOINT_ATTR = "optuna_mn:checkpoint"
+CHECKPOINT_ROOT_ATTR = "optuna_mn:checkpoint_root"
 DIED_ATTR = "optuna_mn:died"
 FIRST_ATTR = "optuna_mn:first"
 GROW_TO_ATTR = "optuna_mn:grow_to"
@@ -22,6 +23,8 @@ REWROTE_ATTR = "optuna_mn:rewrote"
 SAVED_ATTR = "optuna_mn:result_of"
 SEED_ATTR = "optuna_mn:seed"
 UNREPORTED_ATTR = "optuna_mn:unreported"
+# Those that no longer hold once a retry has had to start afresh. Some are prefixes.
+OF_TRAINING = (CHECKPOINT_ROOT_ATTR, JUDGED_ATTR, PRINTED_ATTR, REPLACED_ATTR, UNREPORTED_ATTR)
 
 # A study's system attributes.
 BOARD_ATTR = "optuna_mn:live"

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import optuna
-from optuna.trial import FrozenTrial
+from optuna.trial import FrozenTrial, Trial
 
-from optuna_mn._attributes import CHECKPOINT_ATTR, HOME_ATTR, TOKEN_ATTR
+from optuna_mn._attributes import CHECKPOINT_ATTR, CHECKPOINT_ROOT_ATTR, HOME_ATTR, TOKEN_ATTR
 from optuna_mn._storage import internals
 from optuna_mn._storage.folders import study_folder
 
@@ -34,14 +34,44 @@ def made(checkpoint_dir: str | os.PathLike[str]) -> Path:
     return folder
 
 
-def assign_folder(study: optuna.Study, trial: FrozenTrial, root: Path, home: str) -> str:
-    """The trial's folder, relative to `root`. A retry inherits it as an attribute."""
-    if inherited := folder_of(trial):
-        return inherited
-    folder = f"{study_folder(study.study_name, _own_token(study, root, home))}/trial-{trial.number}"
-    storage = internals.storage_of(study)
-    storage.set_trial_system_attr(internals.trial_id(trial), CHECKPOINT_ATTR, folder)
+def assign_folder(study: optuna.Study, trial: FrozenTrial, root: Path, home: str) -> Path:
+    """The trial's folder. A retry inherits it, even if its job has another `root`."""
+    store = functools.partial(
+        internals.storage_of(study).set_trial_system_attr, internals.trial_id(trial)
+    )
+    if not (named := folder_of(trial)):
+        token = _own_token(study, root, home)
+        named = f"{study_folder(study.study_name, token)}/trial-{trial.number}"
+        store(CHECKPOINT_ATTR, named)
+    folder = _located(trial, named, root)
+    store(CHECKPOINT_ROOT_ATTR, _root_record(folder, is_made=folder.is_dir()))
     return folder
+
+
+def note_if_made(trial: Trial, folder: Path) -> bool:
+    """Return whether the trial has made its folder, which one that saves nothing never does."""
+    if is_made := folder.is_dir():
+        record = _root_record(folder, is_made=True)
+        trial.storage.set_trial_system_attr(internals.trial_id(trial), CHECKPOINT_ROOT_ATTR, record)
+    return is_made
+
+
+def missing_folder(trial: FrozenTrial, root: Path) -> Path | None:
+    """The folder that an earlier attempt has made, if it is neither there nor under `root`."""
+    named, earlier = folder_of(trial), trial.system_attrs.get(CHECKPOINT_ROOT_ATTR, {})
+    if named and earlier.get("is_made") and not _located(trial, named, root).is_dir():
+        return Path(earlier["path"], named)
+    return None
+
+
+def _root_record(folder: Path, *, is_made: bool) -> dict[str, Any]:
+    return {"path": str(folder.parents[1]), "is_made": is_made}
+
+
+def _located(trial: FrozenTrial, named: str, root: Path) -> Path:
+    """A relative ``checkpoint_dir`` leads elsewhere in a job that starts in another folder."""
+    earlier = trial.system_attrs.get(CHECKPOINT_ROOT_ATTR, {}).get("path", root)
+    return next(filter(os.path.isdir, (root / named, Path(earlier, named))), root / named)
 
 
 def _own_token(study: optuna.Study, root: Path, home: str) -> str:
@@ -109,11 +139,11 @@ def existing_folder(trial: FrozenTrial, checkpoint_dir: Path | None) -> Path:
             f"Trial {trial.number} has no checkpoint folder: it has not started, was added with "
             "`add_trial`, or ran without `checkpoint_dir`. `study.rerun` trains it again."
         )
-    folder = checkpoint_dir / named
+    folder = _located(trial, named, checkpoint_dir)
     if not folder.is_dir():
         raise FileNotFoundError(
             f"The folder of trial {trial.number}, {folder}, does not exist. It was deleted, as by "
-            "`keep_checkpoints`, or the trial never used it, or the search had another "
-            "`checkpoint_dir`. `study.rerun` trains the trial again."
+            "`keep_checkpoints`, or moved, or the trial never used it. `study.rerun` trains the "
+            "trial again."
         )
     return folder

@@ -48,8 +48,7 @@ class Recovery:
 
     def fail(self, trial_id: int, failure: Failure) -> None:
         """End a trial whose worker is gone, and have it run again if it was interrupted."""
-        record = Write(trial_id, "user", FAILURE_ATTR, failure.record())
-        self._end(trial_id, [record], End(TrialState.FAIL, None))
+        self._store_failure(trial_id, failure)
         if failure.interrupted:
             self.retry(trial_id)
 
@@ -63,6 +62,21 @@ class Recovery:
             self._callback(self._study, lost)
         elif retry := retries.retry_from(self._callback, lost):
             self._add_once(retry, HISTORY_ATTR)
+
+    def start_afresh(self, retry: FrozenTrial, gone: Path) -> None:
+        """Replace a retry that has nothing to resume from, since no report can be deleted."""
+        message = (
+            f"The checkpoint folder of trial {retry.number}, {gone}, is missing, so its training "
+            "and its curve start afresh. Keep `checkpoint_dir` on a disk that every job sees."
+        )
+        logger.warning(message)
+        # This counts as an attempt with no new step, or a disk that is always lost would never end.
+        if not isinstance(callback := self._callback, retries.Retry):
+            callback = retries.Retry(retries.DEFAULT_MAX_RETRIES)
+        if fresh := retries.retry_from(callback, retries.untrained(retry)):
+            self._add_once(fresh, HISTORY_ATTR)
+        failure = Failure(None, None, "CheckpointMissing", message, interrupted=True)
+        self._store_failure(internals.trial_id(retry), failure)
 
     def queue_missing_retries(self) -> None:
         """A job may have been killed between storing a failure and storing its retry."""
@@ -173,6 +187,10 @@ class Recovery:
         self._end(trial_id, writes_of(saved, trial_id), end)
         if retries.was_lost(saved):
             self.retry(trial_id)
+
+    def _store_failure(self, trial_id: int, failure: Failure) -> None:
+        record = Write(trial_id, "user", FAILURE_ATTR, failure.record())
+        self._end(trial_id, [record], End(TrialState.FAIL, None))
 
     def _end(self, trial_id: int, writes: Sequence[Write], end: End) -> None:
         if isinstance(storage := internals.storage_of(self._study), Buffer):

@@ -17,6 +17,7 @@ from optuna_mn._options import Callback, Limits
 from optuna_mn._outcome import Completed, Failed, Outcome, Pruned
 from optuna_mn._sampling.grid import Grid
 from optuna_mn._search import answers, board, first_trials, outside
+from optuna_mn._search.attempt_notes import AttemptNotes
 from optuna_mn._search.placements import Period, Stretch
 from optuna_mn._search.store import TrialStore
 from optuna_mn._stack import call_out
@@ -42,11 +43,15 @@ class RunningTrial:
     """It gives the stored trial once the user or another worker has ended it."""
     stretches: list[Stretch] = dataclasses.field(default_factory=list)
     """Where and when it has run so far."""
+    notes: AttemptNotes | None = None
 
     def answer(self, call: TrialCall) -> Answer:
         if (stored := self.ended_elsewhere()) and call.method != "storage":
             raise outside.refusal_for(stored)
-        return answers.answer(self.trial, call)
+        answer = answers.answer(self.trial, call)
+        if call.method == "report" and self.notes:
+            self.notes.on_report()
+        return answer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -177,7 +182,8 @@ class Search:
         try:
             trial, folder = self._store.prepare(trial_id, in_turn=in_turn)
             ended_elsewhere = functools.partial(self._store.ended_elsewhere, trial_id)
-            running = RunningTrial(trial, answers.spec_of(trial, folder), ended_elsewhere)
+            spec, notes = answers.spec_of(trial, folder), AttemptNotes(trial, folder)
+            running = RunningTrial(trial, spec, ended_elsewhere, notes=notes)
         except BaseException as error:
             self._store.abandon_after(error, self._rank, trial_id)
             raise

@@ -234,8 +234,12 @@ class TrialStore:
     def claim(self) -> int:
         """Take a waiting trial or a new one, and return its id, for `prepare`."""
         trial_id = internals.claim_or_create_trial(self.study, self._census.waiting_ahead())
-        opened = self._open[trial_id] = PendingEnd()
         self.count_as_own()
+        trial, root = self._storage.get_trial(trial_id), self._checkpoint_dir
+        if root and trial.intermediate_values and (gone := checkpoints.missing_folder(trial, root)):
+            self._recovery.start_afresh(trial, gone)
+            return self.claim()
+        opened = self._open[trial_id] = PendingEnd()
         if self.buffer is None:
             opened.heartbeat.enter_context(internals.heartbeat_thread(self._original, trial_id))
         return trial_id
@@ -262,7 +266,7 @@ class TrialStore:
         if self._checkpoint_dir is None:
             return None
         root, frozen = self._checkpoint_dir, self._storage.get_trial(trial_id)
-        return root / checkpoints.assign_folder(self.study, frozen, root, self._home)
+        return checkpoints.assign_folder(self.study, frozen, root, self._home)
 
     def expect(
         self, trial_id: int, outcome: Completed | Pruned, reports: Mapping[int, float]

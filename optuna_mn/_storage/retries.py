@@ -10,7 +10,13 @@ import optuna
 from optuna.storages import RetryFailedTrialCallback, RetryHeartbeatStaleTrialCallback
 from optuna.trial import FrozenTrial, TrialState
 
-from optuna_mn._attributes import FAILURE_ATTR, HEARTBEAT_ATTR, HISTORY_ATTR, RESUMED_ATTR
+from optuna_mn._attributes import (
+    FAILURE_ATTR,
+    HEARTBEAT_ATTR,
+    HISTORY_ATTR,
+    OF_TRAINING,
+    RESUMED_ATTR,
+)
 from optuna_mn._failure import LAPSED
 from optuna_mn._log import logger
 from optuna_mn._storage import internals
@@ -57,6 +63,16 @@ class Retry:
             )
         )
         logger.info(f"Trial {lost.number} was interrupted. It will be run again.")
+
+
+def untrained(trial: FrozenTrial) -> FrozenTrial:
+    """A copy of a retry, without what its earlier attempts' training has left on it."""
+    copied = internals.copy_of(trial)
+    copied.intermediate_values = {}
+    copied.system_attrs = {
+        key: value for key, value in trial.system_attrs.items() if not key.startswith(OF_TRAINING)
+    }
+    return copied
 
 
 def has_advanced(trial: FrozenTrial) -> bool:
