@@ -21,10 +21,18 @@ REPLACED_ATTR = "optuna_mn:replaced"
 RESUMED_ATTR = "optuna_mn:resumed"
 REWROTE_ATTR = "optuna_mn:rewrote"
 SAVED_ATTR = "optuna_mn:result_of"
+SECONDS_ATTR = "optuna_mn:seconds"
 SEED_ATTR = "optuna_mn:seed"
 UNREPORTED_ATTR = "optuna_mn:unreported"
 # Those that no longer hold once a retry has had to start afresh. Some are prefixes.
-OF_TRAINING = (CHECKPOINT_ROOT_ATTR, JUDGED_ATTR, PRINTED_ATTR, REPLACED_ATTR, UNREPORTED_ATTR)
+OF_TRAINING = (
+    CHECKPOINT_ROOT_ATTR,
+    JUDGED_ATTR,
+    PRINTED_ATTR,
+    REPLACED_ATTR,
+    SECONDS_ATTR,
+    UNREPORTED_ATTR,
+)
 
 # A study's system attributes.
 BOARD_ATTR = "optuna_mn:live"

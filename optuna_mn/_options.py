@@ -41,16 +41,24 @@ class Limits:
         return min(given, key=lambda limit: limit[1], default=None)
 
     def passed_limit(
-        self, began: float, quiet_since: float | None, now: float, silence: str = NO_TRIAL_CALL
+        self,
+        began: float,
+        quiet_since: float | None,
+        now: float,
+        silence: str = NO_TRIAL_CALL,
+        *,
+        earlier: float = 0.0,
     ) -> str | None:
         """Which limit a trial has passed, worded to follow its number.
 
         `quiet_since` is when its last trial call was answered, or None during one.
         `silence` says what the trial has done since then.
+        `earlier` is how long the attempts ran from which it has resumed.
         """
         whole, stall = self.trial_timeout, self.stall_timeout
-        if whole is not None and now - began >= whole:
-            return f"outlasted trial_timeout={whole:g} s"
+        if whole is not None and now - began + earlier >= whole:
+            counting = f", with {earlier:.0f} s before it was interrupted" if earlier else ""
+            return f"outlasted trial_timeout={whole:g} s{counting}"
         if stall is not None and quiet_since is not None and now - quiet_since >= stall:
             return f"{silence} for stall_timeout={stall:g} s"
         return None

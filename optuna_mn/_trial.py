@@ -65,7 +65,7 @@ class TrialContext:
         else:
             result, facts = self.transport.check_in.from_first(label, plain)
         for field, added in facts.items():
-            self.spec.facts[field].update(added)
+            self.spec.facts.setdefault(field, {}).update(added)
         return result
 
 

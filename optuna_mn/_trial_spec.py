@@ -13,6 +13,8 @@ from optuna_mn._outcome import Failed, Outcome
 
 Facts = dict[str, dict[str, Any]]
 """Some of a trial's `params`, `distributions`, `user_attrs`, `system_attrs` and `constraints`."""
+CLOCK = "clock"
+"""One more field of the facts, from which the ranks learn the trial's `earlier_seconds`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +24,10 @@ class TrialSpec:
     datetime_start: datetime.datetime | None
     checkpoint_dir: Path | None
     facts: Facts
+
+    def earlier_seconds(self) -> float:
+        """What earlier attempts have used of `trial_timeout`, as far as is known yet."""
+        return float(self.facts.get(CLOCK, {}).get("earlier_seconds", 0.0))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -123,7 +123,7 @@ class RankLoop:
         self._on_start(spec)
         libraries.renew_recompile_limit()
         earlier_runs = libraries.open_wandb_runs()
-        self._watchdog.begin_trial(lockstep)
+        self._watchdog.begin_trial(lockstep, spec.earlier_seconds)
         with self._trial_comm.in_trial(self._placement), context.group.checking_in_with(lockstep):
             result = lockstep.play(functools.partial(work.objective, trial, comm), work.definition)
         self.own_error = result.error

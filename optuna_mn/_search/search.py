@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import functools
 import logging
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from optuna.exceptions import UpdateFinishedTrialError
@@ -22,7 +23,7 @@ from optuna_mn._search.placements import Period, Stretch
 from optuna_mn._search.store import TrialStore
 from optuna_mn._stack import call_out
 from optuna_mn._storage import internals, retries
-from optuna_mn._trial_spec import Answer, TrialCall, TrialSpec
+from optuna_mn._trial_spec import CLOCK, Answer, TrialCall, TrialSpec
 
 RETRY_PAUSE = 0.25
 """Seconds to leave before asking again when there is no `room` yet."""
@@ -50,8 +51,16 @@ class RunningTrial:
             raise outside.refusal_for(stored)
         answer = answers.answer(self.trial, call)
         if call.method == "report" and self.notes:
-            self.notes.on_report()
+            now = time.time()
+            seconds = sum((each.end or now) - each.start for each in self.stretches)
+            self.notes.on_report(int(call.args[1]), seconds)
+            if self.earlier_seconds:
+                return Answer(answer.result, {CLOCK: {"earlier_seconds": self.earlier_seconds}})
         return answer
+
+    @property
+    def earlier_seconds(self) -> float:
+        return self.notes.earlier_seconds if self.notes else 0.0
 
 
 @dataclasses.dataclass(frozen=True)

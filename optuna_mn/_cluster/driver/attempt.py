@@ -104,7 +104,10 @@ class BaseAttempt(abc.ABC):
             self._group.kill()
         if self._timeout is None and not self._group.is_leaving:
             began = min(now, self._resumed_at) - self._seconds_run
-            if limit := self._limits.passed_limit(began, self._quiet_since, now, self._SILENCE):
+            limit = self._limits.passed_limit(
+                began, self._quiet_since, now, self._SILENCE, earlier=self._running.earlier_seconds
+            )
+            if limit:
                 self._timeout = limit
                 self._time_out(limit, now)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import threading
 import time
+from collections.abc import Callable
 from typing import NoReturn, Protocol
 
 from optuna_mn import _stack
@@ -59,6 +60,7 @@ class Handles:
 class _Watched:
     trial: Lockstep
     began: float
+    earlier_seconds: Callable[[], float]
 
 
 class Watchdog:
@@ -122,10 +124,10 @@ class Watchdog:
         self._thread.join()
         self.signals.close()
 
-    def begin_trial(self, trial: Lockstep) -> None:
+    def begin_trial(self, trial: Lockstep, earlier_seconds: Callable[[], float]) -> None:
         for number in self._heard.copy().keys() - {trial.number}:
             del self._heard[number]
-        self._watched = _Watched(trial, time.monotonic())
+        self._watched = _Watched(trial, time.monotonic(), earlier_seconds)
         if self.signal:
             trial.orders.order_out(self.signal)
 
@@ -260,8 +262,10 @@ class Watchdog:
         events = Events(signal=self.signal, deference=self._deference())
         if watched is None:
             return Idle(), events
-        trial = watched.trial
-        if limit := self._limits.passed_limit(watched.began, trial.quiet_since, now):
+        trial, earlier = watched.trial, watched.earlier_seconds()
+        if limit := self._limits.passed_limit(
+            watched.began, trial.quiet_since, now, earlier=earlier
+        ):
             self.time_out(trial, limit)
         # The trial gets the alarm before its phase is read. `Lockstep` does the reverse.
         heard = trial.orders.heard = self._heard.get(trial.number)
