@@ -8,6 +8,7 @@ STOPPED_ATTR = "optuna_mn:stopped"
 HISTORY_ATTR = "retry_history"
 CHECKPOINT_ATTR = "optuna_mn:checkpoint"
 CHECKPOINT_ROOT_ATTR = "optuna_mn:checkpoint_root"
+CODE_ATTR = "optuna_mn:code"
 DIED_ATTR = "optuna_mn:died"
 FIRST_ATTR = "optuna_mn:first"
 GROW_TO_ATTR = "optuna_mn:grow_to"
@@ -27,6 +28,7 @@ UNREPORTED_ATTR = "optuna_mn:unreported"
 # Those that no longer hold once a retry has had to start afresh. Some are prefixes.
 OF_TRAINING = (
     CHECKPOINT_ROOT_ATTR,
+    CODE_ATTR,
     JUDGED_ATTR,
     PRINTED_ATTR,
     REPLACED_ATTR,

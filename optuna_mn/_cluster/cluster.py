@@ -8,7 +8,6 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 
 from optuna_mn._cluster import host_slots
-from optuna_mn._cluster.objective.edits import Versions
 from optuna_mn._options import check_count, check_number
 from optuna_mn._search.policy.blame import Hosts
 
@@ -125,7 +124,6 @@ class Memory:
     """What the calls of ``optimize`` and ``rerun`` on one `Cluster` have found out."""
 
     hosts: Hosts = dataclasses.field(default_factory=Hosts)
-    versions: Versions = dataclasses.field(default_factory=Versions)
     has_run_a_trial: bool = False
 
 

@@ -20,6 +20,7 @@ from optuna_mn._ranks.context import StudyContext
 from optuna_mn._ranks.rank_loop import Announcement, RankLoop
 from optuna_mn._ranks.snapshot import Changes
 from optuna_mn._search import placements, trial_size
+from optuna_mn._search.code.files import Parts
 from optuna_mn._search.lifecycle import Lifecycle
 from optuna_mn._search.presence import Presence
 from optuna_mn._search.progress import Progress
@@ -51,6 +52,10 @@ class Coordinator:
         self._snapshot = snapshot
         self._store = store
         self._limits = limits
+        self._objective = work.objective
+        self._script: Parts | None = None
+        """It stays None for the drop-in and for a rerun, which record no code."""
+        self._modules = store.code.modules
         self._messenger = messenger
         self._is_stopping = is_stopping
         placement = placement_of(job, context.group)
@@ -119,6 +124,9 @@ class Coordinator:
         undo.enter_context(self._store.optimizing())
         if self._snapshot is not None:
             undo.enter_context(self._snapshot.writing_to(self._store))
+            if not self._is_rerun:
+                code = self._store.code
+                self._script = undo.enter_context(code.of_objective(self._objective, self._limits))
             if self._rank == 0:
                 undo.enter_context(self._presence)
         if self._server:
@@ -144,8 +152,14 @@ class Coordinator:
                 # The drop-in, which has no snapshot, stores only what the old integration did.
                 if self._snapshot is not None:
                     self.lifecycle.place(running, self._slots)
+                self._modules.look()
+                self._record_code(running)
                 return running, self._publisher.changes() if self._publisher else [Changes()]
         return None
+
+    def _record_code(self, running: RunningTrial) -> None:
+        if self._script is not None:
+            self._store.code.record(running.spec.trial_id, self._script | self._modules.parts)
 
     def _start_in_turn(self, last_state: TrialState | None) -> RunningTrial | None:
         """Take turns until there is room for a trial. Return None if the search is over."""
@@ -164,6 +178,10 @@ class Coordinator:
     def _finish(
         self, running: RunningTrial, result: TrialResult, ranks: RankLoop
     ) -> TrialState | None:
+        # If the storage refuses this, it refuses the trial's end too, and that reports it.
+        with contextlib.suppress(Exception):
+            if self._modules.look():
+                self._record_code(running)
         ended = self.lifecycle.finish(running, result.outcome, result.differing_call)
         with self.lifecycle.keeping_errors():
             ranks.clean_up()

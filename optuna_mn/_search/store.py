@@ -26,6 +26,7 @@ from optuna_mn._outcome import Completed, Failed, Outcome, Pruned
 from optuna_mn._sampling import exhaustive
 from optuna_mn._search import adapting, checkpoints, outside
 from optuna_mn._search.census import Census
+from optuna_mn._search.code.versions import CodeVersions
 from optuna_mn._search.keeping import Keep, Keeper
 from optuna_mn._search.pending import Arrival, PendingEnd, as_ended, state_and_values
 from optuna_mn._search.recovery import Recovery
@@ -75,6 +76,7 @@ class TrialStore:
         """During ``optimize``, it stands in for a database or a journal."""
         self._open: dict[int, PendingEnd] = {}
         self._checked_at = -math.inf
+        self.code = CodeVersions(study)
         self._census = Census(study)
         self._saved = rescue.Rescue(study.study_name, checkpoint_dir)
         self._recovery = Recovery(study, self._saved, retry)

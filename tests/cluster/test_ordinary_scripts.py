@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import pickle
-import re
 import sys
 import threading
 
@@ -272,35 +271,6 @@ def test_a_setup_that_cannot_run_is_refused_at_once(tmp_path, objective, message
     with pytest.raises((TypeError, ValueError), match=message):
         study.optimize(objective, 1)
     assert study.trials == []
-
-
-def test_an_edited_module_gets_one_warning_that_names_the_first_trial_to_run_it(tmp_path):
-    for name in ("early", "late", "touched"):
-        write(tmp_path, f"{name}.py", "VALUE = 1")
-    output = run_script(
-        tmp_path,
-        """
-        import pathlib
-        import early, optuna_mn, touched
-
-        def objective(trial, comm):
-            import late
-
-            if trial.number == 1 and comm.rank == 0:
-                for name, value in [("early", 10), ("late", 100), ("touched", 1)]:
-                    pathlib.Path(f"{name}.py").write_text(f"VALUE = {value}")
-            return early.VALUE + late.VALUE + touched.VALUE
-
-        study = optuna_mn.create_study(comm=optuna_mn.Cluster("mpi", ranks=2))
-        for trials in (3, 2, 1):
-            study.optimize(objective, trials)
-        print([trial.value for trial in study.trials])
-        """,
-    )
-
-    assert str([3.0] * 3 + [111.0] * 3) in output
-    warned = re.findall(r"(\S+) has changed since the search began, and trial (\d+) ", output)
-    assert warned == [(str(tmp_path / name), "3") for name in ("early.py", "late.py")]
 
 
 HYDRA_APP = """

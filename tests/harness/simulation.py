@@ -267,7 +267,7 @@ class SimulatedCluster:
             lambda: bool(self.signals.failure),
             self.now,
         )
-        workload = ObjectiveWorkload(load, store, limits, memory_of(config.cluster).versions)
+        workload = ObjectiveWorkload(load, store, limits)
         with logged() as self.log, store.optimizing():
             timeout = limits.failure_timeout
             Driver(config, self, workload, trials, policy, timeout, self.signals).run()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from optuna.trial import FrozenTrial, TrialState
@@ -14,6 +14,7 @@ from optuna_mn._cli.study_selection import Chosen
 from optuna_mn._sampling.ranking import Ranking, is_feasible
 from optuna_mn._search import placements
 from optuna_mn._search.board import Board, Job
+from optuna_mn._search.code import versions
 from optuna_mn._search.first_trials import is_baseline, state_in_words
 from optuna_mn._search.placements import Period, Stretch
 from optuna_mn._search.slot_time import SlotTime
@@ -23,6 +24,9 @@ from optuna_mn._storage.reader import Reader
 
 Facts = dict[str, Any]
 Placed = tuple[FrozenTrial, list[Stretch]]
+
+OtherCode = Callable[[FrozenTrial], list[str]]
+"""It gives the files in which a trial's code differs from the latest."""
 
 _MOST_BEST = 5
 
@@ -44,6 +48,8 @@ class Overview:
         self._unrecorded = 0
         self._baseline = -1
         """The number of the latest baseline's latest attempt."""
+        self._last_users: dict[str, int] = {}
+        """For each version of the code, the number of the latest trial that has run it."""
 
     def read(self, now: float) -> Facts:
         self._reader.refresh()
@@ -53,7 +59,11 @@ class Overview:
                 self._add(trial)
             if is_baseline(trial):
                 self._baseline = max(self._baseline, trial.number)
+            if trial.state != TrialState.WAITING:
+                for code in versions.versions_of(trial)[-1:]:
+                    self._last_users[code] = max(trial.number, self._last_users.get(code, 0))
         self._version = trials.version
+        other_code = self._comparing_code()
         board = Board.parse(self._reader.attrs["system"].get(BOARD_ATTR))
         silences = {job: job.silence(self.backend.direct, now) for job in board.jobs.values()}
         jobs = {job.period: job for job, silence in silences.items() if silence is None}
@@ -81,8 +91,8 @@ class Overview:
                 _job(job, silences[job], running, now) for job in sorted(silences, key=_began)
             ],
             "running": [_running(trial, stretches, now) for trial, stretches in running],
-            "best": [_best(trials.with_number(number)) for number in _spread(front)],
-            "baseline": _baseline(trials.with_number(self._baseline)),
+            "best": [_best(trials.with_number(number), other_code) for number in _spread(front)],
+            "baseline": _baseline(trials.with_number(self._baseline), other_code),
             "pareto_front": len(front) if len(study.directions) > 1 else None,
             **{
                 kind: sorted(causes.values(), key=lambda cause: -cause["count"])
@@ -112,6 +122,15 @@ class Overview:
                 "last_trial": trial.number,
                 "message": str(record.get("message", "")).partition("\n")[0],
             }
+
+    def _comparing_code(self) -> OtherCode:
+        """Each file counts as the latest trial that used it had it."""
+        attrs, latest = self._reader.attrs["system"], dict[str, str]()
+        for code in sorted(self._last_users, key=self._last_users.__getitem__):
+            latest |= versions.stored_parts(attrs, code)
+        return lambda trial: versions.in_words(
+            versions.differing(attrs, versions.versions_of(trial), latest)
+        )
 
     def _counts(self) -> dict[str, int]:
         states = (TrialState.COMPLETE, TrialState.PRUNED, TrialState.RUNNING, TrialState.WAITING)
@@ -195,19 +214,24 @@ def _running(trial: FrozenTrial, stretches: Sequence[Stretch], now: float) -> Fa
     }
 
 
-def _baseline(trial: FrozenTrial | None) -> Facts | None:
+def _baseline(trial: FrozenTrial | None, other_code: OtherCode) -> Facts | None:
     if trial is None:
         return None
     values = trial.values if trial.state == TrialState.COMPLETE else None
     params = trial.params or trial.system_attrs.get("fixed_params", {})
-    return _best(trial) | {"state": state_in_words(trial), "values": values, "params": params}
+    return _best(trial, other_code) | {
+        "state": state_in_words(trial),
+        "values": values,
+        "params": params,
+    }
 
 
-def _best(trial: FrozenTrial | None) -> Facts:
+def _best(trial: FrozenTrial | None, other_code: OtherCode) -> Facts:
     assert trial is not None
     return {
         "number": trial.number,
         "values": trial.values,
         "params": trial.params,
         "feasible": is_feasible(trial),
+        "other_code": other_code(trial),
     }

@@ -115,6 +115,8 @@ def _heading(facts: Facts) -> list[Text]:
         lines.append(
             f"The Pareto front has {front} trials, of which {len(facts['best'])} are shown"
         )
+    if edited := sorted({name for trial in facts["best"] for name in trial["other_code"]}):
+        lines.append(printable(f"Changed since some of the best trials: {', '.join(edited)}"))
     heading = [Text(title_of(facts["study"], facts["storage"]), "bold")]
     if facts["outage"]:
         old = printable(f"The storage is not answering, so this is old: {facts['outage']}")
@@ -183,6 +185,7 @@ def _running(trial: Facts, lines: int) -> list[str | _Words]:
 def _best(trial: Facts, lines: int) -> list[str | _Words]:
     values = [f"{value:.6g}" for value in trial["values"] or ()] or [trial["state"]]
     values += ["(infeasible)"] * (not trial["feasible"])
+    values += ["(other code)"] * bool(trial["other_code"])
     return [str(trial["number"]), _Words(values, lines), _params(trial, lines)]
 
 

@@ -35,6 +35,7 @@ from optuna_mn._options import Limits
 from optuna_mn._outcome import Pruned
 from optuna_mn._passwords import remember_secrets_in
 from optuna_mn._placement import Placement
+from optuna_mn._search.code import files
 from optuna_mn._search.search import RunningTrial
 from optuna_mn._stack import call_out
 from optuna_mn._trial import MultiNodeTrial, TrialContext
@@ -106,6 +107,8 @@ class CommandWorkload:
         )
         plan = self._plan(assignment, hosts, _for_trial(watch, running, trial, findings), findings)
         self._claim_file(group, plan)
+        outputs = [str(each) for each in (running.spec.checkpoint_dir, watch.file) if each]
+        assignment.record_code(files.of_command(argv, cwd, outputs))
         group.start_ranks(self._starts(assignment, argv, cwd, plan, trial))
         return CommandAttempt(assignment, self._limits, self._catch, plan, findings)
 
@@ -177,9 +180,9 @@ class CommandWorkload:
 
     def _our_files(self) -> list[str]:
         """The driver writes these whenever a trial reports, so they would hide what that writes."""
-        files = ["/proc/self/fd/1", "/proc/self/fd/2", str(self.logs.folder.parent)]
+        ours = ["/proc/self/fd/1", "/proc/self/fd/2", str(self.logs.folder.parent)]
         storage = (self._storage or "").removeprefix("sqlite:///")
-        return [os.path.realpath(each) for each in (*files, storage) if each]
+        return [os.path.realpath(each) for each in (*ours, storage) if each]
 
 
 class _CommandsTrial(MultiNodeTrial):

@@ -44,6 +44,8 @@ class Assignment:
     """Any thread may tell it of a result that has arrived, and of the reports before that."""
     stop_search: Callable[[Exception], None]
     """No trial starts any more, and the search raises this error, whatever `catch` is."""
+    record_code: Callable[[dict[str, str]], None]
+    """It is given the checksums of the trial's files, again whenever more are known."""
 
 
 class BaseAttempt(abc.ABC):

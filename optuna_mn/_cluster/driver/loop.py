@@ -226,6 +226,7 @@ class Driver:
                 should_grow,
                 on_result,
                 self._trials.stop,
+                functools.partial(self._trials.record_code, running.spec.trial_id),
             )
             begun = self._workload.begin(assignment)
         except BaseException as error:

@@ -30,6 +30,7 @@ from optuna_mn._ranks.context import StudyContext
 from optuna_mn._ranks.snapshot import Identity
 from optuna_mn._search import trial_size
 from optuna_mn._search.budget import Budget
+from optuna_mn._search.code.files import Parts
 from optuna_mn._search.membership import Membership, SharedSearch
 from optuna_mn._search.placements import Period
 from optuna_mn._search.policy import FailurePolicy
@@ -57,6 +58,8 @@ class ClusterRun:
         self._config = config
         self._limits = limits
         self._make_search = context.make_search
+        self._objective = work.objective
+        self._script: Parts = {}
         self._callbacks = work.callbacks
         self._is_rerun = bool(context.copy_of)
         self._job = None if self._is_rerun else submitted.job_to_share()
@@ -99,7 +102,6 @@ class ClusterRun:
             load,
             store,
             limits,
-            memory_of(cluster).versions,
             has_default_size=config.has_default_size,
         )
 
@@ -125,6 +127,8 @@ class ClusterRun:
             on_stop = functools.partial(self._on_stop, signals)
             presence = Presence(store, period, limits, on_stop, self._size_beside())
             undo.enter_context(presence)
+            if not (self._is_rerun or isinstance(self._objective, Command)):
+                self._script = undo.enter_context(store.code.of_objective(self._objective, limits))
             membership = None
             if self._job and (total := limits.total_trials) is not None:
                 submitted.exit_if_stopped(self._job, presence.stopped_submissions)
@@ -158,6 +162,10 @@ class ClusterRun:
             return lambda other: size
         established = trial_size.established(self._store.study)
         return lambda other: established or other or size
+
+    def _record_code(self, trial_id: int, files: Parts) -> None:
+        if not self._is_rerun:
+            self._store.code.record(trial_id, self._script | files)
 
     def _on_stop(self, signals: StopSignals, is_now: bool) -> None:
         self._budget.stop()
@@ -193,6 +201,7 @@ class ClusterRun:
             signals.has_come,
             time.monotonic,
             submitted.ProgressNotes(is_shared=bool(membership), is_rerun=self._is_rerun),
+            self._record_code,
         )
         timeout = self._limits.failure_timeout
         try:

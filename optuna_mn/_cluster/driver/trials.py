@@ -61,7 +61,8 @@ class ScheduledTrial:
 class Trials:
     """`is_interrupted()` tells whether the driver has been signalled.
 
-    `on_progress` is shown each trial that has reported or ended.
+    `on_progress` is shown each trial that has reported or ended. `record_code` is given
+    the id of a trial, and the checksums of its files.
     """
 
     def __init__(
@@ -75,7 +76,9 @@ class Trials:
         is_interrupted: Callable[[], bool],
         clock: Callable[[], float],
         on_progress: Callable[[FrozenTrial], None] = lambda trial: None,
+        record_code: Callable[[int, dict[str, str]], None] = lambda trial_id, files: None,
     ) -> None:
+        self.record_code = record_code
         self.open: dict[int, ScheduledTrial] = {}
         self.has_lost_slots = False
         """Whether the search has ended for want of hosts."""

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import pickle
+from collections.abc import Callable
 
 from optuna_mn._attributes import HISTORY_ATTR
 from optuna_mn._cluster.driver import states
@@ -13,7 +15,6 @@ from optuna_mn._cluster.driver.group import SETTLE_SECONDS
 from optuna_mn._cluster.driver.results import AttemptResult, Finished, LeftToGrow, TimedOut
 from optuna_mn._cluster.driver.slots import hosts_of
 from optuna_mn._cluster.objective.copies import CopiesCheck
-from optuna_mn._cluster.objective.edits import Versions
 from optuna_mn._cluster.wire import messages, protocol
 from optuna_mn._comm import PeerLost
 from optuna_mn._failure import Failure
@@ -55,7 +56,7 @@ class ObjectiveAttempt(BaseAttempt):
         assignment: Assignment,
         store: TrialStore,
         limits: Limits,
-        versions: Versions,
+        on_import: Callable[[dict[str, str]], None],
         copies: CopiesCheck,
         *,
         has_gpus: bool,
@@ -63,7 +64,7 @@ class ObjectiveAttempt(BaseAttempt):
         super().__init__(assignment, limits)
         self._should_grow = assignment.should_grow
         self._store = store
-        self._versions = versions
+        self._on_import = on_import
         self._copies = copies
         self._has_gpus = has_gpus
         self._refusal: Failure | None = None
@@ -113,8 +114,10 @@ class ObjectiveAttempt(BaseAttempt):
                 # The rank whose death this one has noticed may take a moment to be reported.
                 delay = SETTLE_SECONDS * _is_connection_error(cause)
                 self._group.kill(after=delay, dump_stacks=self._timeout is not None)
-            case protocol.Imported(number, file, checksum):
-                self._versions.check(number, file, checksum)
+            case protocol.Imported(modules):
+                # If the storage refuses this, it refuses the trial's end too, and that reports it.
+                with contextlib.suppress(Exception):
+                    self._on_import(modules)
             case protocol.StopSearch():
                 self._group.notify(states.AskedToStop())
             case protocol.Pulse() if rank in self._pulses:

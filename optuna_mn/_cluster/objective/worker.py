@@ -22,7 +22,7 @@ from typing import Any, NoReturn
 import psutil
 
 from optuna_mn._cluster.host.logs import remove_if_empty
-from optuna_mn._cluster.objective import copies, debugging, edits, gpu_memory, leftovers
+from optuna_mn._cluster.objective import copies, debugging, gpu_memory, leftovers
 from optuna_mn._cluster.objective.link import DriverLink, as_number, wait_to_be_killed
 from optuna_mn._cluster.objective.script import SetupFailed
 from optuna_mn._cluster.wire import messages, protocol, tcp
@@ -37,6 +37,7 @@ from optuna_mn._outcome import Completed, Failed, Outcome
 from optuna_mn._ranks.context import StudyContext
 from optuna_mn._ranks.rank_loop import Announcement, RankLoop
 from optuna_mn._ranks.snapshot import Changes, Snapshot
+from optuna_mn._search.code.files import Modules
 from optuna_mn._trial_spec import TrialSpec, failure_in
 
 _PULSE_INTERVAL = 10.0
@@ -71,9 +72,10 @@ class Worker:
         snapshot = Snapshot(load.identity, link if job.rank == 0 else None)
         context = StudyContext(comm, job, job, None, snapshot)
         study = load.make_study(load.identity.name, context, self.stop)
-        self._imported = edits.watch_imports()
         self._has_had_traffic = copies.watch_traffic(load.framework)
         work = load.script.load(study)
+        self._modules, self._modules_told = Modules(), 0
+        self._modules.look()
         # The driver keeps a trial's clocks, since it knows how long it kept the trial waiting.
         limits = dataclasses.replace(load.limits, trial_timeout=None, stall_timeout=None)
         trial_comm = trial_comm_for(comm, job, job)
@@ -200,11 +202,10 @@ class Worker:
 
     def _tell_imports(self) -> None:
         """From either thread, during a trial. What cannot be sent now waits for the next tick."""
-        assert self._ranks.spec is not None
-        with contextlib.suppress(IndexError):
-            while version := self._imported.popleft():
-                if not self._link.try_send(protocol.Imported(self._ranks.spec.number, *version)):
-                    return self._imported.appendleft(version)
+        self._modules.look()
+        parts = self._modules.parts
+        if len(parts) > self._modules_told and self._link.try_send(protocol.Imported(parts)):
+            self._modules_told = len(parts)
 
     def _end_trial(self, outcome: Outcome) -> bool:
         """Collective. Return whether the trial has failed and left a process behind on any rank."""

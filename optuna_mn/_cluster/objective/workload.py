@@ -14,7 +14,6 @@ from optuna_mn._cluster.host import entry, gpus
 from optuna_mn._cluster.objective import preloading
 from optuna_mn._cluster.objective.attempt import ObjectiveAttempt
 from optuna_mn._cluster.objective.copies import CopiesCheck
-from optuna_mn._cluster.objective.edits import Versions
 from optuna_mn._cluster.sites import environment
 from optuna_mn._cluster.sites.environment import Role
 from optuna_mn._cluster.wire import messages, protocol, tcp
@@ -22,6 +21,7 @@ from optuna_mn._comm import signing
 from optuna_mn._options import Limits
 from optuna_mn._ranks.rank_loop import Announcement
 from optuna_mn._ranks.snapshot import Publisher
+from optuna_mn._search.code.files import Parts
 from optuna_mn._search.store import TrialStore
 
 _TIME_TO_EXIT = 10.0
@@ -32,6 +32,8 @@ class _Prepared:
     publisher: Publisher
     """It knows what the group's snapshots of the study lack."""
     has_gpus: bool
+    modules: Parts = dataclasses.field(default_factory=dict)
+    """The user's modules, as the group's ranks have imported them."""
 
 
 class ObjectiveWorkload:
@@ -42,12 +44,10 @@ class ObjectiveWorkload:
         load: protocol.Load,
         store: TrialStore,
         limits: Limits,
-        versions: Versions,
         *,
         has_default_size: bool = False,
     ) -> None:
         self._copies = CopiesCheck(is_due=has_default_size)
-        self._versions = versions
         self.logs = load.logs
         self.preload = preloading.of_this_script()
         self._load = tcp.encode(load)
@@ -72,6 +72,12 @@ class ObjectiveWorkload:
     def begin(self, assignment: Assignment) -> ObjectiveAttempt:
         group, spec = assignment.group, assignment.running.spec
         prepared = self._prepared[group]
+
+        def on_import(modules: Parts) -> None:
+            prepared.modules.update(modules)
+            assignment.record_code(prepared.modules)
+
+        on_import({})
         for index, rank in enumerate(group.ranks):
             rank.log = self.logs.of_trial(spec.number, index)
         *earlier, last = prepared.publisher.changes()
@@ -81,7 +87,7 @@ class ObjectiveWorkload:
             assignment,
             self._store,
             self._limits,
-            self._versions,
+            on_import,
             self._copies,
             has_gpus=prepared.has_gpus,
         )

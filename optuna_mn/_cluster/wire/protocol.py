@@ -88,11 +88,9 @@ class StopSearch:
 
 @dataclasses.dataclass(frozen=True)
 class Imported:
-    """This rank has imported one of the user's modules, which that trial is the first to use."""
+    """The checksums of the user's modules that this rank has imported so far."""
 
-    trial: int
-    file: str
-    checksum: int
+    modules: dict[str, str]
 
 
 @dataclasses.dataclass(frozen=True)
