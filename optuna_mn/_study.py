@@ -235,6 +235,9 @@ class MultiNodeStudy(optuna.Study):
         *,
         ranks: int | None = None,
         checkpoint_dir: str | os.PathLike[str] | None = None,
+        resume: bool = False,
+        trial_timeout: float | None = None,
+        stall_timeout: float | None = None,
     ) -> Any:
         """Run ``func(trial, comm)`` once with a finished trial's parameters, and store nothing.
 
@@ -245,15 +248,29 @@ class MultiNodeStudy(optuna.Study):
             trial: One of this study's finished trials, by default the best.
             ranks: On a `Cluster`, how many ranks to use, by default as many as that trial had.
                 A job uses all of its ranks.
-            checkpoint_dir: The run's ``trial.checkpoint_dir``, by default a new folder.
+            checkpoint_dir: The run's ``trial.checkpoint_dir``, by default a new folder. If it holds
+                an earlier rerun, that is renamed aside, unless it is this very run and was cut
+                short.
+            resume: Go on from any rerun of this trial in `checkpoint_dir`, as to train for longer.
+            trial_timeout: As in `optimize`. `TrialTimeoutError` is raised.
+            stall_timeout: Likewise.
         """
         context, config, job = self._context, self._config, self._context.job
-        job.check_in.from_all("rerun", lambda: self._check_rerun(func, ranks))
+        limits = Limits(trial_timeout=trial_timeout, stall_timeout=stall_timeout)
+        job.check_in.from_all("rerun", lambda: self._check_rerun(func, ranks, limits))
         rerun = None
 
         def prepare() -> None:
             nonlocal rerun
-            rerun = Rerun(self, trial, context.checkpoint_dir, checkpoint_dir)
+            if resume not in (True, False) or (resume and checkpoint_dir is None):
+                raise ValueError(
+                    "`resume` must be False, or True together with the `checkpoint_dir` of the "
+                    f"rerun to go on from; got {resume!r} and {checkpoint_dir!r}."
+                )
+            function = vars(func) if isinstance(func, Command) else func
+            rerun = Rerun(
+                self, trial, function, context.checkpoint_dir, checkpoint_dir, resume=resume
+            )
 
         job.check_in.from_first("rerun", prepare)
         if rerun and config:
@@ -265,15 +282,16 @@ class MultiNodeStudy(optuna.Study):
         # A call of `stop` has nothing to stop, since there is only the one trial.
         self._on_stop = lambda: None
         try:
-            stand_in.optimize(func, 1)
+            stand_in.optimize(func, 1, trial_timeout=trial_timeout, stall_timeout=stall_timeout)
         finally:
             self._on_stop = None
         if rerun and isinstance(func, SendingResult):
             return sent_result(rerun)
         return results.share(job, rerun.value if rerun else None)
 
-    def _check_rerun(self, func: Objective, ranks: int | None) -> None:
+    def _check_rerun(self, func: Objective, ranks: int | None, limits: Limits) -> None:
         Work.checked(func, (), None)
+        limits.check()
         check_number("ranks", ranks, whole=True, above_zero=True)
         size = self._context.job.size
         if self._config is None and isinstance(func, Command):

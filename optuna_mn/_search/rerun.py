@@ -19,7 +19,8 @@ from optuna_mn._failure import Failure
 from optuna_mn._log import logger, quietly
 from optuna_mn._options import Callback
 from optuna_mn._outcome import Completed, Failed, Outcome, Pruned
-from optuna_mn._search import answers, checkpoints, lookup, placements, rerun_folder
+from optuna_mn._search import answers, checkpoints, lookup, placements
+from optuna_mn._search.rerun_folder import RerunFolder, Run
 from optuna_mn._search.search import EndedTrial, RunningTrial, Search
 from optuna_mn._search.seeds import seed_of
 from optuna_mn._search.store import TrialStore
@@ -53,11 +54,7 @@ def _chosen_trial(study: optuna.Study, trial: object) -> FrozenTrial:
     return trial if isinstance(trial, FrozenTrial) and trial.state.is_finished() else stored
 
 
-def _folder_for(
-    study: optuna.Study, trial: FrozenTrial, root: Path | None, given: str | os.PathLike[str] | None
-) -> Path:
-    if given is not None:
-        return rerun_folder.claim(given, study.study_name, trial)
+def _new_folder(study: optuna.Study, trial: FrozenTrial, root: Path | None) -> Path:
     parent = [*checkpoints.study_folders(study), study_folder(study.study_name)][0]
     name = f"rerun-{trial.number}-{datetime.datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:6]}"
     return (root or Path(_DEFAULT_ROOT).absolute()) / parent / name
@@ -70,12 +67,20 @@ class Rerun:
         self,
         study: optuna.Study,
         trial: object,
+        function: object,
         root: Path | None,
         checkpoint_dir: str | os.PathLike[str] | None,
+        *,
+        resume: bool,
     ) -> None:
         """`root` is the study's ``checkpoint_dir``, and `checkpoint_dir` the rerun's own."""
         self.trial = _chosen_trial(study, trial)
-        self.folder = _folder_for(study, self.trial, root, checkpoint_dir)
+        self.named_folder = None
+        if checkpoint_dir is not None:
+            run = Run.of(study.study_name, self.trial, function)
+            self.named_folder = RerunFolder(checkpoint_dir, run, resume=resume)
+        named = self.named_folder
+        self.folder = named.path if named else _new_folder(study, self.trial, root)
         self.study = _copy_of(study, _MissingParameters(self.trial))
         self.value: Any = None
         """What the objective returned, as far as an outcome carries it."""
@@ -126,6 +131,8 @@ class _RerunSearch(Search):
         match outcome:
             case Completed(value):
                 self._rerun.value, frozen.state = value, TrialState.COMPLETE
+                if self._rerun.named_folder:
+                    self._rerun.named_folder.mark_finished()
                 return EndedTrial(frozen, None)
             case Pruned(reason):
                 return EndedTrial(frozen, Failure.of(optuna.TrialPruned(reason), self._rank))

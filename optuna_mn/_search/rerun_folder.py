@@ -1,43 +1,115 @@
-"""The folder that the user names for a rerun, which must not hold another trial's checkpoint."""
+"""The folder that the user names for a rerun, which must not hold another run's checkpoint."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import glob
 import itertools
 import json
 import os
 from pathlib import Path
-from typing import Any
 
 from optuna.trial import FrozenTrial
 
 from optuna_mn._log import logger
 from optuna_mn._search import checkpoints
+from optuna_mn._search.code import objective, versions
+from optuna_mn._search.code.files import Parts
 
 
-def claim(given: str | os.PathLike[str], study_name: str, trial: FrozenTrial) -> Path:
-    """Make the folder ready for a rerun of `trial`, whose objective may resume from it."""
-    is_new = not Path(given).expanduser().exists()
-    folder = checkpoints.made(given)
-    # The parameters count, since the user may have changed one in their copy of the trial.
-    params = json.dumps(trial.params, sort_keys=True, default=repr)
-    own = {"study": study_name, "trial": trial.number, "params": params}
-    owner = None if is_new else _owner_of(folder.resolve())
-    is_used = any(folder.iterdir())
-    if is_used and owner is None:
-        logger.warning(
-            f"The folder {folder} already holds files. If the objective resumes from them, its "
-            f"result may not be that of trial {trial.number}. To start afresh, name a new folder."
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """Whose work a folder holds. The format is in ``docs/stored-format.md``."""
+
+    study: str
+    trial: int
+    params: str
+    """They count, since the user may have changed one in their copy of the trial."""
+    function: Parts | None = None
+    is_finished: bool = False
+    job: str | None = None
+    restarts: int = 0
+
+    @classmethod
+    def of(cls, study_name: str, trial: FrozenTrial, function: object) -> Run:
+        return cls(
+            study_name,
+            trial.number,
+            json.dumps(trial.params, sort_keys=True, default=repr),
+            objective.parts_of(function),
+            job=os.environ.get("SLURM_JOB_ID"),
+            restarts=int(os.environ.get("SLURM_RESTART_COUNT") or 0),
         )
-    elif is_used and owner and owner != own:
-        aside = _rename_aside(folder.resolve(), owner)
+
+    def is_of_the_trial_of(self, other: Run) -> bool:
+        return (self.study, self.trial, self.params) == (other.study, other.trial, other.params)
+
+    def why_not_resume(self, earlier: Run) -> str | None:
+        """What `earlier` is, if this run must not go on from it."""
+        if not self.is_of_the_trial_of(earlier):
+            return f"a rerun of another trial (number {earlier.trial})"
+        if earlier.function != self.function:
+            own, other = self.function or {}, earlier.function or {}
+            names = [name for name in own if other.get(name, own[name]) != own[name]]
+            what = f", which differ in {versions.in_words(names)[0]}" if names else ""
+            return f"a rerun with another function or other arguments{what}"
+        # A job that was requeued repeats its whole script, and must not train all over again.
+        is_requeued = self.job == earlier.job and self.restarts > earlier.restarts
+        return "a finished rerun" if earlier.is_finished and not is_requeued else None
+
+
+class RerunFolder:
+    """Making one readies the folder for `run`, whose objective may resume from it."""
+
+    def __init__(self, given: str | os.PathLike[str], run: Run, *, resume: bool) -> None:
+        is_new = not Path(given).expanduser().exists()
+        self.path = checkpoints.made(given)
+        self._real, self._run = self.path.resolve(), run
+        owner = None if is_new else _owner_of(self._real)
+        self._is_ours = is_new or owner is not None
+        is_used = any(self._real.iterdir())
+        if is_used and owner is None and not resume:
+            logger.warning(
+                f"The folder {self.path} already holds files. If the objective resumes from them, "
+                f"its result may not be that of trial {run.trial}. To start afresh, name a new "
+                "folder."
+            )
+        if not self._is_ours:
+            return
+        if not (is_used and owner):
+            self._take_back_own_run()
+        elif not (resume and run.is_of_the_trial_of(owner)) and (held := run.why_not_resume(owner)):
+            self._replace(owner, held)
+        _record_owner(self._real, run)
+
+    def mark_finished(self) -> None:
+        # The result is worth more than its record, which a full disk may refuse.
+        with contextlib.suppress(OSError):
+            if self._is_ours:
+                _record_owner(self._real, dataclasses.replace(self._run, is_finished=True))
+
+    def _replace(self, owner: Run, held: str) -> None:
+        aside, then = _rename_aside(self._real, owner), "starts afresh."
+        if self._take_back_own_run():
+            then = "goes on from its own earlier run."
+        elif self._run.is_of_the_trial_of(owner):
+            then += " To go on from such a run, pass `resume=True`."
         logger.warning(
-            f"The folder {folder} held a rerun of another trial (number {owner['trial']}), so it "
-            f"has been renamed to {aside}, and trial {trial.number} starts afresh."
+            f"The folder {self.path} held {held}, so it has been renamed to {aside}, and trial "
+            f"{self._run.trial} {then}"
         )
-    if is_new or owner:
-        _record_owner(folder.resolve(), own)
-    return folder
+
+    def _take_back_own_run(self) -> bool:
+        """A script that reruns several seeds in one folder has renamed the one to resume."""
+        for aside in sorted(self._real.parent.glob(f"{glob.escape(self._real.name)}-trial-*")):
+            if (owner := _owner_of(aside)) and not self._run.why_not_resume(owner):
+                # The record comes first, so that no kill leaves these files under another's name.
+                _record_owner(self._real, self._run)
+                aside.replace(self._real)
+                _record_of(aside).unlink()
+                return True
+        return False
 
 
 def _record_of(folder: Path) -> Path:
@@ -45,19 +117,21 @@ def _record_of(folder: Path) -> Path:
     return folder.parent / f".{folder.name}.optuna-mn-rerun"
 
 
-def _owner_of(folder: Path) -> dict[str, Any] | None:
-    with contextlib.suppress(OSError, ValueError):
-        owner: dict[str, Any] = json.loads(_record_of(folder).read_text())
-        return owner
+def _owner_of(folder: Path) -> Run | None:
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        return Run(**json.loads(_record_of(folder).read_text()))
     return None
 
 
-def _record_owner(folder: Path, owner: dict[str, Any]) -> None:
-    _record_of(folder).write_text(json.dumps(owner))
+def _record_owner(folder: Path, owner: Run) -> None:
+    """It is never half written, since a folder with no record would pass for the user's own."""
+    new = _record_of(folder).with_suffix(".new")
+    new.write_text(json.dumps(dataclasses.asdict(owner)))
+    new.replace(_record_of(folder))
 
 
-def _rename_aside(folder: Path, owner: dict[str, Any]) -> Path:
-    name = f"{folder.name}-trial-{owner['trial']}"
+def _rename_aside(folder: Path, owner: Run) -> Path:
+    name = f"{folder.name}-trial-{owner.trial}"
     names = itertools.chain([name], (f"{name}-{count}" for count in itertools.count(2)))
     aside = next(path for path in map(folder.with_name, names) if not os.path.lexists(path))
     folder.rename(aside)

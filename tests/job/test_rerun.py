@@ -1,5 +1,6 @@
 """`study.rerun`, in a job and on a `Cluster`."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -7,6 +8,7 @@ import os
 import signal
 import sys
 import threading
+import time
 
 import numpy as np
 import optuna
@@ -145,6 +147,9 @@ def test_bad_input_is_refused_on_every_rank(either_mode):
             ({"trial": {"x": 0}}, TypeError, "not dict"),
             ({"ranks": 0}, ValueError, "`ranks` must be a whole number"),
             ({"ranks": 3}, ValueError, "3"),
+            ({"resume": True}, ValueError, "together with the `checkpoint_dir`"),
+            ({"resume": "final", "checkpoint_dir": "a"}, ValueError, "`resume` must be False, or"),
+            ({"stall_timeout": 0}, ValueError, "`stall_timeout` must be a number of seconds"),
             ({"checkpoint_dir": "output/below"}, NotADirectoryError, "`checkpoint_dir` must be"),
             ({"func": lambda trial: 0}, TypeError, r"is called with \(trial, comm\)"),
         ]:
@@ -243,7 +248,7 @@ def resuming(trial, comm):
     return found
 
 
-def test_a_folder_of_another_trials_rerun_is_renamed_and_the_same_trial_resumes(either_mode):
+def test_a_folder_of_another_trials_rerun_is_renamed_even_with_resume(either_mode):
     def script(me):
         study = me.study()
         study.optimize(parabola, 2)
@@ -251,7 +256,9 @@ def test_a_folder_of_another_trials_rerun_is_renamed_and_the_same_trial_resumes(
         changed = copy.deepcopy(first)
         changed.params["x"] = 0.25
         order = [first, first, second, first, changed]
-        return [study.rerun(resuming, trial, checkpoint_dir="final") for trial in order]
+        return [
+            study.rerun(resuming, trial, checkpoint_dir="final", resume=True) for trial in order
+        ]
 
     job = either_mode(script, 2)
 
@@ -303,3 +310,91 @@ def test_the_parameters_that_a_failed_trial_never_asked_for_are_drawn(either_mod
     assert 5 <= first["y"] <= 6 and list(job.trials[0].params) == ["x"]
     assert job.output.count(f"'y', so this run uses {first['y']!r}, drawn at random") == 2
     assert job.output.count("'z', so this run uses 42, as it was enqueued") == 2
+
+
+def training(trial, comm, seed):
+    """Return the seed of the model that it ends with, and whether it has resumed."""
+    model = trial.checkpoint_dir / "model"
+    found = model.read_text() if model.exists() else None
+    comm.barrier()
+    if trial.rank == 0 and not found:
+        model.write_text(str(seed))
+    comm.barrier()
+    if os.path.exists(f"fail-{seed}"):
+        raise MemoryError
+    return int(found or seed), bool(found)
+
+
+def test_three_seeds_in_one_folder_are_three_trainings(either_mode):
+    def script(me):
+        study = me.study()
+        study.optimize(parabola, 1)
+        functions = [functools.partial(training, seed=seed) for seed in (1, 2, 3, 3)]
+        return [study.rerun(function, checkpoint_dir="final") for function in functions]
+
+    job = either_mode(script, 2)
+
+    assert job.value == [(1, False), (2, False), (3, False), (3, False)]
+    assert sorted(path.read_text() for path in job.folder.glob("final*/model")) == list("1233")
+    assert job.output.count("held a rerun with another function or other arguments") == 2
+    assert job.output.count("held a finished rerun") == 1
+
+
+def test_an_unfinished_run_resumes_and_so_does_a_requeued_jobs(mpich):
+    def script(me):
+        def run(seeds, job, restarts, fails=None):
+            results = []
+            with pytest.MonkeyPatch.context() as patch, contextlib.suppress(MemoryError):
+                patch.setenv("SLURM_JOB_ID", job)
+                patch.setenv("SLURM_RESTART_COUNT", str(restarts))
+                (me.folder / f"fail-{fails}").touch()
+                for seed in seeds:
+                    function = functools.partial(training, seed=seed)
+                    results.append(study.rerun(function, checkpoint_dir="final"))
+            (me.folder / f"fail-{fails}").unlink()
+            return results
+
+        study = me.study()
+        study.optimize(parabola, 1)
+        return [
+            run([1, 2], "7", 0, fails=2),
+            run([1, 2, 2], "7", 1),
+            run([1, 3], "8", 2, fails=3),
+            run([3], "9", 0),
+        ]
+
+    assert mpich(script, 1).value == [
+        [(1, False)],
+        [(1, True), (2, True), (2, False)],
+        [(1, False)],
+        [(3, True)],
+    ]
+
+
+def test_a_folder_of_an_earlier_release_is_resumed_only_on_request(mpich):
+    def script(me):
+        study = me.study()
+        study.optimize(lambda trial, comm: 0, 1)
+        function = functools.partial(training, seed=2)
+        return [study.rerun(function, checkpoint_dir=name, resume=name == "a") for name in "ab"]
+
+    for name in "ab":
+        (mpich.folder / name).mkdir()
+        (mpich.folder / name / "model").write_text("1")
+        record = '{"study": "test", "trial": 0, "params": "{}"}'
+        (mpich.folder / f".{name}.optuna-mn-rerun").write_text(record)
+
+    assert mpich(script, 1).value == [(1, True), (2, False)]
+    assert (mpich.folder / "b-trial-0/model").read_text() == "1"
+
+
+@pytest.mark.parametrize("limit", ["trial_timeout", "stall_timeout"])
+def test_a_frozen_rerun_times_out(either_mode, limit):
+    def script(me):
+        study = me.study()
+        study.optimize(parabola, 1)
+        study.rerun(lambda trial, comm: time.sleep(600), **{limit: 0.5})
+
+    error = either_mode(script, 2).error
+
+    assert (error.type, f"{limit}=0.5 s" in error.message) == ("TrialTimeoutError", True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 from collections.abc import Callable, Collection, Iterator
 from typing import NoReturn
@@ -22,6 +23,8 @@ from optuna_mn._submit import notes
 _JOURNAL = "Pass `storage='study.journal'`, or the URL of a database server."
 _NO_SQLITE = f"Several jobs cannot share SQLite, whose locks fail between hosts. {_JOURNAL}"
 _NEEDS_LOADING = "Each job must find the study that the first has made. Pass `load_if_exists=True`."
+# A script may make several reruns, and the first step of a later one is progress too.
+_reruns = itertools.count()
 
 
 def job_to_share() -> notes.Job | None:
@@ -102,8 +105,9 @@ class ProgressNotes:
         # Any later search would make progress in each run, and never come to an end.
         self._job = notes.this_job() if is_shared or is_rerun else None
         self._is_rerun = is_rerun
-        self._furthest = self._job.read("rerun-step") if self._job else None
+        self._furthest = (self._job and self._job.read("rerun-step")) or []
         """A rerun is stored nowhere, so its last step in earlier runs is noted with the job."""
+        self._rerun = next(_reruns) if is_rerun else 0
 
     def __call__(self, trial: FrozenTrial) -> None:
         if (job := self._job) is None:
@@ -112,11 +116,9 @@ class ProgressNotes:
             if trial.state in COUNTED or retries.has_advanced(trial):
                 job.write("progress")
                 self._job = None
-        elif (step := trial.last_step) is not None and (
-            self._furthest is None or step > self._furthest
-        ):
-            self._furthest = step
-            job.write("rerun-step", step)
+        elif (step := trial.last_step) is not None and [self._rerun, step] > self._furthest:
+            self._furthest = [self._rerun, step]
+            job.write("rerun-step", self._furthest)
             job.write("progress")
 
 
