@@ -55,7 +55,8 @@ def test_four_jobs_outlast_a_cancel_a_kill_and_five_time_limits(search, line, st
     assert search.end_of(3) == "COMPLETED", search.output(3)
     assert states(search.trials()).count("COMPLETE") == 5
     assert {(1, 3, 1), (2, 3, 1)} <= set(search.starts())
-    assert len(search.roster()["running"]) == 1
+    # The killed job's own heartbeat is watched apart from its trial's, and may lapse a beat later.
+    search.wait(lambda: len(search.roster()["running"]) == 1)
     for step in range(1, 6):
         search.allow(step + 1, trial=0)
         search.wait_for_step(0, step)
