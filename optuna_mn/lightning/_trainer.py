@@ -19,6 +19,7 @@ from optuna_mn._storage.folders import study_folder
 from optuna_mn._trial import MultiNodeTrial, context_of
 from optuna_mn.lightning._packages import ClusterEnvironment, each
 from optuna_mn.lightning._resuming import CheckpointFolders
+from optuna_mn.lightning._saving import save_atomically
 
 _folders: weakref.WeakKeyDictionary[MultiNodeTrial, CheckpointFolders] = weakref.WeakKeyDictionary()
 
@@ -198,3 +199,4 @@ for _connector in each("trainer.connectors.checkpoint_connector", "_CheckpointCo
     _resume_from_the_trials_folder(_connector)
 for _connector in each("trainer.connectors.signal_connector", "_SignalConnector"):
     _leave_sigterm_to_us(_connector)
+save_atomically()

@@ -1,6 +1,7 @@
 """Lightning inside a trial."""
 
 import os
+import shutil
 import signal
 import time
 import weakref
@@ -223,3 +224,21 @@ def test_a_plain_trainer_is_refused_before_it_trains_and_the_advice_works(launch
 
     assert (job.value, job.notes) == (None, [[], []])
     assert job.states == ["FAIL", "COMPLETE", "COMPLETE"]
+
+
+def test_a_save_that_is_cut_short_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):
+    def copy_half(source, target):
+        """As `shutil.move` does between disks, until the time limit comes."""
+        with open(source, "rb") as whole, open(target, "wb") as half:
+            half.write(whole.read(100))
+        os.remove(source)
+        raise SystemExit(143)
+
+    saver, last = lightning.pytorch.plugins.TorchCheckpointIO(), tmp_path / "last.ckpt"
+    saver.save_checkpoint({"epoch": 1}, last)
+    monkeypatch.setattr(shutil, "move", copy_half)
+
+    with pytest.raises(SystemExit):
+        saver.save_checkpoint({"epoch": 2}, str(last))
+
+    assert (os.listdir(tmp_path), torch.load(last)) == (["last.ckpt"], {"epoch": 1})
