@@ -124,7 +124,7 @@ class Coordinator:
         undo.enter_context(self._store.optimizing())
         if self._snapshot is not None:
             undo.enter_context(self._snapshot.writing_to(self._store))
-            if not self._is_rerun:
+            if self._rank == 0 and not self._is_rerun:
                 code = self._store.code
                 self._script = undo.enter_context(code.of_objective(self._objective, self._limits))
             if self._rank == 0:
@@ -134,7 +134,7 @@ class Coordinator:
                 self._warn_of_another_size()
             undo.callback(self._progress.close)
             self._progress.open()
-            self._server.open()
+            self._server.open(self._script)
 
     def _warn_of_another_size(self) -> None:
         """A job cannot choose its size, since the user has launched its ranks."""
@@ -164,6 +164,7 @@ class Coordinator:
     def _start_in_turn(self, last_state: TrialState | None) -> RunningTrial | None:
         """Take turns until there is room for a trial. Return None if the search is over."""
         while (turn := self._turns.ask(last_state)).granted:
+            self._script = turn.script
             room = None if self._is_stopping() else self.lifecycle.room(turn.running)
             running = self.lifecycle.start(in_turn=self._has_groups) if room else None
             self._turns.release(running.spec.number if running else None)

@@ -13,6 +13,7 @@ from optuna.trial import TrialState
 from optuna_mn._comm.messenger import Messenger
 from optuna_mn._options import Limits
 from optuna_mn._search.budget import Budget
+from optuna_mn._search.code.files import Parts
 from optuna_mn._search.lifecycle import Ending
 from optuna_mn._search.policy import FailurePolicy, events
 from optuna_mn._search.progress import Progress
@@ -31,6 +32,8 @@ class Turn:
     running: frozenset[int] = frozenset()
     """The numbers of the trials that the job's other groups are running."""
     error: BaseException | None = None
+    script: Parts | None = None
+    """What the objective uses from the script, on rank 0. A variable may differ between ranks."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,13 +68,14 @@ class TurnServer:
         """Rank 0 holds the turn until `open`."""
         self._waiting: collections.deque[int] = collections.deque()
         self._running: dict[int, int] = {}
+        self._script: Parts | None = None
         self._has_announced = False
         self._lock = threading.RLock()
 
-    def open(self) -> None:
+    def open(self, script: Parts | None) -> None:
         """Rank 0 is ready: the progress bar counts trials, and a request to stop finds the job."""
         with self._lock:
-            self._holder = None
+            self._holder, self._script = None, script
             self._serve()
 
     def handle(self, message: AskForTurn | ReleaseTurn | Stop) -> None:
@@ -114,7 +118,8 @@ class TurnServer:
             first_rank = self._waiting.popleft()
             if granted:
                 self._holder = first_rank
-            self._messenger.send(first_rank, Turn(granted, frozenset(self._running.values())))
+            running = frozenset(self._running.values())
+            self._messenger.send(first_rank, Turn(granted, running, script=self._script))
 
 
 class Turns:

@@ -106,3 +106,19 @@ def test_a_commands_script_and_configuration(tmp_path):
     assert job(2, "echo y=1", "a: 1") == job(3, "echo y=1", "a: 1") == []
     assert job(5, "echo y=2", "a: 2") == [("3", "0", "a.yaml, train.sh")]
     assert status(tmp_path).count("(other code)") == 3
+
+
+def test_a_variable_that_differs_between_a_jobs_groups_is_no_edit(mpich):
+    def script(me):
+        def objective(trial, comm):
+            (me.folder / f"group-{rank}").touch()
+            me.wait_for(f"group-{1 - rank}")
+            return 0
+
+        rank = me.rank
+        me.study(ranks_per_trial=1).optimize(objective, 4)
+
+    job = mpich(script, 2)
+
+    assert (job.value, warnings_in(job.output)) == (None, [])
+    assert len({tuple(trial.system_attrs["optuna_mn:code"]) for trial in job.trials}) == 1
