@@ -84,7 +84,7 @@ class TrialStore:
         if keep and checkpoint_dir:
             refresh = functools.partial(self.try_refresh, patience=5.0)
             self._keeper = Keeper(study, checkpoint_dir, keep, self._saved, retry, refresh)
-        self._home = opening.home_of(study) if checkpoint_dir else ""
+        self._home = opening.home_of(study)
         self.kind = opening.kind_of(study)
         self.address = opening.address_of(study)
         self._lasts = self.kind not in opening.IN_MEMORY
@@ -117,7 +117,7 @@ class TrialStore:
 
     def log_folder(self) -> str:
         """A name that no other study has, not even a copy, or one that took this one's place."""
-        key = f"{LOGS_ATTR}:{opening.home_of(self.study)}"
+        key = f"{LOGS_ATTR}:{self._home}"
         if (token := self.forward("get_study_system_attrs", self._study_id).get(key)) is None:
             self.forward("set_study_system_attr", self._study_id, key, token := uuid.uuid4().hex)
         return study_folder(self.study.study_name, token)

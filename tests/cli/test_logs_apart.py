@@ -25,8 +25,10 @@ def test_in_two_storages_after_a_fresh_start_and_after_a_move(tmp_path):
     search("a.journal", 2)
     search("b.journal", 3)
     search("b.journal", 3, trials=2)
+    shutil.copy(first / "b.journal", first / "copy.journal")
+    search("copy.journal", 3, trials=3)
     moved = shutil.move(first, tmp_path / "moved")
 
     assert logs(moved, "0", "--storage", "a.journal") == ["y=2"]
     assert logs(moved, "0", "--storage", "b.journal") == ["y=3"]
-    assert len(list(moved.glob("optuna-mn-logs/s-*"))) == 3
+    assert len(list(moved.glob("optuna-mn-logs/s-*"))) == 4

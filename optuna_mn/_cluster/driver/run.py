@@ -69,8 +69,7 @@ class ClusterRun:
         self._catch = work.catch
         self._budget = Budget(limits, time.monotonic())
         cluster, identity = config.cluster, Identity.of(store.study)
-        logs = Logs(config.log_dir / store.log_folder())
-        self._workload: Workload
+        self._make_workload: Callable[[Logs], Workload]
         if isinstance(work.objective, Command):
             if config.grow_to is not None:
                 raise ValueError(
@@ -82,28 +81,20 @@ class ClusterRun:
                     "A `Command` starts a program of its own, in which `setup` cannot be called. "
                     "Leave `setup` out, and do that work in the program."
                 )
-            self._workload = CommandWorkload(
-                work.objective, study, config, logs, limits, work.catch, store.address
+            command = work.objective
+            self._make_workload = lambda logs: CommandWorkload(
+                command, study, config, logs, limits, work.catch, store.address
             )
             return
         packed = shipping.pack(work, [study, store.study, *context.copy_of], cluster.setup)
         script = Script.of_this_process(packed)
-        load = protocol.Load(
-            cluster.framework,
-            cluster.backend,
-            identity,
-            make_study,
-            limits,
-            logs,
-            script,
-            cluster.trials_per_gpu,
-        )
-        self._workload = ObjectiveWorkload(
-            load,
-            store,
-            limits,
-            has_default_size=config.has_default_size,
-        )
+
+        def make_workload(logs: Logs) -> Workload:
+            of_workers = (cluster.framework, cluster.backend, identity, make_study, limits)
+            load = protocol.Load(*of_workers, logs, script, cluster.trials_per_gpu)
+            return ObjectiveWorkload(load, store, limits, has_default_size=config.has_default_size)
+
+        self._make_workload = make_workload
 
     def run(self) -> None:
         try:
@@ -120,9 +111,13 @@ class ClusterRun:
 
     def _run(self) -> Membership | None:
         store, snapshot, limits = self._store, self._snapshot, self._limits
-        logger.info(f"{self._config.allocation.describe()} Logs go to {self._workload.logs.folder}")
         publisher, progress = snapshot.publisher(store.study), Progress(store, limits)
         with StopSignals(store) as signals, store.optimizing(), contextlib.ExitStack() as undo:
+            logs = Logs(self._config.log_dir / store.log_folder())
+            self._workload = self._make_workload(logs)
+            # The workload has its own copy of the pickled objective, which may be large.
+            del self._make_workload
+            logger.info(f"{self._config.allocation.describe()} Logs go to {logs.folder}")
             period = Period(time.time(), sum(self._config.allocation.slots.values()))
             on_stop = functools.partial(self._on_stop, signals)
             presence = Presence(store, period, limits, on_stop, self._size_beside())
