@@ -14,6 +14,7 @@ from optuna_mn._outcome import Completed, Failed, Pruned
 from optuna_mn._search import outside
 from optuna_mn._storage import opening
 from optuna_mn._storage.write_behind.backends import backend_for, fastest
+from optuna_mn._storage.write_behind.commands import End
 from optuna_mn._trial_spec import TrialCall
 
 NOTE = "Stopped by me on here, with `optuna-mn stop`."
@@ -81,6 +82,22 @@ def test_a_value_that_comes_after_the_stop_is_kept_aside(connect, tmp_path):
     attrs = study._storage.get_study_system_attrs(study._study_id)
     assert (states(study.trials), attrs["optuna_mn:second_result:0"]) == (["PRUNED"], [0.25])
     assert list(tmp_path.glob("unstored-*")) == []
+
+
+def test_an_end_that_is_sent_again_does_not_take_another_jobs_value_for_its_own(connect):
+    study = connect()
+    ours, theirs = study.ask(), study.ask()
+    study.tell(theirs, 12.0)
+    backend = fastest(backend_for(study))
+    end = End(optuna.trial.TrialState.COMPLETE, (11.0,))
+
+    for _ in range(2):
+        backend.store(ours._trial_id, [], end)
+    with pytest.raises(UpdateFinishedTrialError):
+        backend.store(theirs._trial_id, [], end)
+    backend.disconnect()
+
+    assert [trial.value for trial in connect().trials] == [11.0, 12.0]
 
 
 def test_a_dead_jobs_trial_and_a_waiting_one_are_stopped_for_good(connect):

@@ -74,7 +74,7 @@ class Backend:
                 if not self.direct.set_trial_state_values(trial_id, end.state, end.values):
                     raise StorageInternalError("The database refused the trial's end.")
         except UpdateFinishedTrialError:
-            if not (end and was_sent and self.direct.get_trial(trial_id).state == end.state):
+            if not (end and was_sent and end.matches(self.direct.get_trial(trial_id))):
                 raise
 
     def store_study_attrs(self, writes: Sequence[Write]) -> None:

@@ -64,6 +64,10 @@ class End:
     time: datetime.datetime = dataclasses.field(default_factory=datetime.datetime.now)
     sent: bool = False
 
+    def matches(self, trial: FrozenTrial) -> bool:
+        """Whether `trial` has ended in this way, and not with the result of another job."""
+        return trial.state == self.state and (trial.values or []) == list(self.values or ())
+
 
 def writes_of(trial: FrozenTrial, trial_id: int | None = None) -> list[Write]:
     """The writes that give another trial all of `trial`'s data."""

@@ -45,8 +45,8 @@ class JournalBackend(Backend):
     def store(self, trial_id: int, writes: Sequence[Write], end: End | None = None) -> None:
         def store() -> None:
             self.verify()
-            if (state := self.direct.get_trial(trial_id).state).is_finished():
-                if end and end.sent and state == end.state:
+            if (stored := self.direct.get_trial(trial_id)).state.is_finished():
+                if end and end.sent and end.matches(stored):
                     return
                 raise UpdateFinishedTrialError("The trial was finished by another worker.")
             # A parameter may be refused as it is read back, and the trial must not end without it.
