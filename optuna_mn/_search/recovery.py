@@ -172,7 +172,12 @@ class Recovery:
     def _keep_aside(self, saved: FrozenTrial, done: FrozenTrial) -> None:
         """A second result of one trial must not count towards the total, nor be thrown away."""
         key = f"{SECOND_RESULT_ATTR}:{saved.number}"
-        internals.storage_of(self._study).set_study_system_attr(self._study_id, key, saved.values)
+        if isinstance(storage := internals.storage_of(self._study), Buffer):
+            # It must not wait in the buffer, since the file with its only copy is deleted next.
+            write = Write(None, "system", key, saved.values)
+            storage.call(lambda: storage.backend.store_study_attrs([write]))
+        else:
+            storage.set_study_system_attr(self._study_id, key, saved.values)
         logger.warning(
             f"Trial {saved.number} came to {saved.values}, but trial {done.number} holds that "
             f"trial's end already. The values are kept in the study's system attribute {key!r}."

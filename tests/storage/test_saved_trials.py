@@ -373,6 +373,29 @@ def test_a_late_result_finishes_its_trial_once(reopen, retry_is):
     assert {key.removeprefix("optuna_mn:second_result:"): v for key, v in attrs.items()} == aside
 
 
+def test_a_second_result_is_in_the_database_before_its_file_is_deleted(monkeypatch):
+    remove, stored = rescue.remove, []
+
+    def look_and_remove(path):
+        if path.name.startswith("unstored-"):
+            stored.append(reader._storage.get_study_system_attrs(reader._study_id))
+        remove(path)
+
+    reader = open_study(SQLITE)
+    monkeypatch.setattr(worker.Worker, "wake_within", lambda *args: None)
+    with searching(open_study(SQLITE)) as (_, paused):
+        late = paused.start()
+        fail_as_lost(open_study(SQLITE))
+        optimize(open_study(SQLITE), lambda trial: 8.0, 1)
+        # Writes wait in the buffer only while one of the job's trials runs.
+        paused.start()
+        monkeypatch.setattr(rescue, "remove", look_and_remove)
+
+        paused.finish(late, Completed(7.0))
+
+    assert stored[0].get("optuna_mn:second_result:0") == [7.0]
+
+
 def test_a_storage_without_a_buffer_has_its_results_saved_too():
     class Remote(optuna.storages.BaseStorage):
         def __getattribute__(self, name):
