@@ -12,6 +12,7 @@ import psutil
 import pytest
 import torch
 from harness.growing import growing, sizes
+from harness.searching import logged
 
 pytestmark = pytest.mark.gpu
 DEVICE = "cuda"
@@ -97,6 +98,50 @@ def test_a_trial_grows_from_one_nccl_rank_to_two(on_one_card):
     assert (job.notes[0][0], job.notes[0][-1], job.notes[1][-1]) == ((0, 8), (4, 12), (4, 12))
 
 
+def test_ranks_that_talk_through_nccl_alone_are_not_taken_for_copies(on_one_card):
+    def script(me):
+        def alone(trial, comm):
+            trial.report(torch.ones(1, device=DEVICE).item(), 0)
+            return trial.should_prune()
+
+        def together(trial, comm):
+            torch.distributed.all_reduce(total := torch.ones(1, device=DEVICE))
+            return total.item()
+
+        warnings = []
+        for objective in (alone, together):
+            with logged() as messages:
+                me.study(storage=None).optimize(objective, 1)
+            warnings.append(sum("were copies" in text for text in messages))
+        return warnings
+
+    assert on_one_card(script).value == [1, 0]
+
+
+def test_after_sigterm_the_ranks_take_more_steps_and_save(on_one_card):
+    def script(me):
+        def objective(trial, comm):
+            heard, votes = [], torch.zeros(1, device=DEVICE)
+            signal.signal(signal.SIGTERM, lambda *args: heard.append(True))
+            if step() and trial.rank == 0:
+                os.kill(driver, signal.SIGTERM)
+            while not votes.item():
+                torch.distributed.all_reduce(votes.fill_(len(heard)))
+            # By now the watchdog would have broken the group of an objective with no handler.
+            time.sleep(2)
+            gradient = torch.tensor(step(), device=DEVICE)
+            torch.save(gradient, me.folder / f"saved-{trial.rank}.pt")
+            return 0
+
+        driver = os.getpid()
+        me.study().optimize(objective, 2)
+
+    job = on_one_card(script)
+
+    assert (job.error[:2], job.states) == (("SystemExit", "143"), ["FAIL", "WAITING"]), job.output
+    assert [torch.load(path, "cpu").item() for path in job.folder.glob("saved-*")] == [12, 12]
+
+
 def test_lightning_divides_the_data_and_is_pruned(on_one_card):
     def script(me):
         def objective(trial, comm):
@@ -126,15 +171,17 @@ def test_lightning_divides_the_data_and_is_pruned(on_one_card):
         assert sorted(one[2] + other[2]) == [0, 1, 2, 3]
 
 
-def test_the_trainer_gives_the_loss_of_one_process_on_the_cpu(on_one_card, tmp_path):
+@pytest.mark.parametrize("has_callback", [True, False])
+def test_the_trainer_gives_the_loss_of_one_process_on_the_cpu(on_one_card, tmp_path, has_callback):
     from harness.transformers_training import samples, trainer_for
 
     def script(me):
         def objective(trial, comm):
             from optuna_mn.transformers import PruningCallback
 
-            callbacks, on_cpu = [PruningCallback(trial, "loss")], DEVICE == "cpu"
-            trainer = trainer_for(me.folder / "run", 2, callbacks, samples(8), use_cpu=on_cpu)
+            callbacks = [PruningCallback(trial, "loss")] * has_callback
+            arguments = {"use_cpu": DEVICE == "cpu", "average_tokens_across_devices": True}
+            trainer = trainer_for(me.folder / "run", 2, callbacks, samples(8), **arguments)
             trainer.train()
             me.note(trainer.model.device.type)
             return trainer.evaluate()["eval_loss"]
@@ -146,7 +193,7 @@ def test_the_trainer_gives_the_loss_of_one_process_on_the_cpu(on_one_card, tmp_p
     alone.train()
 
     assert (job.value, job.notes) == (None, [[DEVICE]] * 2), job.output
-    assert len(job.trials[0].intermediate_values) == 3
+    assert len(job.trials[0].intermediate_values) == 3 * has_callback
     assert job.trials[0].value == pytest.approx(alone.evaluate()["eval_loss"], rel=1e-2)
 
 
