@@ -153,13 +153,18 @@ class Coordinator:
                 if self._snapshot is not None:
                     self.lifecycle.place(running, self._slots)
                 self._modules.look()
-                self._record_code(running)
+                if self._record_code(running):
+                    # The buffer has begun to store it. An objective that took the GIL now would
+                    # halt that transaction, and other ranks would wait for its locks.
+                    self._store.flush()
                 return running, self._publisher.changes() if self._publisher else [Changes()]
         return None
 
-    def _record_code(self, running: RunningTrial) -> None:
-        if self._script is not None:
-            self._store.code.record(running.spec.trial_id, self._script | self._modules.parts)
+    def _record_code(self, running: RunningTrial) -> bool:
+        """Return whether its version is new to the study."""
+        if self._script is None:
+            return False
+        return self._store.code.record(running.spec.trial_id, self._script | self._modules.parts)
 
     def _start_in_turn(self, last_state: TrialState | None) -> RunningTrial | None:
         """Take turns until there is room for a trial. Return None if the search is over."""

@@ -205,6 +205,18 @@ def test_a_group_that_holds_the_gil_is_ended_by_another(mpich, culprit):
     )
 
 
+def test_a_studys_first_objective_does_not_start_in_the_middle_of_a_write(mpich):
+    def script(me):
+        def objective(trial, comm):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        me.study().optimize(objective, 1)
+
+    [trial] = mpich.to_the_end(script, 1).trials
+
+    assert {"optuna_mn:code", "optuna_mn:placement"} <= trial.system_attrs.keys()
+
+
 @pytest.mark.parametrize("launch", ["mpich", "torch-mpiexec"], indirect=True)
 def test_a_first_rank_that_is_stopped_in_a_callback_ends_the_job(launch):
     def script(me):

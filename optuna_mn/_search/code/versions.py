@@ -72,12 +72,15 @@ class CodeVersions:
         after = parts_of(objective, budget)
         self._before_search = {(name, after[name]): parts[name] for name in after.keys() & parts}
 
-    def record(self, trial_id: int, parts: Parts) -> None:
-        """Call it as the trial starts, and whenever more of its parts are known."""
+    def record(self, trial_id: int, parts: Parts) -> bool:
+        """Call it as the trial starts, and whenever more of its parts are known.
+
+        Return whether the version is new to the study.
+        """
         storage, study_id = internals.storage_of(self._study), internals.study_id(self._study)
         version = checksum(json.dumps(parts, sort_keys=True).encode())
         trial, attrs = storage.get_trial(trial_id), storage.get_study_system_attrs(study_id)
-        if f"{CODE_ATTR}:{version}" not in attrs:
+        if is_new := f"{CODE_ATTR}:{version}" not in attrs:
             storage.set_study_system_attr(study_id, f"{CODE_ATTR}:{version}", parts)
         if version not in self._compared:
             self._compared.add(version)
@@ -87,6 +90,7 @@ class CodeVersions:
         versions = [*others, version]
         if versions != versions_of(trial):
             storage.set_trial_system_attr(trial_id, CODE_ATTR, versions)
+        return is_new
 
     def _compare(self, number: int, parts: Parts, attrs: Mapping[str, Any]) -> None:
         """Code under which every trial has failed has been mended, which needs no warning."""
