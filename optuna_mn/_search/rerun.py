@@ -78,7 +78,7 @@ class Rerun:
         self.named_folder = None
         if checkpoint_dir is not None:
             run = Run.of(study.study_name, self.trial, function)
-            self.named_folder = RerunFolder(checkpoint_dir, run, resume=resume)
+            self.named_folder = RerunFolder(checkpoint_dir, run, root, resume=resume)
         named = self.named_folder
         self.folder = named.path if named else _new_folder(study, self.trial, root)
         self.study = _copy_of(study, _MissingParameters(self.trial))

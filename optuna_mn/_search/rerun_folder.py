@@ -8,6 +8,7 @@ import glob
 import itertools
 import json
 import os
+import shutil
 from pathlib import Path
 
 from optuna.trial import FrozenTrial
@@ -62,14 +63,15 @@ class Run:
 class RerunFolder:
     """Making one readies the folder for `run`, whose objective may resume from it."""
 
-    def __init__(self, given: str | os.PathLike[str], run: Run, *, resume: bool) -> None:
-        is_new = not Path(given).expanduser().exists()
+    def __init__(
+        self, given: str | os.PathLike[str], run: Run, root: Path | None, *, resume: bool
+    ) -> None:
+        """`root` is the study's ``checkpoint_dir``."""
         self.path = checkpoints.made(given)
         self._real, self._run = self.path.resolve(), run
-        owner = None if is_new else _owner_of(self._real)
-        self._is_ours = is_new or owner is not None
-        is_used = any(self._real.iterdir())
-        if is_used and owner is None and not resume:
+        owner, is_used = _owner_of(self._real), any(self._real.iterdir())
+        self._is_ours = (owner is not None or not is_used) and _may_rename(self._real, root)
+        if is_used and not self._is_ours and not resume:
             logger.warning(
                 f"The folder {self.path} already holds files. If the objective resumes from them, "
                 f"its result may not be that of trial {run.trial}. To start afresh, name a new "
@@ -112,6 +114,12 @@ class RerunFolder:
         return False
 
 
+def _may_rename(folder: Path, root: Path | None) -> bool:
+    """The working folder and the trials' checkpoints must stay where they are."""
+    is_in_use = any(path.resolve().is_relative_to(folder) for path in (Path(), root) if path)
+    return os.access(folder.parent, os.W_OK) and not is_in_use
+
+
 def _record_of(folder: Path) -> Path:
     """It lies beside the folder, since an objective may take any file in there for a checkpoint."""
     return folder.parent / f".{folder.name}.optuna-mn-rerun"
@@ -134,7 +142,18 @@ def _rename_aside(folder: Path, owner: Run) -> Path:
     name = f"{folder.name}-trial-{owner.trial}"
     names = itertools.chain([name], (f"{name}-{count}" for count in itertools.count(2)))
     aside = next(path for path in map(folder.with_name, names) if not os.path.lexists(path))
-    folder.rename(aside)
+    try:
+        folder.rename(aside)
+    except OSError as error:
+        raise type(error)(
+            f"The folder {folder} holds an earlier rerun of trial {owner.trial}, and cannot be "
+            f"renamed: {error.strerror}. Name a new folder inside it as `checkpoint_dir`, or pass "
+            "`resume=True` to go on with that trial."
+        ) from None
     _record_owner(aside, owner)
     folder.mkdir()
+    # The user may have chosen who can read the folder. Some filesystems have no such settings.
+    with contextlib.suppress(OSError):
+        shutil.copystat(aside, folder)
+        shutil.chown(folder, group=aside.stat().st_gid)
     return aside

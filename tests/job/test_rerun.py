@@ -17,6 +17,7 @@ from harness import processes
 from harness.searching import extended
 
 import optuna_mn
+from optuna_mn._search.rerun_folder import RerunFolder, Run
 
 
 def parabola(trial, comm):
@@ -274,17 +275,18 @@ def test_a_folder_of_another_trials_rerun_is_renamed_even_with_resume(either_mod
     assert "already holds files" not in job.output
 
 
-def test_a_used_folder_that_no_rerun_has_created_stays_with_a_warning(mpich):
+def test_a_folder_with_the_users_own_files_stays_with_a_warning(mpich):
     def script(me):
         study = me.study()
         study.optimize(parabola, 2)
         return [study.rerun(resuming, trial, checkpoint_dir="mine") for trial in study.trials]
 
     (mpich.folder / "mine").mkdir()
+    (mpich.folder / "mine/model").write_text("pretrained")
     job = mpich(script, 2)
 
-    assert job.value == [None, "of trial 0"]
-    assert job.output.count(f"{job.folder / 'mine'} already holds files") == 1
+    assert job.value == ["pretrained"] * 2
+    assert job.output.count(f"{job.folder / 'mine'} already holds files") == 2
     assert [path.name for path in job.folder.glob("*mine*")] == ["mine"]
 
 
@@ -338,6 +340,53 @@ def test_three_seeds_in_one_folder_are_three_trainings(either_mode):
     assert sorted(path.read_text() for path in job.folder.glob("final*/model")) == list("1233")
     assert job.output.count("held a rerun with another function or other arguments") == 2
     assert job.output.count("held a finished rerun") == 1
+
+
+def test_so_are_three_seeds_in_an_empty_folder_that_the_user_has_made(mpich):
+    def script(me):
+        study = me.study()
+        study.optimize(parabola, 1)
+        functions = [functools.partial(training, seed=seed) for seed in (1, 2, 3)]
+        return [study.rerun(function, checkpoint_dir="final") for function in functions]
+
+    (mpich.folder / "final").mkdir(mode=0o700)
+
+    assert mpich(script, 2).value == [(1, False), (2, False), (3, False)]
+    assert [path.stat().st_mode & 0o777 for path in mpich.folder.glob("final*")] == [0o700] * 3
+
+
+@pytest.mark.parametrize("name", ["work", "trials"])
+def test_the_working_folder_and_the_studys_are_never_renamed(tmp_path, monkeypatch, name):
+    (tmp_path / "work").mkdir()
+    (root := tmp_path / "trials").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+
+    for number in (0, 1):
+        folder = RerunFolder(tmp_path / name, Run("test", number, "{}"), root, resume=False)
+        (folder.path / "model").touch()
+
+    assert sorted(os.listdir(tmp_path)) == ["trials", "work"]
+
+
+@pytest.mark.cluster
+def test_a_mounted_folder_that_holds_another_rerun_is_refused(tmp_path):
+    script = """
+import os, subprocess
+from optuna_mn._search.rerun_folder import RerunFolder, Run
+subprocess.run(["mount", "-t", "tmpfs", "tmpfs", "volume"], check=True)
+(RerunFolder("volume", Run("test", 0, "{}"), None, resume=False).path / "model").touch()
+try:
+    RerunFolder("volume", Run("test", 1, "{}"), None, resume=False)
+except OSError as error:
+    print(error, os.listdir("volume"))
+"""
+    (tmp_path / "volume").mkdir()
+
+    code, output = processes.run(["unshare", "--mount", sys.executable, "-c", script], tmp_path)
+
+    assert (code, "['model']" in output) == (0, True), output
+    assert "rerun of trial 0, and cannot be renamed" in output
+    assert "Name a new folder inside it" in output
 
 
 def test_an_unfinished_run_resumes_and_so_does_a_requeued_jobs(mpich):
