@@ -2,8 +2,8 @@
 
 An objective reveals its space one suggestion at a time, so the points form a tree. A **branch**
 holds the trials that agree on the parameters so far, and its **room** is a lower bound on how many
-more trials it takes without a repeat. A full branch has room of 0 or less: the less, the more often
-its points have been repeated.
+more trials it takes without a repeat. A full branch has room of less than 1: the less, the more
+often its points have been repeated.
 """
 
 from __future__ import annotations
@@ -24,6 +24,8 @@ Params = Mapping[str, Any]
 
 # Once a space is used up, the points that have failed are the last to be repeated.
 _WEIGHT_OF_A_FAILURE = 1_000
+# A running trial may yet ask for more parameters, so its branch is the first of the full ones.
+_ROOM_IN_DOUBT = 0.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,7 +125,7 @@ class Points:
     def is_open(self, params: Params, given: Params) -> bool:
         """Whether `params` is a new point, as far as the parameters beyond those `given` go."""
         return all(
-            self._room(branch.part(name, params[name]), chosen | {name}) > 0
+            self._room(branch.part(name, params[name]), chosen | {name}) >= 1
             for branch, chosen, name, _ in self._path(params, given)
             if name in params
         )
@@ -132,7 +134,7 @@ class Points:
         """`params`, with other values wherever its own lead only to repeats."""
         moved = dict(params)
         for branch, chosen, name, distribution in self._path(moved, given):
-            if name in moved and self._room(branch.part(name, moved[name]), chosen | {name}) > 0:
+            if name in moved and self._room(branch.part(name, moved[name]), chosen | {name}) >= 1:
                 continue
             if (count := count_of(distribution)) == math.inf:
                 continue
@@ -183,7 +185,9 @@ class Points:
     def _count_room(self, branch: _Branch, chosen: frozenset[str]) -> float:
         if (asked := self._next(branch, chosen)) is None:
             points = branch.points.values()
-            return 1 - sum(_WEIGHT_OF_A_FAILURE if point.has_failed else 1 for point in points)
+            room = 1 - sum(_WEIGHT_OF_A_FAILURE if point.has_failed else 1 for point in points)
+            is_in_doubt = not self._whole and 0 < len(branch.running) == len(points)
+            return room + _ROOM_IN_DOUBT if is_in_doubt else room
         name, distribution = asked
         count, chosen = count_of(distribution), chosen | {name}
         later = math.prod(count_of(each) for key, each in self._whole.items() if key not in chosen)
@@ -192,4 +196,4 @@ class Points:
         values = (value_at(index, distribution) for index in range(int(count)))
         rooms = [self._room(branch.part(name, value), chosen) for value in values]
         undecided = sum(name not in point.params for point in branch.running.values())
-        return (sum(room for room in rooms if room > 0) or max(rooms)) - undecided
+        return (sum(room for room in rooms if room >= 1) or max(rooms)) - undecided

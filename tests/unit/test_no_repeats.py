@@ -120,6 +120,18 @@ def test_trials_whose_suggestions_take_turns_repeat_no_point(slots):
     assert len(counts(cluster.study)) == 24
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_branch_of_a_trial_that_is_slow_to_ask_is_not_taken_for_full(seed):
+    study = optuna.create_study(sampler=CurveSampler(seed))
+    slow = study.ask()
+    slow.suggest_categorical("kind", ["a", "b", None])
+
+    study.optimize(flat, 35)
+    flat(slow)
+
+    assert len(counts(study)) == 36
+
+
 @pytest.fixture(params=["study.journal", "sqlite:///study.db", *extended("postgresql")])
 def storage(request):
     return request.getfixturevalue("database") if request.param == "postgresql" else request.param
