@@ -19,7 +19,7 @@ from optuna_mn._cluster.driver import submitted
 from optuna_mn._cluster.driver.config import configure, with_growth
 from optuna_mn._comm import Transport, or_default, transport_for
 from optuna_mn._comm.alone import Alone
-from optuna_mn._job import groups
+from optuna_mn._launched import groups
 from optuna_mn._log import logger
 from optuna_mn._options import check_number
 from optuna_mn._ranks.context import StudyContext

@@ -19,7 +19,15 @@ _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = {"site-packages", "dist-packages"}
 _DEPTH = 12
 # An exception from a signal handler would leave these half-way through an exchange or a write.
-_UNINTERRUPTIBLE_PARTS = ("_comm", "_storage", "_search", "_lockstep", "_ranks", "_job", "_cluster")
+_UNINTERRUPTIBLE_PARTS = (
+    "_comm",
+    "_storage",
+    "_search",
+    "_lockstep",
+    "_ranks",
+    "_launched",
+    "_cluster",
+)
 
 
 def call_out(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:

@@ -26,7 +26,7 @@ from optuna_mn._cluster.driver.run import ClusterRun
 from optuna_mn._cluster.objective.results import SendingResult, sent_result
 from optuna_mn._comm import or_default, transport_for
 from optuna_mn._comm.alone import Alone
-from optuna_mn._job.run import JobRun
+from optuna_mn._launched.run import JobRun
 from optuna_mn._options import Callback, Limits, Objective, Work, check_number
 from optuna_mn._ranks import results
 from optuna_mn._ranks.context import StudyContext

@@ -15,7 +15,7 @@ from pathlib import Path
 import optuna
 
 import optuna_mn
-from optuna_mn._job import liveness
+from optuna_mn._launched import liveness
 from optuna_mn._lockstep.watchdog import escalation
 
 

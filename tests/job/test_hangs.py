@@ -330,7 +330,7 @@ def test_sigterm_after_all_ranks_have_returned_keeps_the_value(launch, during, c
 )
 def test_a_signal_to_one_rank_as_optimize_closes_ends_all(mpich_or_torch, owner):
     def script(me):
-        from optuna_mn._job import run
+        from optuna_mn._launched import run
 
         closing = getattr(run, owner)
         close = closing.close

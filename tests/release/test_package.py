@@ -27,7 +27,7 @@ PUBLIC = {
 LAYERS = (
     "_attributes exceptions _passwords _log _stack _failure _outcome _placement _trial_spec "
     "_options _host_names _metrics _submit _comm _evaluation _storage _sampling _search _lockstep "
-    "_trial _ranks _job _cluster _plot _pruner _study _creation _chainermn _cli chainer torch "
+    "_trial _ranks _launched _cluster _plot _pruner _study _creation _chainermn _cli chainer torch "
     "lightning transformers __init__ __main__"
 )
 
@@ -88,7 +88,7 @@ def test_the_search_knows_no_ranks_and_the_lockstep_no_database(part, unknown):
 def test_a_cluster_shares_code_with_a_job_only_through_the_layers_below():
     used = {layer(b) for a, targets in imports().items() if layer(a) == "_cluster" for b in targets}
 
-    assert ("_ranks" in used, "_job" in used) == (True, False)
+    assert ("_ranks" in used, "_launched" in used) == (True, False)
 
 
 def test_a_supervisor_imports_nothing_of_the_drivers_or_the_workers():

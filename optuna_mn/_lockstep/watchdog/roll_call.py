@@ -22,7 +22,7 @@ LONG_WAIT = 60.0
 _FIRST_DEADLOCK_CHECK = 1.0
 _IDLE_SHARE_OF_A_CORE = 0.1
 # Between trials, a rank that is in one of these folders is waiting for the other ranks.
-_PARTS_THAT_WAIT = ("_comm", "_ranks", "_job")
+_PARTS_THAT_WAIT = ("_comm", "_ranks", "_launched")
 
 _SILENT = "no answer: it holds the GIL, is unreachable, or has no watchdog messages"
 

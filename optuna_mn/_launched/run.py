@@ -12,10 +12,10 @@ from optuna.exceptions import UpdateFinishedTrialError
 from optuna_mn._comm import PeerLost, trial_comm_for
 from optuna_mn._comm.messenger import Messenger
 from optuna_mn._failure import Failure
-from optuna_mn._job.coordinator import Coordinator, Terminate
-from optuna_mn._job.ending import JobEnding, abort
-from optuna_mn._job.liveness import Liveness, Silence
-from optuna_mn._job.turns import Stop
+from optuna_mn._launched.coordinator import Coordinator, Terminate
+from optuna_mn._launched.ending import JobEnding, abort
+from optuna_mn._launched.liveness import Liveness, Silence
+from optuna_mn._launched.turns import Stop
 from optuna_mn._lockstep.watchdog.watchdog import TICK, Watchdog
 from optuna_mn._log import logger
 from optuna_mn._options import Limits, Work

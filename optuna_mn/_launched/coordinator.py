@@ -11,7 +11,7 @@ from optuna.trial import TrialState
 
 from optuna_mn._comm import placement_of
 from optuna_mn._comm.messenger import Messenger
-from optuna_mn._job.turns import AskForTurn, ReleaseTurn, Stop, Turns, TurnServer
+from optuna_mn._launched.turns import AskForTurn, ReleaseTurn, Stop, Turns, TurnServer
 from optuna_mn._lockstep.lockstep import TrialResult
 from optuna_mn._log import logger
 from optuna_mn._options import Limits, Work
