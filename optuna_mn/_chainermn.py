@@ -13,8 +13,8 @@ from optuna.trial import BaseTrial, FrozenTrial, Trial, TrialState
 from optuna_mn._comm import transport_for
 from optuna_mn._log import by_rank, logger
 from optuna_mn._ranks.context import StudyContext
-from optuna_mn._search import answers
-from optuna_mn._search.store import TrialStore
+from optuna_mn._search.trials import trial_calls
+from optuna_mn._search.trials.store import TrialStore
 from optuna_mn._storage import opening
 from optuna_mn._storage.values import as_sent
 from optuna_mn._study import MultiNodeStudy, check_is_plain
@@ -37,7 +37,10 @@ class ChainerMNTrial(MultiNodeTrial):
     def _answer(self, call: TrialCall) -> Answer:
         answer = super()._answer(call)
         # Samplers and pruners write system attributes during any call.
-        known, attrs = self._context.spec.facts["system_attrs"], answers.system_attrs_of(self._real)
+        known, attrs = (
+            self._context.spec.facts["system_attrs"],
+            trial_calls.system_attrs_of(self._real),
+        )
         changed = {k: v for k, v in attrs.items() if not _same(known.get(k, self), v)}
         return Answer(answer.result, answer.facts | {"system_attrs": changed})
 
@@ -80,7 +83,7 @@ class ChainerMNTrial(MultiNodeTrial):
     def _on_first_rank(self, label: str, func: Callable[[], T]) -> T:
         # All facts are sent, since `func` may have used the real trial.
         result: T = self._context.ask_first(
-            label, lambda: Answer(func(), answers.facts_of(self._real))
+            label, lambda: Answer(func(), trial_calls.facts_of(self._real))
         )
         return result
 

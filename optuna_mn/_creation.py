@@ -26,10 +26,10 @@ from optuna_mn._ranks.context import StudyContext
 from optuna_mn._ranks.snapshot import share_snapshot
 from optuna_mn._sampling.pruner import HalvingPruner
 from optuna_mn._sampling.sampler import CurveSampler
-from optuna_mn._search import checkpoints
-from optuna_mn._search.first_trials import FirstTrials
-from optuna_mn._search.keeping import Keep
-from optuna_mn._search.store import TrialStore
+from optuna_mn._search.checkpoints import trial_folders
+from optuna_mn._search.checkpoints.retention import Keep
+from optuna_mn._search.trials.first_trials import FirstTrials
+from optuna_mn._search.trials.store import TrialStore
 from optuna_mn._storage import opening
 from optuna_mn._storage.retries import DEFAULT_MAX_RETRIES, Retry
 from optuna_mn._study import MultiNodeStudy, Opened
@@ -164,7 +164,7 @@ def _open(
         check_number("heartbeat_interval", heartbeat_interval, above_zero=True)
         check_number("max_retries", max_retries, whole=True, optional=False)
         keep = Keep.checked(keep_checkpoints, has_checkpoints=checkpoint_dir is not None)
-        folder = None if checkpoint_dir is None else checkpoints.made(checkpoint_dir)
+        folder = None if checkpoint_dir is None else trial_folders.made(checkpoint_dir)
         with submitted.opening_a_study():
             opened = connect(must_exist=make is opening.load)
             trials = FirstTrials.checked(baseline, learn_from, opened, arguments["study_name"])

@@ -13,9 +13,11 @@ import optuna
 from optuna.trial import FrozenTrial
 
 from optuna_mn._attributes import FAILURE_ATTR
-from optuna_mn._search import board, outside, placements
-from optuna_mn._search.placements import Period, Stretch
-from optuna_mn._search.slot_time import SlotTime
+from optuna_mn._search import board
+from optuna_mn._search.trials import external_stop
+from optuna_mn._search.usage import placements
+from optuna_mn._search.usage.placements import Period, Stretch
+from optuna_mn._search.usage.slot_time import SlotTime
 from optuna_mn._storage import internals, retries
 
 _IDLE, _STARTING = "Idle", "Starting workers"
@@ -168,7 +170,7 @@ def _describe(trial: FrozenTrial, ranks: int) -> str:
     lines = [f"Trial {trial.number} on {ranks} rank(s)"]
     lines += [f"Values: {trial.values}"] * bool(trial.values)
     lines += [f"{name} = {value}" for name, value in trial.params.items()]
-    lines += filter(None, [outside.stop_note(trial)])
+    lines += filter(None, [external_stop.stop_note(trial)])
     if isinstance(failure := trial.user_attrs.get(FAILURE_ATTR), dict):
         lines.append(f"{failure.get('type')}: {failure.get('message')}".partition("\n")[0][:120])
     return "<br>".join(map(_text, lines))

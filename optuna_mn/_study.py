@@ -31,9 +31,10 @@ from optuna_mn._options import Callback, Limits, Objective, Work, check_number
 from optuna_mn._ranks import results
 from optuna_mn._ranks.context import StudyContext
 from optuna_mn._ranks.snapshot import share_snapshot
-from optuna_mn._search import adapting, checkpoints, lookup, suggestions
-from optuna_mn._search.rerun import Rerun
-from optuna_mn._search.store import TrialStore
+from optuna_mn._search.checkpoints import trial_folders
+from optuna_mn._search.rerun.reruns import Rerun
+from optuna_mn._search.trials import adapting, lookup, suggestions
+from optuna_mn._search.trials.store import TrialStore
 from optuna_mn._stack import is_in_a_call_out
 from optuna_mn._storage import internals
 from optuna_mn._storage.retries import DEFAULT_MAX_RETRIES, Retry
@@ -326,7 +327,7 @@ class MultiNodeStudy(optuna.Study):
             FileNotFoundError: If its folder has been deleted, or was never used.
         """
         stored = lookup.stored_as(self, trial)
-        return checkpoints.existing_folder(stored, self._context.checkpoint_dir)
+        return trial_folders.existing_folder(stored, self._context.checkpoint_dir)
 
     def stop(self) -> None:
         """Let the running trials finish, and start no more. Any rank may call it."""

@@ -20,8 +20,8 @@ from optuna_mn._comm import Transport, placement_of, transport_for
 from optuna_mn._lockstep.lockstep import Lockstep
 from optuna_mn._lockstep.phases import Running
 from optuna_mn._placement import Placement
-from optuna_mn._search import answers
-from optuna_mn._search.seeds import seed_of
+from optuna_mn._search.trials import trial_calls
+from optuna_mn._search.trials.seeds import seed_of
 from optuna_mn._storage.internals import CONSTRAINTS_KEY
 from optuna_mn._storage.relay import Relay
 from optuna_mn._trial_spec import Answer, Answerer, Facts, TrialCall, TrialSpec
@@ -77,9 +77,9 @@ def _share(label: str, trial: BaseTrial | None, comm: Any) -> TrialContext:
     """Collective: give every rank of `comm` a context for rank 0's `trial`."""
     transport = transport_for(comm)
     spec = transport.check_in.from_first(
-        label, lambda: answers.spec_of(trial, getattr(trial, "checkpoint_dir", None))
+        label, lambda: trial_calls.spec_of(trial, getattr(trial, "checkpoint_dir", None))
     )
-    answerer = None if trial is None else functools.partial(answers.answer, trial)
+    answerer = None if trial is None else functools.partial(trial_calls.answer, trial)
     study = getattr(trial, "study", None)
     placement = placement_of(transport, transport)
     return TrialContext(spec, placement, transport, None, comm, answerer, trial, study)

@@ -17,7 +17,8 @@ from optuna_mn._cli.usage import UsageError, number, printable
 from optuna_mn._cluster.cluster import DEFAULT_LOG_DIR
 from optuna_mn._cluster.driver.attempt import TIME_TO_STOP
 from optuna_mn._cluster.host.logs import Logs
-from optuna_mn._search import outside, placements
+from optuna_mn._search.trials import external_stop
+from optuna_mn._search.usage import placements
 from optuna_mn._storage.folders import study_folder
 
 _PAUSE = 1.0
@@ -83,7 +84,7 @@ def _may_print(trial: FrozenTrial, rank: int, *, has_log: bool) -> bool:
     stretches = placements.stretches_of(trial, 0)
     if stretches and not (has_log or (stretches[-1].logs and rank < len(stretches[-1].slots))):
         return False
-    if trial.datetime_complete and outside.stop_note(trial):
+    if trial.datetime_complete and external_stop.stop_note(trial):
         return abs(time.time() - trial.datetime_complete.timestamp()) < _TIME_AFTER_A_STOP
     return not trial.state.is_finished()
 

@@ -17,8 +17,10 @@ from optuna_mn._attributes import BOARD_ATTR, ROSTER_ATTR
 from optuna_mn._cli import study_selection
 from optuna_mn._cli.study_selection import Chosen
 from optuna_mn._cli.usage import UsageError, complain, number, warn
-from optuna_mn._search import board, outside, placements
+from optuna_mn._search import board
 from optuna_mn._search.roster import Roster
+from optuna_mn._search.trials import external_stop
+from optuna_mn._search.usage import placements
 from optuna_mn._storage import retries
 from optuna_mn._submit import notes, slurm
 
@@ -68,7 +70,7 @@ def _stop_trial(chosen: Chosen, number: int) -> bool:
     """One trial that cannot be stopped does not keep the others running."""
     try:
         trial = chosen.trial(number)
-        outside.stop_trial(chosen.backend, trial, _who())
+        external_stop.stop_trial(chosen.backend, trial, _who())
     except UsageError as error:
         complain(error)
         return False

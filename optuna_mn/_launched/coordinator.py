@@ -19,13 +19,13 @@ from optuna_mn._outcome import Outcome
 from optuna_mn._ranks.context import StudyContext
 from optuna_mn._ranks.rank_loop import Announcement, RankLoop
 from optuna_mn._ranks.snapshot import Changes
-from optuna_mn._search import placements, trial_size
 from optuna_mn._search.code.files import Parts
 from optuna_mn._search.lifecycle import Lifecycle
 from optuna_mn._search.presence import Presence
 from optuna_mn._search.progress import Progress
 from optuna_mn._search.search import RETRY_PAUSE, RunningTrial
-from optuna_mn._search.store import TrialStore
+from optuna_mn._search.trials.store import TrialStore
+from optuna_mn._search.usage import placements, trial_size
 
 
 @dataclasses.dataclass(frozen=True)

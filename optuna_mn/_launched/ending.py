@@ -17,7 +17,7 @@ from optuna_mn._comm.messenger import Messenger
 from optuna_mn._failure import Failure
 from optuna_mn._log import logger
 from optuna_mn._outcome import Failed, Outcome
-from optuna_mn._search.store import RECORD_TIME
+from optuna_mn._search.trials.store import RECORD_TIME
 
 _EXIT_TIME = RECORD_TIME + 0.5
 

@@ -23,7 +23,7 @@ from optuna_mn._outcome import Completed, Failed, Outcome
 from optuna_mn._ranks.context import StudyContext
 from optuna_mn._ranks.rank_loop import RankLoop
 from optuna_mn._ranks.snapshot import Changes
-from optuna_mn._search.store import RECORD_TIME, TrialStore
+from optuna_mn._search.trials.store import RECORD_TIME, TrialStore
 from optuna_mn._trial_spec import TrialSpec
 
 # The first ranks of groups wait for a message before every trial that they start.

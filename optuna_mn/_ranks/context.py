@@ -12,7 +12,7 @@ import optuna
 from optuna_mn._comm import Transport
 from optuna_mn._ranks.snapshot import Snapshot
 from optuna_mn._search.search import Search
-from optuna_mn._search.store import TrialStore
+from optuna_mn._search.trials.store import TrialStore
 from optuna_mn._trial import MultiNodeTrial
 
 

@@ -15,7 +15,7 @@ from optuna.trial import FrozenTrial
 
 from optuna_mn._comm import Transport
 from optuna_mn._ranks.unread import UnreadTrials
-from optuna_mn._search.store import TrialStore
+from optuna_mn._search.trials.store import TrialStore
 from optuna_mn._storage import internals, opening
 from optuna_mn._storage.follower import Follower
 from optuna_mn._storage.mirror import Mirror

@@ -14,7 +14,7 @@ from typing import Any
 from optuna.storages import BaseStorage
 
 from optuna_mn._attributes import BOARD_ATTR
-from optuna_mn._search.placements import Period
+from optuna_mn._search.usage.placements import Period
 from optuna_mn._storage import opening
 from optuna_mn._storage.journal import beats
 from optuna_mn._storage.write_behind.backend import Backend

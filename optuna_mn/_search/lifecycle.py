@@ -10,9 +10,9 @@ from collections.abc import Callable, Collection, Iterator
 from optuna_mn._failure import Failure
 from optuna_mn._log import logger
 from optuna_mn._outcome import Outcome
-from optuna_mn._search import placements
-from optuna_mn._search.placements import Period, Stretch
 from optuna_mn._search.search import EndedTrial, RunningTrial, Search
+from optuna_mn._search.usage import placements
+from optuna_mn._search.usage.placements import Period, Stretch
 
 
 @dataclasses.dataclass(frozen=True)

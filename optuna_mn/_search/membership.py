@@ -11,7 +11,7 @@ from optuna_mn._attributes import ROSTER_ATTR
 from optuna_mn._options import Callback
 from optuna_mn._search.roster import IfAlone, Member, Roster, Verdict
 from optuna_mn._search.search import EndedTrial, Search
-from optuna_mn._search.store import RECORD_TIME, TrialStore
+from optuna_mn._search.trials.store import RECORD_TIME, TrialStore
 from optuna_mn._storage import heartbeats
 from optuna_mn._storage.journal import beats
 from optuna_mn._storage.write_behind.journal import JournalBackend

@@ -14,8 +14,8 @@ from optuna_mn._log import logger
 from optuna_mn._options import Limits
 from optuna_mn._search import board, last_study
 from optuna_mn._search.board import Board, Job
-from optuna_mn._search.placements import Period
-from optuna_mn._search.store import RECORD_TIME, TrialStore
+from optuna_mn._search.trials.store import RECORD_TIME, TrialStore
+from optuna_mn._search.usage.placements import Period
 from optuna_mn._storage.opening import BEATS_BEFORE_LAPSE
 from optuna_mn._storage.write_behind.buffer import Buffer
 from optuna_mn._storage.write_behind.journal import JournalBackend

@@ -7,7 +7,7 @@ import time
 from optuna.trial import TrialState
 
 from optuna_mn._options import Limits
-from optuna_mn._search.store import COUNTED, TrialStore
+from optuna_mn._search.trials.store import COUNTED, TrialStore
 from optuna_mn._storage import internals
 
 

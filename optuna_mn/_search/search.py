@@ -17,10 +17,11 @@ from optuna_mn._log import logger
 from optuna_mn._options import Callback, Limits
 from optuna_mn._outcome import Completed, Failed, Outcome, Pruned
 from optuna_mn._sampling.grid import Grid
-from optuna_mn._search import answers, board, first_trials, outside
-from optuna_mn._search.attempt_notes import AttemptNotes
-from optuna_mn._search.placements import Period, Stretch
-from optuna_mn._search.store import TrialStore
+from optuna_mn._search import board
+from optuna_mn._search.trials import external_stop, first_trials, trial_calls
+from optuna_mn._search.trials.attempt_notes import AttemptNotes
+from optuna_mn._search.trials.store import TrialStore
+from optuna_mn._search.usage.placements import Period, Stretch
 from optuna_mn._stack import call_out
 from optuna_mn._storage import internals, retries
 from optuna_mn._trial_spec import CLOCK, Answer, TrialCall, TrialSpec
@@ -48,8 +49,8 @@ class RunningTrial:
 
     def answer(self, call: TrialCall) -> Answer:
         if (stored := self.ended_elsewhere()) and call.method != "storage":
-            raise outside.refusal_for(stored)
-        answer = answers.answer(self.trial, call)
+            raise external_stop.refusal_for(stored)
+        answer = trial_calls.answer(self.trial, call)
         if call.method == "report" and self.notes:
             now = time.time()
             seconds = sum((each.end or now) - each.start for each in self.stretches)
@@ -191,7 +192,7 @@ class Search:
         try:
             trial, folder = self._store.prepare(trial_id, in_turn=in_turn)
             ended_elsewhere = functools.partial(self._store.ended_elsewhere, trial_id)
-            spec, notes = answers.spec_of(trial, folder), AttemptNotes(trial, folder)
+            spec, notes = trial_calls.spec_of(trial, folder), AttemptNotes(trial, folder)
             running = RunningTrial(trial, spec, ended_elsewhere, notes=notes)
         except BaseException as error:
             self._store.abandon_after(error, self._rank, trial_id)
@@ -217,7 +218,7 @@ class Search:
                 "To average over the ranks, use `optuna_mn.mean(value, comm)`."
             )
         outcome = self.acceptable(outcome)
-        if outside.stop_note(running.ended_elsewhere()) and _follows_from_a_stop(outcome):
+        if external_stop.stop_note(running.ended_elsewhere()) and _follows_from_a_stop(outcome):
             outcome = REFUSED
         self._running.discard(running.spec.number)
         try:
@@ -255,8 +256,8 @@ class Search:
     def _log(self, trial: FrozenTrial, stored: Outcome | None) -> None:
         match stored:
             case None if trial.state.is_finished():
-                level = logging.INFO if outside.stop_note(trial) else logging.WARNING
-                logger.log(level, outside.describe_end(trial))
+                level = logging.INFO if external_stop.stop_note(trial) else logging.WARNING
+                logger.log(level, external_stop.describe_end(trial))
             case Completed() if trial.state == TrialState.COMPLETE:
                 internals.log_completion(self._store.study, trial)
                 first_trials.warn_of_unused_names(trial)

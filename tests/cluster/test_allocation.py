@@ -15,7 +15,7 @@ from harness.searching import open_study
 
 import optuna_mn
 from optuna_mn import _cli
-from optuna_mn._search import placements
+from optuna_mn._search.usage import placements
 
 
 def test_each_trial_has_the_size_that_its_function_suggests(mpi_cluster):

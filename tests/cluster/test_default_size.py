@@ -7,9 +7,9 @@ from harness.searching import logged, open_study
 
 import optuna_mn
 from optuna_mn._options import Limits
-from optuna_mn._search import trial_size
-from optuna_mn._search.placements import Period
 from optuna_mn._search.presence import Presence
+from optuna_mn._search.usage import trial_size
+from optuna_mn._search.usage.placements import Period
 
 
 def size_of(trial, comm):

@@ -6,7 +6,7 @@ import optuna
 import pytest
 
 from optuna_mn._cluster.driver import growth
-from optuna_mn._search import placements
+from optuna_mn._search.usage import placements
 
 
 def sizes(trial):

@@ -21,9 +21,10 @@ import optuna
 from harness.searching import open_study
 from optuna_mn._failure import Failure
 from optuna_mn._outcome import Completed, Failed
-from optuna_mn._search import census, membership, store
+from optuna_mn._search import membership
 from optuna_mn._search.lifecycle import Lifecycle
-from optuna_mn._search.placements import Period
+from optuna_mn._search.trials import store, trial_counts
+from optuna_mn._search.usage.placements import Period
 from optuna_mn._stack import PACKAGE_FOLDER
 from optuna_mn._storage.journal import beats, lock
 from optuna_mn._storage.write_behind import buffer
@@ -35,7 +36,12 @@ _TRACED = tuple(
     PACKAGE_FOLDER + part
     for part in (
         *("_storage/journal/", "_storage/rescue", "_storage/write_behind/journal"),
-        *("_search/membership", "_search/recovery", "_search/search", "_search/store"),
+        *(
+            "_search/membership",
+            "_search/search",
+            "_search/trials/recovery",
+            "_search/trials/store",
+        ),
     )
 )
 
@@ -277,7 +283,7 @@ class World:
         clock = types.SimpleNamespace(
             monotonic=lambda: self.time + me().skew, sleep=lambda seconds: me().sleep(seconds)
         )
-        for module in (beats, buffer, census, lock, membership, store):
+        for module in (beats, buffer, trial_counts, lock, membership, store):
             monkeypatch.setattr(module, "time", clock)
         monkeypatch.setattr(optuna.storages.journal._storage, "datetime", Datetime)
         monkeypatch.setattr(

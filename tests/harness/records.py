@@ -10,9 +10,9 @@ from optuna_mn._attributes import PLACEMENT_ATTR
 from optuna_mn._failure import Failure
 from optuna_mn._options import Limits
 from optuna_mn._outcome import Completed, Failed
-from optuna_mn._search import placements
 from optuna_mn._search.lifecycle import Lifecycle
 from optuna_mn._search.presence import Presence
+from optuna_mn._search.usage import placements
 
 
 class Job:

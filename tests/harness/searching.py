@@ -12,7 +12,7 @@ from optuna_mn._failure import Failure
 from optuna_mn._log import logger
 from optuna_mn._outcome import Completed, Failed, Pruned
 from optuna_mn._search.search import Search
-from optuna_mn._search.store import TrialStore
+from optuna_mn._search.trials.store import TrialStore
 from optuna_mn._storage import opening
 
 

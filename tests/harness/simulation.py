@@ -34,11 +34,11 @@ from optuna_mn._outcome import Completed, Failed, Pruned
 from optuna_mn._ranks.rank_loop import Announcement
 from optuna_mn._ranks.snapshot import Identity
 from optuna_mn._search.budget import Budget
-from optuna_mn._search.placements import Period
 from optuna_mn._search.policy import FailurePolicy
 from optuna_mn._search.progress import Progress
 from optuna_mn._search.search import Search
-from optuna_mn._search.store import TrialStore
+from optuna_mn._search.trials.store import TrialStore
+from optuna_mn._search.usage.placements import Period
 from optuna_mn._storage.retries import Retry
 from optuna_mn._trial_spec import TrialCall
 

@@ -14,9 +14,9 @@ from optuna.trial import TrialState
 
 from optuna_mn._failure import Failure
 from optuna_mn._outcome import Completed, Failed, Pruned
-from optuna_mn._search import deleting
-from optuna_mn._search.keeping import Keep
-from optuna_mn._search.store import TrialStore
+from optuna_mn._search.checkpoints import deletion
+from optuna_mn._search.checkpoints.retention import Keep
+from optuna_mn._search.trials.store import TrialStore
 from optuna_mn._storage.rescue import Rescue
 from optuna_mn._storage.retries import Retry
 
@@ -67,8 +67,8 @@ def wait_for_deletions():
 
 @pytest.fixture(autouse=True)
 def note_pools(monkeypatch):
-    make = deleting._new_pool
-    monkeypatch.setattr(deleting, "_new_pool", lambda: POOLS.append(make()) or POOLS[-1])
+    make = deletion._new_pool
+    monkeypatch.setattr(deletion, "_new_pool", lambda: POOLS.append(make()) or POOLS[-1])
     yield
     POOLS.clear()
 

@@ -17,7 +17,7 @@ from harness import processes
 from harness.searching import extended
 
 import optuna_mn
-from optuna_mn._search.rerun_folder import RerunFolder, Run
+from optuna_mn._search.rerun.rerun_folder import RerunFolder, Run
 
 
 def parabola(trial, comm):
@@ -372,7 +372,7 @@ def test_the_working_folder_and_the_studys_are_never_renamed(tmp_path, monkeypat
 def test_a_mounted_folder_that_holds_another_rerun_is_refused(tmp_path):
     script = """
 import os, subprocess
-from optuna_mn._search.rerun_folder import RerunFolder, Run
+from optuna_mn._search.rerun.rerun_folder import RerunFolder, Run
 subprocess.run(["mount", "-t", "tmpfs", "tmpfs", "volume"], check=True)
 (RerunFolder("volume", Run("test", 0, "{}"), None, resume=False).path / "model").touch()
 try:

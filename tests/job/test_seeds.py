@@ -2,7 +2,7 @@
 
 import os
 
-from optuna_mn._search.seeds import seed_of
+from optuna_mn._search.trials.seeds import seed_of
 
 
 def test_no_two_trials_have_one_seed_and_every_library_takes_it():

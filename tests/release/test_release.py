@@ -15,7 +15,7 @@ from harness.searching import journal
 from harness.surface import command_line, surface
 
 import optuna_mn
-from optuna_mn._search import placements
+from optuna_mn._search.usage import placements
 
 RELEASE = ROOT / "tests/release"
 STORED = ["COMPLETE", "FAIL", "RUNNING", "FAIL", "WAITING"]

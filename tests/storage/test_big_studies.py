@@ -17,7 +17,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from optuna_mn._outcome import Completed
 from optuna_mn._ranks.snapshot import Publisher
-from optuna_mn._search.keeping import Keep
+from optuna_mn._search.checkpoints.retention import Keep
 from optuna_mn._storage import internals
 from optuna_mn._storage.table import TrialTable
 from optuna_mn._storage.write_behind import buffer, sql_connection

@@ -11,7 +11,7 @@ from optuna.exceptions import UpdateFinishedTrialError
 
 from optuna_mn._failure import Failure
 from optuna_mn._outcome import Completed, Failed, Pruned
-from optuna_mn._search import outside
+from optuna_mn._search.trials import external_stop
 from optuna_mn._storage import opening
 from optuna_mn._storage.write_behind.backends import backend_for, fastest
 from optuna_mn._storage.write_behind.commands import End
@@ -43,7 +43,7 @@ def connect(request):
 def stop(study, number):
     backend = fastest(backend_for(study))
     try:
-        outside.stop_trial(backend, study.trials[number], "me on here")
+        external_stop.stop_trial(backend, study.trials[number], "me on here")
     finally:
         backend.disconnect()
 

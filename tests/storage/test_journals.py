@@ -18,9 +18,9 @@ from optuna.exceptions import StorageInternalError
 import optuna_mn
 from optuna_mn._failure import Failure
 from optuna_mn._outcome import Completed, Failed
-from optuna_mn._search.first_trials import FirstTrials
 from optuna_mn._search.lifecycle import Lifecycle
-from optuna_mn._search.placements import Period
+from optuna_mn._search.trials.first_trials import FirstTrials
+from optuna_mn._search.usage.placements import Period
 from optuna_mn._storage import heartbeats, opening
 from optuna_mn._storage.journal import lock
 from optuna_mn._storage.journal.file import file_of
@@ -307,7 +307,7 @@ def test_a_busy_job_has_watched_a_dead_ones_trial_by_the_time_it_has_room():
         dead.start()
 
     with searching(open_study(PATH, heartbeat_interval=0.1)) as (store, search):
-        wait_until(store._census._watch.lapsed, 60)
+        wait_until(store._counts._watch.lapsed, 60)
 
         assert search.start().spec.facts["system_attrs"]["retry_history"] == [0]
 

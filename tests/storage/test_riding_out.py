@@ -21,7 +21,7 @@ from optuna.trial import TrialState
 
 from optuna_mn import DatabaseOutageError
 from optuna_mn._outcome import Completed
-from optuna_mn._search.store import TrialStore
+from optuna_mn._search.trials.store import TrialStore
 from optuna_mn._storage import connections, heartbeats, opening
 from optuna_mn._storage.journal import mending
 from optuna_mn._storage.retries import Retry

@@ -23,7 +23,7 @@ from optuna.trial import TrialState
 from optuna_mn import DatabaseOutageError
 from optuna_mn._failure import Failure
 from optuna_mn._outcome import Completed, Failed
-from optuna_mn._search.recovery import Recovery
+from optuna_mn._search.trials.recovery import Recovery
 from optuna_mn._storage import rescue
 from optuna_mn._storage.retries import Retry
 from optuna_mn._storage.write_behind import worker

@@ -15,7 +15,7 @@ from harness.searching import Subclass
 from optuna.exceptions import StorageInternalError, UpdateFinishedTrialError
 from optuna.trial import TrialState
 
-from optuna_mn._search.store import TrialStore
+from optuna_mn._search.trials.store import TrialStore
 from optuna_mn._storage import opening
 from optuna_mn._storage.write_behind import buffer as buffer_module
 from optuna_mn._storage.write_behind import worker

@@ -4,14 +4,14 @@ import optuna
 import pytest
 from harness.simulation import FOR_EVER, SimulatedCluster, train
 
-from optuna_mn._search import outside
+from optuna_mn._search.trials import external_stop
 from optuna_mn._storage.write_behind.backends import backend_for
 
 
 def end_at(cluster, time, number, how="stop"):
     def end():
         if how == "stop":
-            outside.stop_trial(backend_for(cluster.study), cluster.study.trials[number], "me")
+            external_stop.stop_trial(backend_for(cluster.study), cluster.study.trials[number], "me")
         else:
             cluster.study.tell(number, state=optuna.trial.TrialState.FAIL)
         # A study in memory has no buffer to bring the news.

@@ -9,9 +9,9 @@ from harness.jobs import states
 from harness.searching import extended, logged, open_study, optimize
 
 from optuna_mn import CurveSampler
-from optuna_mn._search import answers
-from optuna_mn._search.first_trials import FirstTrials
-from optuna_mn._search.keeping import Keep
+from optuna_mn._search.checkpoints.retention import Keep
+from optuna_mn._search.trials import trial_calls
+from optuna_mn._search.trials.first_trials import FirstTrials
 from optuna_mn._storage.retries import Retry
 
 
@@ -82,7 +82,7 @@ def test_they_are_added_again_only_if_they_failed_before_anything_had_worked(sto
 
 def test_keep_checkpoints_spares_the_baseline(storage, tmp_path):
     def objective(trial):
-        (tmp_path / answers.system_attrs_of(trial)["optuna_mn:checkpoint"]).mkdir(parents=True)
+        (tmp_path / trial_calls.system_attrs_of(trial)["optuna_mn:checkpoint"]).mkdir(parents=True)
         return -trial.number
 
     optimize(start(storage, {"x": 7}), objective, 4, checkpoint_dir=tmp_path, keep=Keep(1))

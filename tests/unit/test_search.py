@@ -9,7 +9,7 @@ from optuna_mn._failure import Failure
 from optuna_mn._options import Limits
 from optuna_mn._outcome import Completed, Failed, Pruned
 from optuna_mn._search.budget import Budget
-from optuna_mn._search.store import TrialStore
+from optuna_mn._search.trials.store import TrialStore
 from optuna_mn._trial_spec import TrialCall
 
 

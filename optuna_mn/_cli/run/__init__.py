@@ -33,8 +33,8 @@ from optuna_mn._cluster.command import Command
 from optuna_mn._cluster.command.mistakes import CommandError, UnsureResultError
 from optuna_mn._log import quietly
 from optuna_mn._passwords import scrub
-from optuna_mn._search.first_trials import FirstTrials
-from optuna_mn._search.seeds import seed_of
+from optuna_mn._search.trials.first_trials import FirstTrials
+from optuna_mn._search.trials.seeds import seed_of
 from optuna_mn._storage import opening
 from optuna_mn._study import MultiNodeStudy
 from optuna_mn._submit import notes

@@ -11,7 +11,7 @@ from optuna.trial import FrozenTrial, TrialState
 from optuna_mn._cli.usage import UsageError
 from optuna_mn._log import logger
 from optuna_mn._sampling.pruner import HalvingPruner
-from optuna_mn._search import outside
+from optuna_mn._search.trials import external_stop
 
 _OPTUNAS: dict[str, type[pruners.BasePruner]] = {
     "median": pruners.MedianPruner,
@@ -56,7 +56,7 @@ class FirstReportWarning:
         self._is_due = options.pruner in _OPTUNAS and not options.prune_after
 
     def __call__(self, study: optuna.Study, trial: FrozenTrial) -> None:
-        is_pruned = trial.state == TrialState.PRUNED and not outside.stop_note(trial)
+        is_pruned = trial.state == TrialState.PRUNED and not external_stop.stop_note(trial)
         if self._is_due and is_pruned and len(trial.intermediate_values) == 1:
             self._is_due = False
             logger.warning(

@@ -17,9 +17,10 @@ from optuna_mn._cli.run.placeholders import Filled, Template
 from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.driver.config import slots_for
 from optuna_mn._passwords import hide_secrets_in, scrub
-from optuna_mn._search import checkpoints, placements
-from optuna_mn._search.first_trials import is_baseline, state_in_words
-from optuna_mn._search.seeds import seed_of
+from optuna_mn._search.checkpoints import trial_folders
+from optuna_mn._search.trials.first_trials import is_baseline, state_in_words
+from optuna_mn._search.trials.seeds import seed_of
+from optuna_mn._search.usage import placements
 from optuna_mn._storage import urls
 from optuna_mn._storage.journal import file as journal
 from optuna_mn._study import MultiNodeStudy
@@ -99,7 +100,7 @@ def _print_rerun(
     trial: FrozenTrial, study: MultiNodeStudy, line: CommandTemplate, options: argparse.Namespace
 ) -> None:
     """The command starts afresh in a folder of its own, so it cannot overwrite the model."""
-    own = Path(options.checkpoint_dir, checkpoints.folder_of(trial) or "trial").expanduser()
+    own = Path(options.checkpoint_dir, trial_folders.folder_of(trial) or "trial").expanduser()
     folder = own.with_name(f"rerun-of-trial-{trial.number}")
     with warnings.catch_warnings():
         # A range may have changed since the trial ran.

@@ -12,13 +12,13 @@ from optuna_mn._attributes import BOARD_ATTR, FAILURE_ATTR
 from optuna_mn._cli.status.estimate import Estimate, Running
 from optuna_mn._cli.study_selection import Chosen
 from optuna_mn._sampling.ranking import Ranking, is_feasible
-from optuna_mn._search import placements
 from optuna_mn._search.board import Board, Job
 from optuna_mn._search.code import versions
-from optuna_mn._search.first_trials import is_baseline, state_in_words
-from optuna_mn._search.placements import Period, Stretch
-from optuna_mn._search.slot_time import SlotTime
-from optuna_mn._search.store import COUNTED
+from optuna_mn._search.trials.first_trials import is_baseline, state_in_words
+from optuna_mn._search.trials.store import COUNTED
+from optuna_mn._search.usage import placements
+from optuna_mn._search.usage.placements import Period, Stretch
+from optuna_mn._search.usage.slot_time import SlotTime
 from optuna_mn._storage import retries
 from optuna_mn._storage.reader import Reader
 

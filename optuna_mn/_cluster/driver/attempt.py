@@ -20,8 +20,8 @@ from optuna_mn._cluster.driver.slots import hosts_of
 from optuna_mn._failure import Failure
 from optuna_mn._options import NO_TRIAL_CALL, Limits
 from optuna_mn._outcome import Failed, Outcome, Pruned
-from optuna_mn._search import outside
 from optuna_mn._search.search import RunningTrial
+from optuna_mn._search.trials import external_stop
 from optuna_mn.exceptions import WorkerLostError
 
 TIME_TO_STOP = 5.0
@@ -98,7 +98,7 @@ class BaseAttempt(abc.ABC):
     def tick(self, now: float) -> None:
         if self._kill_at is None and (stored := self._running.ended_elsewhere()):
             # After any other end a retry may be using the folder, so there is no time to save.
-            note = outside.stop_note(stored)
+            note = external_stop.stop_note(stored)
             self._kill_at = now + (TIME_TO_STOP if note else 0.0)
             if note:
                 self._end(Pruned(note))

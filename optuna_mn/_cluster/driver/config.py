@@ -18,8 +18,8 @@ from optuna_mn._cluster.sites.launchers.launcher import Launcher
 from optuna_mn._comm.launcher import detect
 from optuna_mn._log import logger
 from optuna_mn._options import check_number
-from optuna_mn._search import placements
-from optuna_mn._search.rerun import Rerun
+from optuna_mn._search.rerun.reruns import Rerun
+from optuna_mn._search.usage import placements
 
 
 @dataclasses.dataclass(frozen=True)

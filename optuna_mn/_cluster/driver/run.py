@@ -28,15 +28,15 @@ from optuna_mn._log import logger
 from optuna_mn._options import Limits, Work
 from optuna_mn._ranks.context import StudyContext
 from optuna_mn._ranks.snapshot import Identity
-from optuna_mn._search import trial_size
 from optuna_mn._search.budget import Budget
 from optuna_mn._search.code.files import Parts
 from optuna_mn._search.membership import Membership, SharedSearch
-from optuna_mn._search.placements import Period
 from optuna_mn._search.policy import FailurePolicy
 from optuna_mn._search.presence import Presence
 from optuna_mn._search.progress import Progress
-from optuna_mn._search.store import RECORD_TIME
+from optuna_mn._search.trials.store import RECORD_TIME
+from optuna_mn._search.usage import trial_size
+from optuna_mn._search.usage.placements import Period
 from optuna_mn._storage import internals
 from optuna_mn._submit import notes
 from optuna_mn.exceptions import DatabaseOutageError

@@ -10,7 +10,7 @@ from optuna_mn._lockstep.signals import Signals
 from optuna_mn._lockstep.watchdog.escalation import STORE_SECONDS
 from optuna_mn._lockstep.watchdog.watchdog import TICK
 from optuna_mn._outcome import Failed
-from optuna_mn._search.store import RECORD_TIME, SAVE_AFTER, TrialStore
+from optuna_mn._search.trials.store import RECORD_TIME, SAVE_AFTER, TrialStore
 
 
 class StopSignals:

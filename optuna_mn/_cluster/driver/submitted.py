@@ -16,7 +16,7 @@ from optuna_mn._log import logger
 from optuna_mn._options import Limits
 from optuna_mn._search.membership import Membership
 from optuna_mn._search.roster import Verdict
-from optuna_mn._search.store import COUNTED, TrialStore
+from optuna_mn._search.trials.store import COUNTED, TrialStore
 from optuna_mn._storage import internals, opening, retries
 from optuna_mn._submit import notes
 

@@ -26,15 +26,16 @@ from optuna_mn._cluster.driver.slots import Slots, hosts_of
 from optuna_mn._failure import Catch, Failure
 from optuna_mn._log import logger
 from optuna_mn._outcome import Failed, Outcome, Pruned
-from optuna_mn._search import answers, placements
 from optuna_mn._search.budget import Budget
 from optuna_mn._search.lifecycle import Lifecycle
-from optuna_mn._search.placements import Period
 from optuna_mn._search.policy import FailurePolicy, events
 from optuna_mn._search.progress import Progress
 from optuna_mn._search.search import REFUSED, EndedTrial, RunningTrial, Search
-from optuna_mn._search.slot_time import SlotTime
-from optuna_mn._search.store import COUNTED
+from optuna_mn._search.trials import trial_calls
+from optuna_mn._search.trials.store import COUNTED
+from optuna_mn._search.usage import placements
+from optuna_mn._search.usage.placements import Period
+from optuna_mn._search.usage.slot_time import SlotTime
 from optuna_mn._stack import call_out
 from optuna_mn._storage import internals
 
@@ -170,7 +171,7 @@ class Trials:
         """Record that the trial runs on `slots` from now on, and describe it as it now is."""
         running, trial.hosts, trial.placed_at = trial.running, hosts_of(slots), self._clock()
         self._lifecycle.place(running, slots, startup, logs)
-        spec = answers.spec_of(running.trial, running.spec.checkpoint_dir)
+        spec = trial_calls.spec_of(running.trial, running.spec.checkpoint_dir)
         trial.running = dataclasses.replace(running, spec=spec)
         return trial.running
 

@@ -23,7 +23,7 @@ from optuna_mn._lockstep.watchdog import roll_call
 from optuna_mn._log import logger, name_ranks
 from optuna_mn._options import Limits
 from optuna_mn._outcome import Completed, Failed, Outcome, Pruned
-from optuna_mn._search.store import TrialStore
+from optuna_mn._search.trials.store import TrialStore
 from optuna_mn._stack import PACKAGE_FOLDER
 from optuna_mn._trial_spec import LeavesToGrow, TrialCall, failure_in
 from optuna_mn.exceptions import TrialTimeoutError

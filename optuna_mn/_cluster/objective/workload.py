@@ -22,7 +22,7 @@ from optuna_mn._options import Limits
 from optuna_mn._ranks.rank_loop import Announcement
 from optuna_mn._ranks.snapshot import Publisher
 from optuna_mn._search.code.files import Parts
-from optuna_mn._search.store import TrialStore
+from optuna_mn._search.trials.store import TrialStore
 
 _TIME_TO_EXIT = 10.0
 

@@ -10,8 +10,8 @@ from typing import cast
 
 from optuna.trial import FrozenTrial, Trial
 
-from optuna_mn._search import resumed, suggestions
-from optuna_mn._search.first_trials import is_baseline
+from optuna_mn._search.trials import resumed, suggestions
+from optuna_mn._search.trials.first_trials import is_baseline
 from optuna_mn._storage import internals
 
 

@@ -8,7 +8,7 @@ from typing import cast
 from optuna.trial import FrozenTrial, Trial
 
 from optuna_mn._attributes import SECONDS_ATTR
-from optuna_mn._search import checkpoints
+from optuna_mn._search.checkpoints import trial_folders
 from optuna_mn._storage import internals
 
 # The running time is stored again once it has grown by both of these, so writes stay few.
@@ -27,7 +27,7 @@ class AttemptNotes:
         self._stored_seconds = float(held.system_attrs.get(SECONDS_ATTR, 0.0))
 
     def on_report(self, step: int, seconds_run: float) -> None:
-        if self._unmade_folder and checkpoints.note_if_made(self._trial, self._unmade_folder):
+        if self._unmade_folder and trial_folders.note_if_made(self._trial, self._unmade_folder):
             self._unmade_folder = None
         if self._first_inherited_step is not None and step > self._first_inherited_step:
             self.earlier_seconds = self._stored_seconds

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable
 
-from optuna_mn._search.placements import Period, Stretch
+from optuna_mn._search.usage.placements import Period, Stretch
 
 
 @dataclasses.dataclass

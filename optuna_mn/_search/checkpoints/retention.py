@@ -23,9 +23,9 @@ from optuna.trial import FrozenTrial, TrialState
 from optuna_mn._attributes import SAVED_ATTR
 from optuna_mn._log import logger
 from optuna_mn._sampling.ranking import Ranking
-from optuna_mn._search import checkpoints
-from optuna_mn._search.deleting import Deleter
-from optuna_mn._search.first_trials import is_baseline
+from optuna_mn._search.checkpoints import trial_folders
+from optuna_mn._search.checkpoints.deletion import Deleter
+from optuna_mn._search.trials.first_trials import is_baseline
 from optuna_mn._storage import internals, opening, retries
 from optuna_mn._storage.follower import Follower
 from optuna_mn._storage.rescue import Rescue
@@ -53,7 +53,7 @@ class Keep:
         return cls(int(count))
 
 
-class Keeper:
+class Retention:
     """One thread uses it. `refresh` brings the study's view of other jobs' trials up to date."""
 
     def __init__(
@@ -108,7 +108,7 @@ class Keeper:
         self._deleter.wait()
 
     def _unneeded(self, running_here: Collection[FrozenTrial], saved: Sequence[Path]) -> set[str]:
-        parents = checkpoints.study_folders(self._study)
+        parents = trial_folders.study_folders(self._study)
         for trial in self._follower.news():
             self._take_in(trial)
         folders = filter(self._finished_in.__contains__, self._on_disk(parents))
@@ -129,7 +129,7 @@ class Keeper:
     def _take_in(self, trial: FrozenTrial) -> None:
         if trial.number in self._finished:
             return
-        folder = checkpoints.folder_of(trial)
+        folder = trial_folders.folder_of(trial)
         if trial.number in self._unfinished:
             self._users[self._unfinished.pop(trial.number)] -= 1
         if trial.state.is_finished():
@@ -145,7 +145,7 @@ class Keeper:
         owner = int(folder.rpartition("-")[2])
         if self._users[folder] or owner in self._unfinished:
             return True
-        return any(t.number == owner or checkpoints.folder_of(t) == folder for t in running_here)
+        return any(t.number == owner or trial_folders.folder_of(t) == folder for t in running_here)
 
     def _on_disk(self, parents: Sequence[str]) -> Iterator[str]:
         for parent in parents:

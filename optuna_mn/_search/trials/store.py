@@ -24,12 +24,13 @@ from optuna_mn._failure import LAPSED, Failure
 from optuna_mn._log import logger
 from optuna_mn._outcome import Completed, Failed, Outcome, Pruned
 from optuna_mn._sampling import exhaustive
-from optuna_mn._search import adapting, checkpoints, outside
-from optuna_mn._search.census import Census
+from optuna_mn._search.checkpoints import trial_folders
+from optuna_mn._search.checkpoints.retention import Keep, Retention
 from optuna_mn._search.code.versions import CodeVersions
-from optuna_mn._search.keeping import Keep, Keeper
-from optuna_mn._search.pending import Arrival, PendingEnd, as_ended, state_and_values
-from optuna_mn._search.recovery import Recovery
+from optuna_mn._search.trials import adapting, external_stop
+from optuna_mn._search.trials.pending import Arrival, PendingEnd, as_ended, state_and_values
+from optuna_mn._search.trials.recovery import Recovery
+from optuna_mn._search.trials.trial_counts import TrialCounts
 from optuna_mn._stack import call_out
 from optuna_mn._storage import internals, opening, rescue, retries
 from optuna_mn._storage.folders import study_folder
@@ -77,13 +78,13 @@ class TrialStore:
         self._open: dict[int, PendingEnd] = {}
         self._checked_at = -math.inf
         self.code = CodeVersions(study)
-        self._census = Census(study)
+        self._counts = TrialCounts(study)
         self._saved = rescue.Rescue(study.study_name, checkpoint_dir)
         self._recovery = Recovery(study, self._saved, retry)
-        self._keeper = None
+        self._retention = None
         if keep and checkpoint_dir:
             refresh = functools.partial(self.try_refresh, patience=5.0)
-            self._keeper = Keeper(study, checkpoint_dir, keep, self._saved, retry, refresh)
+            self._retention = Retention(study, checkpoint_dir, keep, self._saved, retry, refresh)
         self._home = opening.home_of(study)
         self.kind = opening.kind_of(study)
         self.address = opening.address_of(study)
@@ -138,7 +139,7 @@ class TrialStore:
                 buffer = Buffer(self.study, self._saved)
                 undo.callback(buffer.close)
                 buffer.open()
-                self._census.follow(buffer)
+                self._counts.follow(buffer)
                 self.buffer = buffer
                 undo.callback(setattr, self, "buffer", None)
                 internals.set_storage(self.study, buffer)
@@ -146,16 +147,16 @@ class TrialStore:
             if self._lasts:
                 self._recovery.add_saved()
                 self._recovery.queue_missing_retries()
-            if self._keeper:
-                undo.callback(self._keeper.finish)
-                self._keeper.sweep()
+            if self._retention:
+                undo.callback(self._retention.finish)
+                self._retention.sweep()
             yield
 
     def delete_checkpoints(self) -> None:
         """Start deleting the folders that `keep_checkpoints` no longer keeps."""
-        if self._keeper:
+        if self._retention:
             running = (opened.trial for opened in self._open.values() if opened.trial)
-            self._keeper.sweep([cast(FrozenTrial, internals.held_by(t)) for t in running])
+            self._retention.sweep([cast(FrozenTrial, internals.held_by(t)) for t in running])
 
     def refresh(self) -> None:
         if self.buffer is not None:
@@ -170,24 +171,24 @@ class TrialStore:
             self.buffer.flush()
 
     def count_done(self) -> int:
-        return self._census.count(COUNTED)
+        return self._counts.count(COUNTED)
 
     def count(self, of_this_job: Collection[int]) -> tuple[int, int]:
         """How many trials are complete or pruned, and how many more will end or lapse."""
-        running = self._census.unfinished(TrialState.RUNNING)
+        running = self._counts.unfinished(TrialState.RUNNING)
         ours = sum(trial.number in of_this_job for trial in running)
         return self.count_done(), ours + self.count_elsewhere(of_this_job)
 
     def count_elsewhere(self, of_this_job: Collection[int]) -> int:
         """How many trials of other jobs will end or lapse."""
-        return self._census.count_with_heartbeats(self._census.elsewhere(of_this_job))
+        return self._counts.count_with_heartbeats(self._counts.elsewhere(of_this_job))
 
     def points_left(self) -> float:
         """How many trials can start before an exhaustive sampler may repeat a point."""
         left = 0 if self.is_exhausted else exhaustive.points_left(self.study)
         if left == math.inf:
             return left
-        waiting = self._census.unfinished(TrialState.WAITING)
+        waiting = self._counts.unfinished(TrialState.WAITING)
         # As in Optuna, enqueued trials do not outlast the sampler's stop. Retries do.
         is_owed = not self.is_exhausted or retries.retried_numbers(waiting)
         return left + (len(waiting) if is_owed else 0)
@@ -199,7 +200,7 @@ class TrialStore:
         return any(trial.intermediate_values for trial in self.study.get_trials(deepcopy=False))
 
     def has_a_retry(self, number: int) -> bool:
-        unfinished = map(self._census.unfinished, (TrialState.WAITING, TrialState.RUNNING))
+        unfinished = map(self._counts.unfinished, (TrialState.WAITING, TrialState.RUNNING))
         return any(number in retries.retried_numbers(trials) for trials in unfinished)
 
     def ended_elsewhere(self, trial_id: int) -> FrozenTrial | None:
@@ -208,10 +209,10 @@ class TrialStore:
         return buffer.ended_as(trial_id) if opened and buffer and not opened.proposed else None
 
     def seen_to_beat(self, since: float) -> list[bool]:
-        return self._census.seen_to_beat(since)
+        return self._counts.seen_to_beat(since)
 
     def has_running_trials(self) -> bool:
-        return bool(self._census.unfinished(TrialState.RUNNING))
+        return bool(self._counts.unfinished(TrialState.RUNNING))
 
     def retry_lapsed(self, of_this_job: Collection[int]) -> None:
         """Fail the trials whose heartbeat has lapsed, and have them run again."""
@@ -223,10 +224,10 @@ class TrialStore:
         # After an outage every heartbeat looks old, until its worker has got through again.
         if self.buffer and now - self.buffer.worker.recovered_at < interval + 1:
             return
-        if not (foreign := self._census.elsewhere(of_this_job)):
+        if not (foreign := self._counts.elsewhere(of_this_job)):
             return
         self._checked_at = now
-        if lapsed := self._census.lapsed(foreign):
+        if lapsed := self._counts.lapsed(foreign):
             # Their jobs may have saved results since this one began.
             self._recovery.add_saved([foreign[trial_id] for trial_id in lapsed])
         for trial_id in lapsed:
@@ -235,10 +236,14 @@ class TrialStore:
 
     def claim(self) -> int:
         """Take a waiting trial or a new one, and return its id, for `prepare`."""
-        trial_id = internals.claim_or_create_trial(self.study, self._census.waiting_ahead())
+        trial_id = internals.claim_or_create_trial(self.study, self._counts.waiting_ahead())
         self.count_as_own()
         trial, root = self._storage.get_trial(trial_id), self._checkpoint_dir
-        if root and trial.intermediate_values and (gone := checkpoints.missing_folder(trial, root)):
+        if (
+            root
+            and trial.intermediate_values
+            and (gone := trial_folders.missing_folder(trial, root))
+        ):
             self._recovery.start_afresh(trial, gone)
             return self.claim()
         opened = self._open[trial_id] = PendingEnd()
@@ -268,7 +273,7 @@ class TrialStore:
         if self._checkpoint_dir is None:
             return None
         root, frozen = self._checkpoint_dir, self._storage.get_trial(trial_id)
-        return checkpoints.assign_folder(self.study, frozen, root, self._home)
+        return trial_folders.assign_folder(self.study, frozen, root, self._home)
 
     def expect(
         self, trial_id: int, outcome: Completed | Pruned, reports: Mapping[int, float]
@@ -469,14 +474,14 @@ class TrialStore:
         retried = retries.retried_numbers(self.study.get_trials(deepcopy=False))
         row = self.frozen(trial)
         was_lost = trial.number in retried or retries.was_lost(row)
-        return was_lost or SAVED_ATTR in row.system_attrs or bool(outside.stop_note(row))
+        return was_lost or SAVED_ATTR in row.system_attrs or bool(external_stop.stop_note(row))
 
     def _reseed_if_shared(self) -> None:
         """A seed would repeat the points of whoever else has used it on this study."""
         sampler = self.study.sampler
         if self._may_reseed and sampler is not self._vetted_sampler:
             self._vetted_sampler = sampler
-            if self._census.count(_STARTED) > self._own_trials:
+            if self._counts.count(_STARTED) > self._own_trials:
                 sampler.reseed_rng()
 
     @property

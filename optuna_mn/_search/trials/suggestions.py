@@ -17,7 +17,7 @@ from optuna.trial import Trial
 
 from optuna_mn._attributes import LEARNED_ATTR
 from optuna_mn._sampling.space import nearest
-from optuna_mn._search import answers
+from optuna_mn._search.trials import trial_calls
 from optuna_mn._stack import call_out
 from optuna_mn._storage import internals
 
@@ -25,7 +25,7 @@ from optuna_mn._storage import internals
 def suggest(trial: Trial, name: str, distribution: BaseDistribution) -> Any:
     """As Optuna's own, except that a learned value is made to fit, and errors give the fix."""
     fixed = internals.fixed_params(trial)
-    if name in fixed and LEARNED_ATTR in answers.system_attrs_of(trial):
+    if name in fixed and LEARNED_ATTR in trial_calls.system_attrs_of(trial):
         others = {key: value for key, value in fixed.items() if key != name}
         internals.set_fixed_params(trial, others | _fitted(name, fixed[name], distribution))
     try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import optuna
 from optuna.trial import TrialState
 
-from optuna_mn._search import placements
+from optuna_mn._search.usage import placements
 from optuna_mn._storage import retries
 
 

@@ -12,7 +12,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from optuna_mn._attributes import FAILURE_ATTR, SAVED_ATTR, STOPPED_ATTR
 from optuna_mn._outcome import Pruned
-from optuna_mn._search.pending import as_ended
+from optuna_mn._search.trials.pending import as_ended
 from optuna_mn._storage import internals, retries
 from optuna_mn._storage.write_behind.backend import Backend
 from optuna_mn._storage.write_behind.commands import Claim, End, Write

@@ -19,11 +19,13 @@ from optuna_mn._failure import Failure
 from optuna_mn._log import logger, quietly
 from optuna_mn._options import Callback
 from optuna_mn._outcome import Completed, Failed, Outcome, Pruned
-from optuna_mn._search import answers, checkpoints, lookup, placements
-from optuna_mn._search.rerun_folder import RerunFolder, Run
+from optuna_mn._search.checkpoints import trial_folders
+from optuna_mn._search.rerun.rerun_folder import RerunFolder, Run
 from optuna_mn._search.search import EndedTrial, RunningTrial, Search
-from optuna_mn._search.seeds import seed_of
-from optuna_mn._search.store import TrialStore
+from optuna_mn._search.trials import lookup, trial_calls
+from optuna_mn._search.trials.seeds import seed_of
+from optuna_mn._search.trials.store import TrialStore
+from optuna_mn._search.usage import placements
 from optuna_mn._storage import internals
 from optuna_mn._storage.folders import study_folder
 
@@ -55,7 +57,7 @@ def _chosen_trial(study: optuna.Study, trial: object) -> FrozenTrial:
 
 
 def _new_folder(study: optuna.Study, trial: FrozenTrial, root: Path | None) -> Path:
-    parent = [*checkpoints.study_folders(study), study_folder(study.study_name)][0]
+    parent = [*trial_folders.study_folders(study), study_folder(study.study_name)][0]
     name = f"rerun-{trial.number}-{datetime.datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:6]}"
     return (root or Path(_DEFAULT_ROOT).absolute()) / parent / name
 
@@ -121,7 +123,7 @@ class _RerunSearch(Search):
         template.system_attrs = {SEED_ATTR: seed_of(original.number, original.system_attrs)}
         trial_id = internals.storage_of(study).create_new_trial(internals.study_id(study), template)
         trial = _Renumbered(study, trial_id, original.number)
-        return RunningTrial(trial, answers.spec_of(trial, self._rerun.folder))
+        return RunningTrial(trial, trial_calls.spec_of(trial, self._rerun.folder))
 
     def finish(
         self, running: RunningTrial, outcome: Outcome, differing_call: str | None = None

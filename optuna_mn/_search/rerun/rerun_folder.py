@@ -14,7 +14,7 @@ from pathlib import Path
 from optuna.trial import FrozenTrial
 
 from optuna_mn._log import logger
-from optuna_mn._search import checkpoints
+from optuna_mn._search.checkpoints import trial_folders
 from optuna_mn._search.code import objective, versions
 from optuna_mn._search.code.files import Parts
 
@@ -67,7 +67,7 @@ class RerunFolder:
         self, given: str | os.PathLike[str], run: Run, root: Path | None, *, resume: bool
     ) -> None:
         """`root` is the study's ``checkpoint_dir``."""
-        self.path = checkpoints.made(given)
+        self.path = trial_folders.made(given)
         self._real, self._run = self.path.resolve(), run
         owner, is_used = _owner_of(self._real), any(self._real.iterdir())
         self._is_ours = (owner is not None or not is_used) and _may_rename(self._real, root)

@@ -16,7 +16,7 @@ from optuna_mn._storage.table import TrialTable
 from optuna_mn._storage.write_behind.buffer import Buffer
 
 
-class Census:
+class TrialCounts:
     """One thread uses it. No answer takes longer in a study with more finished trials."""
 
     def __init__(self, study: optuna.Study) -> None:

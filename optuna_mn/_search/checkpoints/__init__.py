@@ -1,0 +1,1 @@
+"""The trials' checkpoint folders: where each is, and when it is deleted."""

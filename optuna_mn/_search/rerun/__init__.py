@@ -1,0 +1,1 @@
+"""Running a finished trial again, outside the study."""

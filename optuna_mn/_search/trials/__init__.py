@@ -1,0 +1,1 @@
+"""One trial at a time: starting it, answering its calls, and storing its end."""

@@ -1,0 +1,1 @@
+"""Which slots each trial has used, and for how long."""
