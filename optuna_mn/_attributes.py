@@ -4,8 +4,13 @@
 FAILURE_ATTR = "optuna_mn:failure"
 STOPPED_ATTR = "optuna_mn:stopped"
 
-# A trial's system attributes. The first is Optuna's own.
+# A trial's system attributes that Optuna defines.
+FIRST_ATTEMPT_ATTR = "failed_trial"
+FIXED_PARAMS_ATTR = "fixed_params"
+GRID_POINT_ATTR = "grid_id"
 HISTORY_ATTR = "retry_history"
+
+# A trial's system attributes of our own.
 CHECKPOINT_ATTR = "optuna_mn:checkpoint"
 CHECKPOINT_ROOT_ATTR = "optuna_mn:checkpoint_root"
 CODE_ATTR = "optuna_mn:code"

@@ -11,6 +11,7 @@ from optuna.samplers import BruteForceSampler, GridSampler, PartialFixedSampler
 from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState
 
+from optuna_mn._attributes import GRID_POINT_ATTR
 from optuna_mn._sampling.grid import Grid
 from optuna_mn._storage import internals, retries
 
@@ -82,6 +83,6 @@ class _WithoutLostTrials:
 
 def _is_cut(trial: FrozenTrial, trials: list[FrozenTrial]) -> bool:
     """Whether it is between two suggestions, which `BruteForceSampler` takes for a point."""
-    if "grid_id" in trial.system_attrs:
+    if GRID_POINT_ATTR in trial.system_attrs:
         return False
     return not trial.params or any(trial.params.items() < each.params.items() for each in trials)

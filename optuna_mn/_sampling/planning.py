@@ -16,7 +16,7 @@ from optuna.distributions import BaseDistribution
 from optuna.samplers import BaseSampler
 from optuna.trial import FrozenTrial, TrialState
 
-from optuna_mn._attributes import PLAN_ATTR
+from optuna_mn._attributes import FIXED_PARAMS_ATTR, PLAN_ATTR
 from optuna_mn._options import check_count
 from optuna_mn._sampling import ends
 from optuna_mn._sampling.points import Distributions, Params, Point, Points
@@ -143,7 +143,7 @@ class Planner(abc.ABC):
         latest = self.points.latest
         return {
             name: value
-            for name, value in trial.system_attrs.get("fixed_params", {}).items()
+            for name, value in trial.system_attrs.get(FIXED_PARAMS_ATTR, {}).items()
             if name != but
             if name not in latest or not math.isnan(stored_number(value, latest[name]))
         }

@@ -22,6 +22,8 @@ from optuna.study._tell import _check_values_are_feasible
 from optuna.study._tell import _tell_with_warning as tell
 from optuna.trial import BaseTrial, FrozenTrial, Trial, TrialState
 
+from optuna_mn._attributes import GRID_POINT_ATTR
+
 __all__ = ["CONSTRAINTS_KEY", "ProgressBar", "tell"]
 
 # The revision of Optuna's tables that `sql.py` is written for.
@@ -155,8 +157,10 @@ def why_unacceptable(study: optuna.Study, value: Any) -> str | None:
 
 
 def grid_points_left(sampler: GridSampler, trials: Sequence[FrozenTrial]) -> int:
-    attrs = (trial.system_attrs for trial in trials if "grid_id" in trial.system_attrs)
-    taken = {each["grid_id"] for each in attrs if sampler._same_search_space(each["search_space"])}
+    attrs = (trial.system_attrs for trial in trials if GRID_POINT_ATTR in trial.system_attrs)
+    taken = {
+        each[GRID_POINT_ATTR] for each in attrs if sampler._same_search_space(each["search_space"])
+    }
     return len(sampler._all_grids) - len(taken)
 
 

@@ -12,6 +12,8 @@ from optuna.trial import FrozenTrial, TrialState
 
 from optuna_mn._attributes import (
     FAILURE_ATTR,
+    FIRST_ATTEMPT_ATTR,
+    FIXED_PARAMS_ATTR,
     HEARTBEAT_ATTR,
     HISTORY_ATTR,
     OF_TRAINING,
@@ -50,8 +52,8 @@ class Retry:
         }
         # `GridSampler` gives no point to a trial that has this attribute, even an empty one.
         if lost.params:
-            attrs["fixed_params"] = attrs.get("fixed_params", {}) | lost.params
-        attrs["failed_trial"] = history[0]
+            attrs[FIXED_PARAMS_ATTR] = attrs.get(FIXED_PARAMS_ATTR, {}) | lost.params
+        attrs[FIRST_ATTEMPT_ATTR] = history[0]
         attrs[HISTORY_ATTR] = history
         attrs[RESUMED_ATTR] = {"last_step": lost.last_step, "stalls": _stalls(lost)}
         study.add_trial(

@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import importlib
+import re
 import sys
 import zipfile
 
@@ -67,6 +68,14 @@ def test_imports_point_up_the_layout():
 
     assert len(edges) > 100
     assert [(a, b) for a, b in edges if height(layer(b)) > height(layer(a))] == []
+
+
+def test_every_stored_key_is_defined_in_one_module():
+    key = re.compile(r"""["'](optuna_mn:\w+|fixed_params|failed_trial|retry_history)""")
+
+    found = [path.name for path in ROOT.glob("optuna_mn/**/*.py") if key.search(path.read_text())]
+
+    assert found == ["_attributes.py"]
 
 
 def test_no_modules_import_each_other():

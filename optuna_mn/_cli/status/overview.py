@@ -8,7 +8,7 @@ from typing import Any
 
 from optuna.trial import FrozenTrial, TrialState
 
-from optuna_mn._attributes import BOARD_ATTR, FAILURE_ATTR
+from optuna_mn._attributes import BOARD_ATTR, FAILURE_ATTR, FIXED_PARAMS_ATTR
 from optuna_mn._cli.status.estimate import Estimate, Running
 from optuna_mn._cli.study_selection import Chosen
 from optuna_mn._sampling.ranking import Ranking, is_feasible
@@ -218,7 +218,7 @@ def _baseline(trial: FrozenTrial | None, other_code: OtherCode) -> Facts | None:
     if trial is None:
         return None
     values = trial.values if trial.state == TrialState.COMPLETE else None
-    params = trial.params or trial.system_attrs.get("fixed_params", {})
+    params = trial.params or trial.system_attrs.get(FIXED_PARAMS_ATTR, {})
     return _best(trial, other_code) | {
         "state": state_in_words(trial),
         "values": values,

@@ -10,6 +10,7 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 
+from optuna_mn._attributes import FAILURE_ATTR
 from optuna_mn._search.policy import events
 from optuna_mn._search.policy.events import Crashed, LostWithHost, Raised
 
@@ -34,7 +35,7 @@ class Tally:
             return failures[0].rebuild()
         return RuntimeError(
             f"{MAX_FAILURES} trials in a row have failed, so `total_trials` may never be reached. "
-            "Each trial's user attribute 'optuna_mn:failure' gives its cause."
+            f"Each trial's user attribute {FAILURE_ATTR!r} gives its cause."
         )
 
 

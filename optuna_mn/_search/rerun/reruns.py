@@ -14,7 +14,7 @@ import optuna
 from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, Trial, TrialState
 
-from optuna_mn._attributes import FAILURE_ATTR, SEED_ATTR
+from optuna_mn._attributes import FAILURE_ATTR, FIXED_PARAMS_ATTR, SEED_ATTR
 from optuna_mn._failure import Failure
 from optuna_mn._log import logger, quietly
 from optuna_mn._options import Callback
@@ -173,7 +173,7 @@ class _MissingParameters(optuna.samplers.RandomSampler):
                 f"has only {sorted(original.params)}. Give `rerun` the objective that the trial "
                 "ran, or set that value in the code."
             )
-        enqueued = original.system_attrs.get("fixed_params", {})
+        enqueued = original.system_attrs.get(FIXED_PARAMS_ATTR, {})
         if param_name in enqueued:
             value, source = enqueued[param_name], "as it was enqueued"
         else:

@@ -12,7 +12,7 @@ import optuna
 from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState
 
-from optuna_mn._attributes import FIRST_ATTR, LEARNED_ATTR
+from optuna_mn._attributes import FIRST_ATTR, FIXED_PARAMS_ATTR, LEARNED_ATTR
 from optuna_mn._log import logger, quietly
 from optuna_mn._sampling import ranking
 from optuna_mn._storage import internals, opening, retries
@@ -34,7 +34,7 @@ def state_in_words(trial: FrozenTrial) -> str:
 
 def warn_of_unused_names(trial: FrozenTrial) -> None:
     """A misspelt name would leave the baseline with a sampled value."""
-    given = trial.system_attrs.get("fixed_params", {}) if is_baseline(trial) else {}
+    given = trial.system_attrs.get(FIXED_PARAMS_ATTR, {}) if is_baseline(trial) else {}
     if unused := sorted(given.keys() - trial.params.keys()):
         logger.warning(
             f"The baseline sets {unused}, which trial {trial.number} never asked for. Its "
@@ -94,7 +94,7 @@ class FirstTrials:
             for mark, params in marks.items():
                 last = earlier[mark][-1:]
                 if all(t.state == TrialState.FAIL and not retries.was_lost(t) for t in last):
-                    attrs = {"fixed_params": params, attr: f"{len(earlier[mark])} {mark}"}
+                    attrs = {FIXED_PARAMS_ATTR: params, attr: f"{len(earlier[mark])} {mark}"}
                     trial = optuna.create_trial(state=TrialState.WAITING, system_attrs=attrs)
                     backend.create(Create(trial, unique_attr=attr))
 

@@ -19,7 +19,7 @@ from optuna.samplers import BaseSampler, BruteForceSampler, GridSampler, QMCSamp
 from optuna.storages import BaseStorage, RDBStorage
 from optuna.trial import FrozenTrial, Trial, TrialState
 
-from optuna_mn._attributes import FAILURE_ATTR, LOGS_ATTR, SAVED_ATTR
+from optuna_mn._attributes import FAILURE_ATTR, FIXED_PARAMS_ATTR, LOGS_ATTR, SAVED_ATTR
 from optuna_mn._failure import LAPSED, Failure
 from optuna_mn._log import logger
 from optuna_mn._outcome import Completed, Failed, Outcome, Pruned
@@ -262,7 +262,7 @@ class TrialStore:
         trial = self._open[trial_id].trial = call_out(Trial, study, trial_id)
         adapting.adapt(trial)
         if in_turn:
-            is_enqueued = "fixed_params" in self._storage.get_trial_system_attrs(trial_id)
+            is_enqueued = FIXED_PARAMS_ATTR in self._storage.get_trial_system_attrs(trial_id)
             if self._samples_with(QMCSampler) and not is_enqueued:
                 # Its place in the sequence is a counter, which two groups would race for.
                 _ = trial.relative_params
