@@ -23,6 +23,7 @@ _UNINTERRUPTIBLE_PARTS = (
     "_comm",
     "_storage",
     "_search",
+    "_jobs",
     "_lockstep",
     "_ranks",
     "_launched",

@@ -17,12 +17,12 @@ from optuna_mn._attributes import BOARD_ATTR, ROSTER_ATTR
 from optuna_mn._cli import study_selection
 from optuna_mn._cli.study_selection import Chosen
 from optuna_mn._cli.usage import UsageError, complain, number, warn
+from optuna_mn._jobs import notes, slurm
 from optuna_mn._search import board
 from optuna_mn._search.roster import Roster
 from optuna_mn._search.trials import external_stop
 from optuna_mn._search.usage import placements
 from optuna_mn._storage import retries
-from optuna_mn._submit import notes, slurm
 
 _HERE = notes.Submissions(Path(notes.FOLDER))
 

@@ -15,10 +15,10 @@ from optuna_mn._cli import run
 from optuna_mn._cli.run import run_options
 from optuna_mn._cli.usage import Parser, UsageError, attach_values, users_input, warn
 from optuna_mn._cluster.command.launchers import python_module
+from optuna_mn._jobs import slurm
 from optuna_mn._passwords import hide_secrets_in, remember_secrets_in, scrub
 from optuna_mn._storage import opening
 from optuna_mn._storage.journal import file as journal
-from optuna_mn._submit import slurm
 from optuna_mn._submit.submission import Submission
 
 _EPILOG = """\

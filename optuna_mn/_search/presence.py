@@ -10,9 +10,10 @@ import socket
 import time
 from collections.abc import Callable
 
+from optuna_mn._jobs import last_study
 from optuna_mn._log import logger
 from optuna_mn._options import Limits
-from optuna_mn._search import board, last_study
+from optuna_mn._search import board
 from optuna_mn._search.board import Board, Job
 from optuna_mn._search.trials.store import RECORD_TIME, TrialStore
 from optuna_mn._search.usage.placements import Period

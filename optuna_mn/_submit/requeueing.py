@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from typing import NamedTuple
 
-from optuna_mn._submit.slurm import Times
+from optuna_mn._jobs.slurm import Times
 
 MOST_RUNS_WITHOUT_PROGRESS = 3
 _WARNING = 120.0

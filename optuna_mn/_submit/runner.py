@@ -13,7 +13,8 @@ from pathlib import Path
 
 import psutil
 
-from optuna_mn._submit import notes, requeueing, slurm
+from optuna_mn._jobs import notes, slurm
+from optuna_mn._submit import requeueing
 from optuna_mn._submit.requeueing import Cause, Deadline
 
 _TICK = 0.2

@@ -15,8 +15,8 @@ import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
-from optuna_mn._submit import notes
-from optuna_mn._submit.slurm import SlurmError
+from optuna_mn._jobs import notes
+from optuna_mn._jobs.slurm import SlurmError
 
 # The user's own options come later, and so count instead.
 _DEFAULTS = ("--job-name=optuna-mn", "--open-mode=append", "--requeue")

@@ -64,7 +64,7 @@ def jobs(tmp_path):
 
 def test_a_study_that_cannot_be_shared_is_refused_with_what_to_write(jobs):
     body = """
-        from optuna_mn._submit import notes
+        from optuna_mn._jobs import notes
 
         variable = os.environ[notes.VARIABLE]
         journal = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend("j"))

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from optuna_mn._submit import slurm
+from optuna_mn._jobs import slurm
 from optuna_mn._submit.requeueing import Cause, Deadline, decide
 
 

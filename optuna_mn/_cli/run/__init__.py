@@ -31,13 +31,13 @@ from optuna_mn._cli.usage import UsageError, users_input, warn, with_options
 from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.command import Command
 from optuna_mn._cluster.command.mistakes import CommandError, UnsureResultError
+from optuna_mn._jobs import notes
 from optuna_mn._log import quietly
 from optuna_mn._passwords import scrub
 from optuna_mn._search.trials.first_trials import FirstTrials
 from optuna_mn._search.trials.seeds import seed_of
 from optuna_mn._storage import opening
 from optuna_mn._study import MultiNodeStudy
-from optuna_mn._submit import notes
 
 EXAMPLE = """\
 example: 50 trials of a script that works under torchrun and prints "val_loss=0.25"

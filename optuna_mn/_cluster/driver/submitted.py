@@ -12,13 +12,13 @@ import optuna
 from optuna.exceptions import DuplicatedStudyError, StorageInternalError
 from optuna.trial import FrozenTrial
 
+from optuna_mn._jobs import notes
 from optuna_mn._log import logger
 from optuna_mn._options import Limits
 from optuna_mn._search.membership import Membership
 from optuna_mn._search.roster import Verdict
 from optuna_mn._search.trials.store import COUNTED, TrialStore
 from optuna_mn._storage import internals, opening, retries
-from optuna_mn._submit import notes
 
 _JOURNAL = "Pass `storage='study.journal'`, or the URL of a database server."
 _NO_SQLITE = f"Several jobs cannot share SQLite, whose locks fail between hosts. {_JOURNAL}"

@@ -9,7 +9,7 @@ import subprocess
 from collections.abc import Collection
 from typing import NamedTuple
 
-from optuna_mn._submit.notes import FOLDER, SCRIPT
+from optuna_mn._jobs.notes import FOLDER, SCRIPT
 
 _PATIENCE = 30
 # These would change which jobs are listed or cancelled.

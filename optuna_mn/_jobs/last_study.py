@@ -9,7 +9,7 @@ import uuid
 from pathlib import Path
 from typing import NamedTuple
 
-from optuna_mn._submit import notes
+from optuna_mn._jobs import notes
 
 _FILE = Path(notes.FOLDER, "last-study.json")
 

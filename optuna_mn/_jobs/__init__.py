@@ -1,0 +1,1 @@
+"""The jobs that run a search: their records in the study, their notes on disk, and the queue."""
