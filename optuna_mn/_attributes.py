@@ -18,6 +18,7 @@ DIED_ATTR = "optuna_mn:died"
 FIRST_ATTR = "optuna_mn:first"
 GROW_TO_ATTR = "optuna_mn:grow_to"
 HEARTBEAT_ATTR = "optuna_mn:heartbeat"
+HELD_ATTR = "optuna_mn:held_by"
 JUDGED_ATTR = "optuna_mn:judged"
 LEARNED_ATTR = "optuna_mn:learned"
 PLACEMENT_ATTR = "optuna_mn:placement"
@@ -42,14 +43,13 @@ OF_TRAINING = (
 )
 
 # A study's system attributes.
-BOARD_ATTR = "optuna_mn:live"
 HASH_ATTR = "optuna_mn:command_hash"
 HOME_ATTR = "optuna_mn:home"
 LINES_ATTR = "optuna_mn:lines"
 LOGS_ATTR = "optuna_mn:logs"
 COMMAND_ATTR = "optuna_mn:command"
 READING_ATTR = "optuna_mn:reading"
+REGISTRY_ATTR = "optuna_mn:live"
 RESULT_ATTR = "optuna_mn:result"
-ROSTER_ATTR = "optuna_mn:jobs"
 SECOND_RESULT_ATTR = "optuna_mn:second_result"
 TOKEN_ATTR = "optuna_mn:id"

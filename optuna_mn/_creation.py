@@ -165,7 +165,7 @@ def _open(
         check_number("max_retries", max_retries, whole=True, optional=False)
         keep = Keep.checked(keep_checkpoints, has_checkpoints=checkpoint_dir is not None)
         folder = None if checkpoint_dir is None else trial_folders.made(checkpoint_dir)
-        with submitted.opening_a_study():
+        with submitted.opening_a_study(storage):
             opened = connect(must_exist=make is opening.load)
             trials = FirstTrials.checked(baseline, learn_from, opened, arguments["study_name"])
             first = make(opened, arguments)

@@ -13,7 +13,7 @@ import optuna
 from optuna.trial import FrozenTrial
 
 from optuna_mn._attributes import FAILURE_ATTR
-from optuna_mn._search import board
+from optuna_mn._jobs import liveness, registry
 from optuna_mn._search.trials import external_stop
 from optuna_mn._search.usage import placements
 from optuna_mn._search.usage.placements import Period, Stretch
@@ -66,8 +66,8 @@ def plot_allocation(study: optuna.Study) -> Any:
 
     now, slot_time = time.time(), SlotTime()
     storage = internals.storage_of(getattr(study, "delegate", None) or study)
-    jobs = board.read(storage, internals.study_id(study)).alive(storage, now)
-    alive = {job.period for job in jobs}
+    records = registry.in_attrs(storage.get_study_system_attrs(internals.study_id(study)))
+    alive = {job.period for job in liveness.alive_in(records, storage, now)}
     spans = [
         (trial, stretch)
         for trial in study.get_trials(deepcopy=False)

@@ -6,25 +6,20 @@ import argparse
 import socket
 import time
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
 import psutil
 from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import TrialState
 
-from optuna_mn._attributes import BOARD_ATTR, ROSTER_ATTR
 from optuna_mn._cli import study_selection
 from optuna_mn._cli.study_selection import Chosen
 from optuna_mn._cli.usage import UsageError, complain, number, warn
-from optuna_mn._jobs import notes, slurm
-from optuna_mn._search import board
-from optuna_mn._search.roster import Roster
+from optuna_mn._jobs import liveness, notes, registry, slurm
 from optuna_mn._search.trials import external_stop
 from optuna_mn._search.usage import placements
 from optuna_mn._storage import retries
-
-_HERE = notes.Submissions(Path(notes.FOLDER))
+from optuna_mn._storage.write_behind.backend import Backend
 
 
 def add_parser(subparsers: Any) -> None:
@@ -53,10 +48,9 @@ def execute(options: argparse.Namespace) -> int:
             _stop_search(chosen, options)
     except study_selection.NoStudyError:
         # The jobs that would make the study may all be in the queue.
-        tasks = (
-            [] if options.trials or study_selection.is_named(options) else _tasks_of(_HERE.names())
-        )
-        if not tasks or any(_HERE.has_searched(task.submission) for task in tasks):
+        here = notes.submissions_in()
+        tasks = [] if options.trials or study_selection.is_named(options) else _tasks_of(here)
+        if not tasks or any(here[task.submission].from_all_jobs("searched") for task in tasks):
             raise
         _stop_tasks(tasks, are_searching=False)
     return 0
@@ -87,31 +81,25 @@ def _stop_trial(chosen: Chosen, number: int) -> bool:
 
 
 def _stop_search(chosen: Chosen, options: argparse.Namespace) -> None:
-    backend, who = chosen.backend, _who()
-    attrs = backend.direct.get_study_system_attrs(backend.study_id)
-    before = board.Board.parse(attrs.get(BOARD_ATTR))
-    ours = _HERE.twins(Roster.parse(attrs.get(ROSTER_ATTR)).submissions)
-    # Which study a submission is of shows only once it has run. Each stops if it is of this one.
-    submissions = {*ours, *_HERE.names()}
-    tasks = _tasks_of(submissions)
-    unknown = [
-        task
-        for task in tasks
-        if not (task.submission in ours or _HERE.has_searched(task.submission))
-    ]
-    known = [task for task in tasks if task.submission in ours]
-    alive = before.alive(backend.direct, time.time())
+    backend, here = chosen.backend, notes.submissions_in()
+    before = registry.read(backend)
+    tasks = _tasks_of({*before.submissions, *here})
+    known = [task for task in tasks if task.submission in before.submissions]
+    # We learn which study a submission opens only when one of its jobs runs. That job exits if the
+    # study was stopped.
+    unstarted = {name for name in here if not here[name].from_all_jobs("searched")}
+    unknown = [task for task in tasks if task.submission in unstarted - before.submissions.keys()]
+    alive = liveness.alive_in(before, backend.direct, time.time())
     if unknown == tasks and not (alive or study_selection.is_named(options)):
         # Nothing else can be meant.
         known, unknown = unknown, []
     # This comes first, so that no queued job starts on the nodes that the others leave.
     _stop_tasks(known, are_searching=bool(alive))
-    # A job that looks dead may only be paused, or have a clock that is wrong.
-    if before.jobs or submissions:
-        after = board.change(backend, lambda old: old.stopping(who, submissions, now=options.now))
-        alive = after.alive(backend.direct, time.time())
+    # This is stored even if no job shows, since one may only be paused, or have a wrong clock.
+    after = registry.change(backend, lambda old: old.stopping(_who(), here, is_now=options.now))
+    alive = liveness.alive_in(after, backend.direct, time.time())
     if not (alive or known or unknown):
-        raise UsageError(_why_not(chosen))
+        raise UsageError(_why_not(backend))
     if alive:
         effect = (
             "interrupt their trials" if options.now else "finish their trials, and start no more"
@@ -124,9 +112,8 @@ def _stop_search(chosen: Chosen, options: argparse.Namespace) -> None:
         )
 
 
-def _why_not(chosen: Chosen) -> str:
-    storage, study_id = chosen.backend.direct, chosen.backend.study_id
-    if left := storage.get_n_trials(study_id, TrialState.RUNNING):
+def _why_not(backend: Backend) -> str:
+    if left := backend.direct.get_n_trials(backend.study_id, TrialState.RUNNING):
         return (
             f"No job of this search can be reached: its {left} RUNNING trial(s) are those of a "
             "killed job, a ChainerMNStudy, an earlier release or plain Optuna."
@@ -144,7 +131,7 @@ def _tasks_of(submissions: Collection[str]) -> list[slurm.Task]:
 
 def _stop_tasks(tasks: list[slurm.Task], *, are_searching: bool) -> None:
     submissions = {task.submission for task in tasks}
-    _HERE.mark_stopped(submissions)
+    notes.mark_stopped(submissions)
     if queued := [task for task in tasks if task.is_queued]:
         try:
             slurm.cancel_queued(submissions)

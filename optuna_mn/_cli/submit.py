@@ -19,7 +19,7 @@ from optuna_mn._jobs import slurm
 from optuna_mn._passwords import hide_secrets_in, remember_secrets_in, scrub
 from optuna_mn._storage import opening
 from optuna_mn._storage.journal import file as journal
-from optuna_mn._submit.submission import Submission
+from optuna_mn._submit.batch import Batch
 
 _EPILOG = """\
 Every other option goes to sbatch as typed, except --array, --wrap and --signal. The line is a
@@ -59,20 +59,20 @@ def execute(options: argparse.Namespace) -> int:
     remember_secrets_in(options.line)
     _check_options(options.passed_on)
     with users_input():
-        submission = Submission.of(options.jobs, options.passed_on, options.line)
-        with _working_in(submission.directory):
+        batch = Batch.of(options.jobs, options.passed_on, options.line)
+        with _working_in(batch.directory):
             _check_line(options.line, options.jobs)
         if options.dry_run:
-            shown = dataclasses.replace(submission, line=hide_secrets_in(submission.line))
-            print(scrub(f"{shlex.join(submission.command)}\n\n{shown.script}"), end="")
+            shown = dataclasses.replace(batch, line=hide_secrets_in(batch.line))
+            print(scrub(f"{shlex.join(batch.command)}\n\n{shown.script}"), end="")
             return 0
         try:
-            array = submission.send()
+            array = batch.send()
         except slurm.SlurmError as refusal:
             raise UsageError(str(refusal)) from None
     if array:
         print(f"Submitted job {array}, an array of {options.jobs}.")
-        print(f"Its output goes to {submission.output_of(array)}")
+        print(f"Its output goes to {batch.output_of(array)}")
         with contextlib.suppress(slurm.SlurmError):
             if not slurm.may_be_requeued(array):
                 warn(

@@ -25,7 +25,7 @@ def remember(study_name: str, storage: str | None) -> None:
     job = notes.this_job()
     with contextlib.suppress(OSError):
         # A submitted job may run in another folder than the one from which it was submitted.
-        for folder in {Path.cwd(), job.submissions.root.parent if job else Path.cwd()}:
+        for folder in {Path.cwd(), job.submitted_from if job else Path.cwd()}:
             last = LastStudy(study_name, storage and _relative(storage, folder))
             if recall(folder) != last:
                 (folder / notes.FOLDER).mkdir(exist_ok=True)

@@ -1,4 +1,4 @@
-"""What ``submit`` keeps in the current folder, and what a job's driver tells its runner there.
+"""The notes that ``submit``, a job's runner and its driver leave for each other on disk.
 
 The format is in ``docs/stored-format.md``.
 """
@@ -18,57 +18,29 @@ SCRIPT = "job.sh"
 VARIABLE = "OPTUNA_MN_JOB"
 _STOPPED = "stopped"
 
-Note = Literal["runs", "searched", "progress", "rerun-step", "signalled", "lost", "cancel"]
+Note = Literal[
+    "sent",
+    "output",
+    "failure",
+    "runs",
+    "time-is-up",
+    "searched",
+    "joined",
+    "progress",
+    "rerun-step",
+    "completed",
+    "given-up",
+    "signalled",
+    "lost",
+    "cancel",
+]
 
 
-class Submissions:
-    """All that were made in one folder."""
-
-    def __init__(self, root: Path) -> None:
-        self.root = root
-
-    def names(self) -> list[str]:
-        return [each.parent.name for each in self.root.glob(f"*/{SCRIPT}")]
-
-    def twins(self, names: Collection[str]) -> set[str]:
-        """These, and those of the same line, files and environment, which are of their search."""
-        fingerprints = {name.partition("-")[0] for name in names}
-        return {*names, *(each for each in self.names() if each.partition("-")[0] in fingerprints)}
-
-    def has_searched(self, name: str) -> bool:
-        """Whether any run of any job of the submission has reached ``optimize``."""
-        return any((self.root / name).glob("*/searched"))
-
-    def mark_stopped(self, names: Collection[str]) -> None:
-        for folder in self.root.glob("*/"):
-            if folder.name in names:
-                with contextlib.suppress(OSError):
-                    (folder / _STOPPED).touch()
-
-
-class Job:
-    """One task of a submitted array. Its folder is ``.optuna-mn/<submission>/<index>``."""
+class _Notes:
+    """A folder in which each note is a file with one JSON value."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.submission = folder.parent.name
-        self.submissions = Submissions(folder.parents[1])
-        self.index = int(folder.name)
-        self.is_past_search = False
-        """Whether this process has called ``optimize``, of which only the first is shared."""
-
-    @property
-    def is_stopped(self) -> bool:
-        """Whether ``optuna-mn stop`` has reached any job of the submission."""
-        return os.path.exists(self.folder.with_name(_STOPPED))
-
-    def twins(self) -> set[str]:
-        return self.submissions.twins([self.submission])
-
-    def stop(self, submissions: Collection[str]) -> None:
-        """Keep the jobs of these submissions from searching, and from being queued again."""
-        self.submissions.mark_stopped(submissions)
-        self.cancel_queued(sorted(submissions))
 
     def write(self, note: Note, value: Any = True) -> None:
         """A note that cannot be written is no reason to end a trial."""
@@ -89,12 +61,69 @@ class Job:
                 (self.folder / note).unlink()
         return value
 
-    def cancel_queued(self, submissions: list[str], spared: str | None = None) -> None:
+
+class Submission(_Notes):
+    """One call of ``submit``. Its folder is ``.optuna-mn/<submission>``."""
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+    @property
+    def sent(self) -> dict[str, Any]:
+        """What ``submit`` knew. It is empty for a submission of release 0.3.0."""
+        return self.read("sent") or {}
+
+    @property
+    def is_stopped(self) -> bool:
+        return os.path.exists(self.folder / _STOPPED)
+
+    def job(self, index: int) -> SubmittedJob:
+        return SubmittedJob(self.folder / str(index))
+
+    def from_all_jobs(self, note: Note) -> list[Any]:
+        """The values of this note in those of its jobs that have it."""
+        found = (_Notes(file.parent).read(note) for file in self.folder.glob(f"*/{note}"))
+        return list(filter(None, found))
+
+
+class SubmittedJob(_Notes):
+    """One task of a submitted array. Its folder is ``.optuna-mn/<submission>/<index>``."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.submission = Submission(folder.parent)
+        self.index = int(folder.name)
+        self.submitted_from = folder.parents[2]
+        self.is_past_search = False
+        """Whether this process has called ``optimize``, of which only the first is shared."""
+
+    def stop(self, names: Collection[str]) -> None:
+        """Mark these submissions and the job's own as stopped, and cancel their queued jobs."""
+        names = {self.submission.name, *names}
+        mark_stopped(names, self.submitted_from)
+        self.cancel_queued(names)
+
+    def cancel_queued(self, names: Collection[str], spared: str | None = None) -> None:
         """Ask the runner, since a driver in a container may lack Slurm's commands."""
-        self.write("cancel", {"submissions": submissions, "spared": spared})
+        self.write("cancel", {"submissions": sorted(names), "spared": spared})
+
+
+def submissions_in(folder: Path = Path()) -> dict[str, Submission]:
+    """All that were made from this folder, by their names."""
+    scripts = (folder / FOLDER).glob(f"*/{SCRIPT}")
+    return {script.parent.name: Submission(script.parent) for script in scripts}
+
+
+def mark_stopped(names: Collection[str], folder: Path = Path()) -> None:
+    """Keep the jobs of these submissions from searching, and from being queued again."""
+    for each in (folder / FOLDER).glob("*/"):
+        if each.name in names:
+            with contextlib.suppress(OSError):
+                (each / _STOPPED).touch()
 
 
 @functools.cache
-def this_job() -> Job | None:
+def this_job() -> SubmittedJob | None:
     folder = os.environ.get(VARIABLE)
-    return Job(Path(folder)) if folder else None
+    return SubmittedJob(Path(folder)) if folder else None

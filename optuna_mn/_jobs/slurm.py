@@ -39,6 +39,13 @@ class Task(NamedTuple):
     is_queued: bool
 
 
+def job_name() -> str | None:
+    """The id by which the queue shows the job that this process is in."""
+    if array := os.environ.get("SLURM_ARRAY_JOB_ID"):
+        return f"{array}_{os.environ.get('SLURM_ARRAY_TASK_ID')}"
+    return os.environ.get("SLURM_JOB_ID")
+
+
 def times_of(job: str) -> Times:
     shown = _ask("scontrol", "--oneliner", "show", "job", job)
     if found := re.findall(r" RunTime=([\d:-]+) TimeLimit=([\d:-]+|UNLIMITED) ", shown):

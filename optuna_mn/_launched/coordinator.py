@@ -11,6 +11,7 @@ from optuna.trial import TrialState
 
 from optuna_mn._comm import placement_of
 from optuna_mn._comm.messenger import Messenger
+from optuna_mn._jobs.running_job import RunningJob
 from optuna_mn._launched.turns import AskForTurn, ReleaseTurn, Stop, Turns, TurnServer
 from optuna_mn._lockstep.lockstep import TrialResult
 from optuna_mn._log import logger
@@ -21,7 +22,6 @@ from optuna_mn._ranks.rank_loop import Announcement, RankLoop
 from optuna_mn._ranks.snapshot import Changes
 from optuna_mn._search.code.files import Parts
 from optuna_mn._search.lifecycle import Lifecycle
-from optuna_mn._search.presence import Presence
 from optuna_mn._search.progress import Progress
 from optuna_mn._search.search import RETRY_PAUSE, RunningTrial
 from optuna_mn._search.trials.store import TrialStore
@@ -63,7 +63,9 @@ class Coordinator:
         self._search = context.make_search(store, limits.total_trials, work.callbacks, job.rank)
         period = placements.Period(began, job.size)
         self.lifecycle = Lifecycle(self._search, period, job.rank, is_stopping, self._on_error)
-        self._presence = Presence(store, period, limits, self._on_stop, lambda _: len(self._slots))
+        self._running_job = RunningJob(
+            store, period, limits, self._on_stop, lambda _: len(self._slots)
+        )
         self._progress = Progress(store, limits)
         self._turns = Turns(messenger, job.rank)
         self._publisher = snapshot.publisher(store.study) if snapshot else None
@@ -101,6 +103,12 @@ class Coordinator:
         """From any thread: store the running trial's end, without the sampler."""
         self._store.abandon(self._search.acceptable(outcome), patience)
 
+    def record_and_leave(self, outcome: Outcome, patience: float) -> None:
+        """From any thread: every rank is about to be killed, so no retry need wait for this job."""
+        deadline = time.monotonic() + patience
+        self.record(outcome, patience)
+        self._running_job.leave(deadline - time.monotonic())
+
     def last_changes(self, patience: float) -> list[Changes]:
         """What the snapshots of all groups lack, once every group has finished."""
         assert self._last_publisher is not None
@@ -128,7 +136,7 @@ class Coordinator:
                 code = self._store.code
                 self._script = undo.enter_context(code.of_objective(self._objective, self._limits))
             if self._rank == 0:
-                undo.enter_context(self._presence)
+                undo.enter_context(self._running_job)
         if self._server:
             if not self._search.say_if_done(self._limits) and not self._has_groups:
                 self._warn_of_another_size()

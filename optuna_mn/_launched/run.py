@@ -55,7 +55,7 @@ class JobRun:
         self._watchdog = Watchdog(job, group, trial_comm, messenger, limits, work.catch, self)
         self._is_terminated = False
         messenger.subscribe(Terminate, lambda message: self._terminate())
-        self._ending = JobEnding(job, group, messenger, self.record)
+        self._ending = JobEnding(job, group, messenger, self._record_and_leave)
         self._liveness = Liveness(job, messenger, limits, lambda: self._ranks.spec)
         on_start = self._liveness.announce if has_groups else lambda spec: None
         self._ranks: RankLoop = RankLoop(
@@ -103,6 +103,10 @@ class JobRun:
     def end(self, cause: Outcome, report: str, *, stand_in: bool) -> NoReturn:
         store = (lambda: self._stand_in(self._ranks.spec, cause)) if stand_in else None
         self._ending.lead(cause, f"Ending the job: {report}", self._job.rank, store)
+
+    def _record_and_leave(self, outcome: Outcome) -> None:
+        if self._coordinator:
+            self._coordinator.record_and_leave(self._watchdog.known_outcome or outcome, RECORD_TIME)
 
     def _terminate(self) -> None:
         if not self._is_terminated:

@@ -86,13 +86,13 @@ class Lifecycle:
         """How many trials may start for now, or None if no more ever may."""
         with self.keeping_errors():
             room = self._search.room(beside)
-            return None if self._search.was_told_to_stop(self.period) else room
+            return None if self._search.was_told_to_stop() else room
         return None
 
     def start(self, *, in_turn: bool = False) -> RunningTrial | None:
         """Start a trial for which there is `room`, unless the trials since have used it up."""
         with self.keeping_errors():
-            if self._search.still_has_room() and not self._search.was_told_to_stop(self.period):
+            if self._search.still_has_room() and not self._search.was_told_to_stop():
                 return self._search.begin(in_turn=in_turn)
         return None
 

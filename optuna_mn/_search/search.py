@@ -17,11 +17,10 @@ from optuna_mn._log import logger
 from optuna_mn._options import Callback, Limits
 from optuna_mn._outcome import Completed, Failed, Outcome, Pruned
 from optuna_mn._sampling.grid import Grid
-from optuna_mn._search import board
 from optuna_mn._search.trials import external_stop, first_trials, trial_calls
 from optuna_mn._search.trials.attempt_notes import AttemptNotes
 from optuna_mn._search.trials.store import TrialStore
-from optuna_mn._search.usage.placements import Period, Stretch
+from optuna_mn._search.usage.placements import Stretch
 from optuna_mn._stack import call_out
 from optuna_mn._storage import internals, retries
 from optuna_mn._trial_spec import CLOCK, Answer, TrialCall, TrialSpec
@@ -120,11 +119,9 @@ class Search:
     def stop(self) -> None:
         internals.stop(self._store.study)
 
-    def was_told_to_stop(self, period: Period) -> bool:
+    def was_told_to_stop(self) -> bool:
         """Whether the last read of the storage has shown a request of ``optuna-mn stop``."""
-        buffer = self._store.buffer
-        attrs = buffer.get_study_system_attrs(buffer.backend.study_id) if buffer else {}
-        return bool(board.entry_in(attrs, period).get("stopped_by"))
+        return bool(self._store.job and self._store.job.is_told_to_stop())
 
     def say_if_done(self, limits: Limits) -> bool:
         """Say why no trial will run, if none will, since the old best would pass for new."""

@@ -30,7 +30,7 @@ class Runner:
         index = os.environ["SLURM_ARRAY_TASK_ID"]
         # A bare id could mean the whole array.
         self._id = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{index}"
-        self._job = notes.Job(submission / index)
+        self._job = notes.SubmittedJob(submission / index)
         self._signals: set[int] = set()
         self._deadline = Deadline(math.inf, math.inf)
         self._asked_at = -math.inf
@@ -59,7 +59,7 @@ class Runner:
                 f"`Cluster`, in a process that inherits the variable {notes.VARIABLE}."
             )
         stalled_runs = 0 if job.read("progress") else runs
-        decision = requeueing.decide(cause, stalled_runs, is_stopped=job.is_stopped)
+        decision = requeueing.decide(cause, stalled_runs, is_stopped=job.submission.is_stopped)
         if decision.message:
             _say(decision.message)
         if decision.requeues:

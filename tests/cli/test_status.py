@@ -146,7 +146,7 @@ def test_a_large_search_fits_80_columns_and_a_watcher_fits_its_screen(here):
 
 def test_a_killed_job_is_silent_and_its_time_ends_alike_in_the_view_and_the_plot(here, monkeypatch):
     with searching(open_study("a.journal")) as (store, search):
-        (job := Job(store, search, 2, Limits())).presence.__enter__()
+        (job := Job(store, search, 2, Limits())).running.__enter__()
         job.start(host="n2")
         job.finish(job.start(), 0)
         store.flush()

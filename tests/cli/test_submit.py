@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from optuna_mn._submit.submission import Submission
+from optuna_mn._submit.batch import Batch
 
 RUN = "python -m optuna_mn run --minimize y"
 PROGRAM = "-- echo '{x~int(0,9)}'"
@@ -84,19 +84,4 @@ def test_a_dry_run_shows_the_options_as_typed_and_no_password(here):
     ],
 )
 def test_where_the_output_goes(options, path):
-    assert Submission.of(2, ["--chdir", "/work", *options], ["true"]).output_of("7") == path
-
-
-def test_only_the_same_line_files_and_environment_make_twins(tmp_path, monkeypatch):
-    def fingerprint(*options, line="python tune.py"):
-        return Submission.of(1, options, line.split()).folder.name.partition("-")[0]
-
-    monkeypatch.chdir(tmp_path)
-    seen = [fingerprint()]
-    assert fingerprint("--time=5", "-p", "other") == seen[0]
-
-    seen += [fingerprint(line="python tune.py b"), fingerprint("--export=ALL,STUDY=b")]
-    os.utime("tune.py", (0, 0))
-    seen.append(fingerprint())
-    monkeypatch.setenv("STUDY", "b")
-    assert len({*seen, fingerprint()}) == 5
+    assert Batch.of(2, ["--chdir", "/work", *options], ["true"]).output_of("7") == path

@@ -6,8 +6,8 @@ from harness.records import present
 from harness.searching import logged, open_study
 
 import optuna_mn
+from optuna_mn._jobs.running_job import RunningJob
 from optuna_mn._options import Limits
-from optuna_mn._search.presence import Presence
 from optuna_mn._search.usage import trial_size
 from optuna_mn._search.usage.placements import Period
 
@@ -39,7 +39,7 @@ def test_a_job_takes_the_size_of_one_that_has_only_just_started(mpi_cluster):
     def script(me):
         with (
             present(open_study(me.url)) as other,
-            Presence(other.store, Period(1, 1), Limits(), print, lambda _: 1),
+            RunningJob(other.store, Period(1, 1), Limits(), print, lambda _: 1),
         ):
             me.study(load_if_exists=True).optimize(size_of, 2)
 

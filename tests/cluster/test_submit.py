@@ -56,7 +56,7 @@ def test_four_jobs_outlast_a_cancel_a_kill_and_five_time_limits(search, line, st
     assert states(search.trials()).count("COMPLETE") == 5
     assert {(1, 3, 1), (2, 3, 1)} <= set(search.starts())
     # The killed job's own heartbeat is watched apart from its trial's, and may lapse a beat later.
-    search.wait(lambda: len(search.roster()["running"]) == 1)
+    search.wait(lambda: len(search.records()) == 1)
     for step in range(1, 6):
         search.allow(step + 1, trial=0)
         search.wait_for_step(0, step)
@@ -98,7 +98,10 @@ def test_what_follows_starts_again_after_a_requeue_or_a_new_submission(search):
     search.wait(lambda: BEST in search.output())
     last = int(BEST in search.output(1))
     assert search.end_of(1 - last) == "COMPLETED"
-    assert [search.end_of(index, queued) for index in (0, 1)] == ["CANCELLED"] * 2
+    # Nothing shows which study the earlier jobs are of, until one of them has run.
+    search.slurm("scontrol", "release", f"{queued}_0")
+    assert [search.end_of(index, queued) for index in (0, 1)] == ["COMPLETED", "CANCELLED"]
+    assert BEST not in (search.folder / f"slurm-{queued}_0.out").read_text()
     search.slurm("scontrol", "requeue", search.job(last))
     search.wait(lambda: search.output(last).count(BEST) == 2)
     search.slurm("scancel", search.job(last))

@@ -15,35 +15,39 @@ import random
 import sys
 import threading
 import types
+from pathlib import Path
 
 import optuna
 
 from harness.searching import open_study
+from optuna_mn._cluster.driver import submitted
 from optuna_mn._failure import Failure
+from optuna_mn._jobs import liveness, notes, registry, running_job, shared_search
+from optuna_mn._options import Limits
 from optuna_mn._outcome import Completed, Failed
-from optuna_mn._search import membership
 from optuna_mn._search.lifecycle import Lifecycle
 from optuna_mn._search.trials import store, trial_counts
 from optuna_mn._search.usage.placements import Period
 from optuna_mn._stack import PACKAGE_FOLDER
 from optuna_mn._storage.journal import beats, lock
 from optuna_mn._storage.write_behind import buffer
+from optuna_mn._storage.write_behind.backends import backend_for
 
 PATH = "study.journal"
 STEPS = 3
 TIME_LIMIT = 3000
+SIGTERM = Failed(Failure.of_signal(15, None))
 _TRACED = tuple(
     PACKAGE_FOLDER + part
     for part in (
         *("_storage/journal/", "_storage/rescue", "_storage/write_behind/journal"),
-        *(
-            "_search/membership",
-            "_search/search",
-            "_search/trials/recovery",
-            "_search/trials/store",
-        ),
+        *("_jobs/running_job", "_jobs/shared_search"),
+        *("_search/search", "_search/trials/recovery", "_search/trials/store"),
     )
 )
+Submission = collections.namedtuple("Submission", "name total")
+WentOn = collections.namedtuple("WentOn", "submission index finished knew_of")
+"""`knew_of` names the submissions that existed before the job began to leave."""
 
 
 class Over(BaseException):
@@ -80,7 +84,7 @@ class Job(threading.Thread):
         self.fault, self.lines_to_fault = None, 0
         self.size_at_check = None
         """It is set between the check of the lock and the write, the one window with no pause."""
-        self.is_signalled = False
+        self.is_signalled = self.was_paused = False
 
     def run(self):
         self.turn.acquire()
@@ -107,6 +111,7 @@ class Job(threading.Thread):
 
     def die(self):
         world = self.world
+        world.saving = {first: job for first, job in world.saving.items() if job is not self}
         if world.rng.random() < world.share_requeued:
             world.start(self.submission, self.index)
         else:
@@ -131,6 +136,7 @@ class Job(threading.Thread):
         if fault == "kill":
             self.die()
         elif fault == "pause":
+            self.was_paused = True
             self.sleep(self.world.rng.uniform(1, 25))
         else:
             self.is_signalled = True
@@ -150,51 +156,92 @@ class Job(threading.Thread):
 
     def _optimize(self):
         world = self.world
+        if self not in world.queue:
+            return
+        world.queue.remove(self)
         self._maybe_arm(0.1)
+        self.notes = notes.Submission(Path(notes.FOLDER, self.submission.name)).job(self.index)
+        self.notes.folder.mkdir(exist_ok=True)
         sampler = optuna.samplers.RandomSampler(world.rng.randrange(2**32))
         study = open_study(PATH, heartbeat_interval=1, max_retries=100, sampler=sampler)
-        trial_store = store.TrialStore(study)
-        with trial_store.optimizing():
-            member = membership.Membership(
-                trial_store, self.submission, self.index, world.total, lambda: world.submissions
-            )
-            member.join()
-            search = membership.SharedSearch(trial_store, member, ())
-            self._drive(search, study._storage.worker)
-            self._maybe_arm(0.4)
-            member.leave(lambda: self.is_signalled)
-            member.drop_out()
-            finished = study.get_trials(False, [optuna.trial.TrialState.COMPLETE])
-        if self.is_signalled:
+        with contextlib.suppress(SystemExit):
+            self._search(study)
+        self._cancel_if_asked()
+        if self.is_signalled and not self.notes.submission.is_stopped:
             world.start(self.submission, self.index)
-        else:
-            world.verdicts.append((member.me.task, member.verdict.name, len(finished)))
 
-    def _drive(self, search, worker):
+    def _search(self, study):
+        """What `ClusterRun` does around its driver."""
+        world, trials = self.world, store.TrialStore(study)
+        period = Period(world.time + self.skew, self.slots)
+        limits = Limits(total_trials=self.submission.total)
+
+        def on_stop(is_now):
+            submitted.stop_queued(self.notes, job)
+
+        with trials.optimizing():
+            job = running_job.RunningJob(trials, period, limits, on_stop, submitted=self.notes)
+            submitted.check_study_is_the_same(self.notes, job)
+            with job:
+                search = submitted.share(self.notes, job, trials, (), lambda: self.is_signalled)
+                self._drive(Lifecycle(search, period, None, bool, world.errors.append), trials)
+                self._maybe_arm(0.4)
+                knew_of = {each.name for each in world.submissions}
+                search.leave(lambda: self.is_signalled or bool(job.request))
+            finished = len(study.get_trials(False, [optuna.trial.TrialState.COMPLETE]))
+        if not (self.is_signalled or job.request):
+            submitted.depart(self.notes, job, search.departure)
+            world.went_on.append(WentOn(self.submission, self.index, finished, knew_of))
+
+    def _cancel_if_asked(self):
+        """What the runner does."""
+        if request := self.notes.take("cancel"):
+            self.world.cancel(**request)
+
+    def _drive(self, lifecycle, trials):
         """What a driver does, with a trial that makes one step in each turn or two."""
         world, running, may_start = self.world, [], True
-        lifecycle = Lifecycle(search, Period(0, self.slots), None, bool, world.errors.append)
         while running or (may_start and not self.is_signalled):
             self._maybe_arm(0.02)
-            worker.routine()
+            trials.buffer.worker.routine()
+            self._cancel_if_asked()
+            if has_saved := self.is_signalled:
+                self._save(trials, running)
             for each in list(running):
-                if outcome := self._step(search, each):
+                if outcome := SIGTERM if has_saved else self._step(each):
                     running.remove(each)
                     self._maybe_arm(0.15)
                     lifecycle.finish(each, outcome)
                     if isinstance(outcome, Completed) and not world.is_over:
                         world.results.add(outcome.value)
             if may_start and not self.is_signalled and len(running) < self.slots:
+                is_stopped = self.submission.name in world.stopped
                 may_start = (room := lifecycle.room()) is not None
+                assert not (room and is_stopped), "A stopped job starts trials."
                 for _ in range(min(room or 0, self.slots - len(running))):
                     self._maybe_arm(0.1)
-                    running += filter(None, [lifecycle.start()])
+                    running += map(self._checked, filter(None, [lifecycle.start()]))
             self.sleep(0.5)
 
-    def _step(self, search, running):
+    def _save(self, trials, running):
+        """The trials' ends are stored at the signal, and their workers take a while to save."""
+        world, firsts = self.world, [first_attempt_of(each) for each in running]
+        world.saving |= dict.fromkeys(firsts, self)
+        trials.abandon(SIGTERM, store.RECORD_TIME)
+        for _ in range(world.rng.randrange(20) if running else 0):
+            world.happened["slow save"] += 1
+            self.sleep(0.5)
+            trials.buffer.worker.routine()
+        world.saving = {first: job for first, job in world.saving.items() if job is not self}
+
+    def _checked(self, running):
+        saver = self.world.saving.get(first_attempt_of(running))
+        # Either job may have been taken for dead while it was paused.
+        assert not saver or saver.was_paused or self.was_paused, "A retry starts during the save."
+        return running
+
+    def _step(self, running):
         world, trial = self.world, running.trial
-        if self.is_signalled:
-            return Failed(Failure.of_signal(15, None))
         try:
             if running.ended_elsewhere():
                 raise optuna.exceptions.UpdateFinishedTrialError
@@ -210,25 +257,64 @@ class Job(threading.Thread):
         return None
 
 
+def first_attempt_of(running):
+    return running.spec.facts["system_attrs"].get("failed_trial", running.spec.number)
+
+
+class User(Job):
+    """Someone who does one thing on the login node."""
+
+    def __init__(self, world, act):
+        super().__init__(world, None, None)
+        self._optimize = act
+
+
 class World:
     """`share_requeued` of the killed jobs are queued again, as after the loss of a node."""
 
-    def __init__(self, seed, monkeypatch, total, faults, share_requeued):
-        self.rng, self.total, self.faults_left = random.Random(seed), total, faults
+    def __init__(self, seed, monkeypatch, faults, share_requeued):
+        self.rng, self.faults_left = random.Random(seed), faults
         self.share_requeued = share_requeued
         self.time, self.is_over, self.turn = 0.0, False, threading.Semaphore(0)
-        self.submissions, self.verdicts, self.errors = [], [], []
+        self.submissions, self.queue, self.went_on, self.errors = [], [], [], []
+        self.stopped = set()
+        """The names of the submissions that existed at the stop."""
+        self.saving = {}
+        """For the first attempt of each trial whose workers are saving, their job."""
         self.results, self.values = set(), itertools.count(1)
         """The values of the trials whose `finish` has returned."""
         self.happened = collections.Counter()
         self._jobs, self._due, self._order = [], [], itertools.count()
         self._patch(monkeypatch)
 
-    def submit(self, jobs):
-        """Return once every job has left or is dead."""
-        self.submissions.append(name := f"submission-{len(self.submissions)}")
+    def submit(self, jobs, total, wait=0):
+        """The jobs stay in the queue for `wait` seconds at least."""
+        name = f"submission-{len(self.submissions)}"
+        (folder := Path(notes.FOLDER, name)).mkdir(parents=True)
+        (folder / notes.SCRIPT).touch()
+        self.submissions.append(submission := Submission(name, total))
         for index in range(jobs):
-            self.start(name, index)
+            self.start(submission, index, wait)
+
+    def stop(self):
+        """From a host that has no Slurm commands."""
+        backend, existing = backend_for(open_study(PATH)), set(notes.submissions_in())
+        stored = registry.change(backend, lambda old: old.stopping("me", existing, is_now=False))
+        self.stopped = set(stored.stopped_submissions)
+        self.happened["stop"] += 1
+
+    def cancel(self, submissions, spared):
+        for job in list(self.queue):
+            name = job.submission.name
+            if name in submissions and f"{name}/{job.index}" != spared:
+                self.queue.remove(job)
+                self.happened["cancelled in the queue"] += 1
+
+    def later(self, seconds, act):
+        self._launch(User(self, act), seconds)
+
+    def run(self):
+        """Return once every job has left or is dead."""
         while self._due and not self.errors:
             self.time, _, job = heapq.heappop(self._due)
             assert self.time < TIME_LIMIT, "The search hangs."
@@ -237,10 +323,14 @@ class World:
         if self.errors:
             raise self.errors[0]
 
-    def start(self, submission, index):
-        self._jobs.append(job := Job(self, submission, index))
+    def start(self, submission, index, wait=0):
+        self.queue.append(job := Job(self, submission, index))
+        self._launch(job, wait + self.rng.choice([0, 0, self.rng.uniform(0, 10)]))
+
+    def _launch(self, job, seconds):
+        self._jobs.append(job)
         job.start()
-        self.wake(job, self.rng.choice([0, 0, self.rng.uniform(0, 10)]))
+        self.wake(job, seconds)
 
     def wake(self, job, seconds):
         heapq.heappush(self._due, (self.time + seconds, next(self._order), job))
@@ -280,10 +370,12 @@ class World:
         def no_locks(*args):
             raise OSError
 
-        clock = types.SimpleNamespace(
-            monotonic=lambda: self.time + me().skew, sleep=lambda seconds: me().sleep(seconds)
-        )
-        for module in (beats, buffer, trial_counts, lock, membership, store):
+        def now():
+            return self.time + me().skew
+
+        clock = types.SimpleNamespace(monotonic=now, time=now, sleep=lambda s: me().sleep(s))
+        of_jobs = (liveness, running_job, shared_search)
+        for module in (beats, buffer, lock, store, trial_counts, *of_jobs):
             monkeypatch.setattr(module, "time", clock)
         monkeypatch.setattr(optuna.storages.journal._storage, "datetime", Datetime)
         monkeypatch.setattr(

@@ -8,10 +8,10 @@ import optuna
 from harness.searching import searching
 from optuna_mn._attributes import PLACEMENT_ATTR
 from optuna_mn._failure import Failure
+from optuna_mn._jobs.running_job import RunningJob
 from optuna_mn._options import Limits
 from optuna_mn._outcome import Completed, Failed
 from optuna_mn._search.lifecycle import Lifecycle
-from optuna_mn._search.presence import Presence
 from optuna_mn._search.usage import placements
 
 
@@ -21,7 +21,7 @@ class Job:
     def __init__(self, store, search, slots, limits):
         period = placements.Period(time.time(), slots)
         self.store, self.requests = store, []
-        self.presence = Presence(store, period, limits, self.requests.append)
+        self.running = RunningJob(store, period, limits, self.requests.append)
         self.lifecycle = Lifecycle(search, period, 0, bool)
 
     def start(self, ranks=1, host="n1", logs=None):
@@ -40,7 +40,7 @@ class Job:
 def present(study, slots=1, **limits):
     with searching(study, limits.get("total_trials")) as (store, search):
         job = Job(store, search, slots, Limits(**limits))
-        with job.presence:
+        with job.running:
             yield job
 
 

@@ -54,9 +54,7 @@ class Submitted:
         return [*CLI, "run", *options, *more, "--", *program]
 
     def try_to_submit(self, *arguments):
-        # Every submission has the same environment, as from one shell.
-        unset = ("-u", "LAUNCHED_BY_TEST", "-u", "PRTE_MCA_prte_tmpdir_base")
-        line = self.slurm.hosts.on("node1", "env", *unset, *CLI, "submit")
+        line = self.slurm.hosts.on("node1", "env", "-u", "LAUNCHED_BY_TEST", *CLI, "submit")
         return processes.run([*line, *arguments], self.folder, env=self.slurm.env)
 
     def submit(self, *arguments):
@@ -135,10 +133,9 @@ class Submitted:
     def trials(self):
         return self._read(lambda study: study.trials)
 
-    def roster(self):
-        return self._read(lambda study: study._storage.get_study_system_attrs(study._study_id))[
-            "optuna_mn:jobs"
-        ]
+    def records(self):
+        attrs = self._read(lambda study: study._storage.get_study_system_attrs(study._study_id))
+        return attrs["optuna_mn:live"]["jobs"]
 
     def _read(self, read):
         where = self.storage if "://" in self.storage else self.folder / self.storage

@@ -13,7 +13,7 @@ from harness.jobs import states, stored_trials
 from harness.postgres import free_port, with_driver
 from optuna import samplers
 
-from optuna_mn._search.presence import Presence
+from optuna_mn._jobs.running_job import RunningJob
 
 
 def point(trial, comm=None):
@@ -47,9 +47,9 @@ def test_n_trials_is_exact_and_a_slow_group_takes_fewer(launch, ranks, each):
 
 def test_no_group_starts_a_trial_before_rank_0_is_ready_to_count_it(mpich):
     def script(me):
-        study, join = me.study(ranks_per_trial=1), Presence.__enter__
+        study, join = me.study(ranks_per_trial=1), RunningJob.__enter__
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Presence, "__enter__", lambda self: time.sleep(0.5) or join(self))
+            patch.setattr(RunningJob, "__enter__", lambda self: time.sleep(0.5) or join(self))
             study.optimize(lambda trial, comm: 0, 3, show_progress_bar=True)
         return states(study.trials)
 

@@ -31,6 +31,7 @@ from optuna_mn._cli.usage import UsageError, users_input, warn, with_options
 from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.command import Command
 from optuna_mn._cluster.command.mistakes import CommandError, UnsureResultError
+from optuna_mn._cluster.driver import submitted
 from optuna_mn._jobs import notes
 from optuna_mn._log import quietly
 from optuna_mn._passwords import scrub
@@ -93,6 +94,7 @@ def execute(options: argparse.Namespace) -> int:
         if options.dry_run:
             summary.print_plan(checked.cluster, template, checked.filled)
             return 0
+        submitted.check_journal_is_there(options.storage)
         first_trials = _first_trials(options, checked)
         study = study_identity.open_study(
             options.goals,

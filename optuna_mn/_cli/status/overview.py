@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from optuna.trial import FrozenTrial, TrialState
 
-from optuna_mn._attributes import BOARD_ATTR, FAILURE_ATTR, FIXED_PARAMS_ATTR
+from optuna_mn._attributes import FAILURE_ATTR, FIXED_PARAMS_ATTR
 from optuna_mn._cli.status.estimate import Estimate, Running
 from optuna_mn._cli.study_selection import Chosen
+from optuna_mn._jobs import liveness, registry
+from optuna_mn._jobs.record import JobRecord
+from optuna_mn._jobs.registry import Registry
 from optuna_mn._sampling.ranking import Ranking, is_feasible
-from optuna_mn._search.board import Board, Job
 from optuna_mn._search.code import versions
 from optuna_mn._search.trials.first_trials import is_baseline, state_in_words
 from optuna_mn._search.trials.store import COUNTED
@@ -64,8 +66,10 @@ class Overview:
                     self._last_users[code] = max(trial.number, self._last_users.get(code, 0))
         self._version = trials.version
         other_code = self._comparing_code()
-        board = Board.parse(self._reader.attrs["system"].get(BOARD_ATTR))
-        silences = {job: job.silence(self.backend.direct, now) for job in board.jobs.values()}
+        records = registry.in_attrs(self._reader.attrs["system"])
+        storage = self.backend.direct
+        silences = {job: liveness.silence_of(job, storage, now) for job in records.jobs.values()}
+        stopped = set(filter(records.request_to, silences))
         jobs = {job.period: job for job, silence in silences.items() if silence is None}
         running = [
             (t, placements.stretches_of(t, now, jobs)) for t in trials.select([TrialState.RUNNING])
@@ -74,7 +78,7 @@ class Overview:
         slot_time = self._slot_time.copy()
         slot_time.add(stretch for _, stretches in running for stretch in stretches)
         done = trials.count(COUNTED)
-        total = self._total(board, list(jobs.values()), done, len(live))
+        total = self._total(records, list(jobs.values()), done, len(live))
         front = self._ranking.numbers()
         return {
             "study": study.study_name,
@@ -83,12 +87,15 @@ class Overview:
             "outage": None,
             "done": done,
             "total": total,
-            "seconds_left": self._seconds_left(jobs, live, total and total - done, slot_time, now),
+            "seconds_left": self._seconds_left(
+                jobs, stopped, live, total and total - done, slot_time, now
+            ),
             "counts": self._counts(),
             "slot_share": slot_time.share(),
             "unrecorded": self._unrecorded,
             "jobs": [
-                _job(job, silences[job], running, now) for job in sorted(silences, key=_began)
+                _job(job, job in stopped, silences[job], running, now)
+                for job in sorted(silences, key=_began)
             ],
             "running": [_running(trial, stretches, now) for trial, stretches in running],
             "best": [_best(trials.with_number(number), other_code) for number in _spread(front)],
@@ -140,10 +147,12 @@ class Overview:
         counts = {state.name.lower(): self._reader.trials.count([state]) for state in states}
         return counts | {"failed": failed, "interrupted": interrupted}
 
-    def _total(self, board: Board, jobs: Sequence[Job], done: int, running: int) -> int | None:
+    def _total(
+        self, records: Registry, jobs: Sequence[JobRecord], done: int, running: int
+    ) -> int | None:
         """How many trials will be done when the last job ends, if none fails from now on."""
         if not jobs:
-            return board.total_trials
+            return records.total_trials
         if totals := [job.total_trials for job in jobs if job.total_trials is not None]:
             return max(totals)
         if any(job.n_trials is None for job in jobs):
@@ -153,13 +162,14 @@ class Overview:
 
     def _seconds_left(
         self,
-        jobs: dict[Period, Job],
+        jobs: dict[Period, JobRecord],
+        stopped: Container[JobRecord],
         live: Sequence[Placed],
         trials_left: int | None,
         slot_time: SlotTime,
         now: float,
     ) -> float | None:
-        working = [job for job in jobs.values() if not job.stopped_by]
+        working = [job for job in jobs.values() if job not in stopped]
         running = [Running(len(its[-1].slots), _slot_seconds(its)) for _, its in live]
         slots = sum(job.slots for job in working or jobs.values()) * (slot_time.share(jobs) or 1)
         to_drain = self._estimate.seconds_left(0, running, slots)
@@ -174,7 +184,7 @@ class Overview:
         return min((guess for guess in guesses if guess is not None), default=None)
 
 
-def _began(job: Job) -> float:
+def _began(job: JobRecord) -> float:
     return job.began
 
 
@@ -189,8 +199,10 @@ def _spread(numbers: Sequence[int]) -> Sequence[int]:
     return [numbers[n * (len(numbers) - 1) // (_MOST_BEST - 1)] for n in range(_MOST_BEST)]
 
 
-def _job(job: Job, silence: float | None, running: Sequence[Placed], now: float) -> Facts:
-    state = "stopping" if job.stopped_by else "running"
+def _job(
+    job: JobRecord, is_stopped: bool, silence: float | None, running: Sequence[Placed], now: float
+) -> Facts:
+    state = "stopping" if is_stopped else "running"
     return {
         "name": job.name,
         "host": job.host,

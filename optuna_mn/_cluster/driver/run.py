@@ -25,15 +25,15 @@ from optuna_mn._cluster.objective.script import Script
 from optuna_mn._cluster.objective.workload import ObjectiveWorkload
 from optuna_mn._cluster.wire import protocol
 from optuna_mn._jobs import notes
+from optuna_mn._jobs.running_job import RunningJob
+from optuna_mn._jobs.shared_search import SharedSearch
 from optuna_mn._log import logger
 from optuna_mn._options import Limits, Work
 from optuna_mn._ranks.context import StudyContext
 from optuna_mn._ranks.snapshot import Identity
 from optuna_mn._search.budget import Budget
 from optuna_mn._search.code.files import Parts
-from optuna_mn._search.membership import Membership, SharedSearch
 from optuna_mn._search.policy import FailurePolicy
-from optuna_mn._search.presence import Presence
 from optuna_mn._search.progress import Progress
 from optuna_mn._search.trials.store import RECORD_TIME
 from optuna_mn._search.usage import trial_size
@@ -62,10 +62,10 @@ class ClusterRun:
         self._script: Parts = {}
         self._callbacks = work.callbacks
         self._is_rerun = bool(context.copy_of)
-        self._job = None if self._is_rerun else submitted.job_to_share()
+        self._submitted = None if self._is_rerun else submitted.job_to_share()
         """The submitted job, if this search is shared with others."""
-        if self._job:
-            submitted.check(self._job, store.study, limits, may_exist=config.may_exist)
+        if self._submitted:
+            submitted.check(self._submitted, store.study, limits, may_exist=config.may_exist)
         self._catch = work.catch
         self._budget = Budget(limits, time.monotonic())
         cluster, identity = config.cluster, Identity.of(store.study)
@@ -98,18 +98,18 @@ class ClusterRun:
 
     def run(self) -> None:
         try:
-            membership = self._run()
+            shared = self._run()
         except DatabaseOutageError:
             submitted.tell_runner("lost")
             raise
-        if self._job and membership:
-            submitted.act_on(self._job, membership)
+        if self._submitted and shared:
+            submitted.depart(self._submitted, self._running_job, shared.departure)
 
     def stop(self) -> None:
         internals.stop(self._store.study)
         self._budget.stop()
 
-    def _run(self) -> Membership | None:
+    def _run(self) -> SharedSearch | None:
         store, snapshot, limits = self._store, self._snapshot, self._limits
         publisher, progress = snapshot.publisher(store.study), Progress(store, limits)
         with StopSignals(store) as signals, store.optimizing(), contextlib.ExitStack() as undo:
@@ -120,21 +120,23 @@ class ClusterRun:
             logger.info(f"{self._config.allocation.describe()} Logs go to {logs.folder}")
             period = Period(time.time(), sum(self._config.allocation.slots.values()))
             on_stop = functools.partial(self._on_stop, signals)
-            presence = Presence(store, period, limits, on_stop, self._size_beside())
-            undo.enter_context(presence)
+            job = self._running_job = RunningJob(
+                store, period, limits, on_stop, self._size_beside(), self._submitted
+            )
+            if self._submitted:
+                submitted.check_study_is_the_same(self._submitted, job)
+            undo.enter_context(job)
             if not (self._is_rerun or isinstance(self._objective, Command)):
                 self._script = undo.enter_context(store.code.of_objective(self._objective, limits))
-            membership = None
-            if self._job and (total := limits.total_trials) is not None:
-                submitted.exit_if_stopped(self._job, presence.stopped_submissions)
-                part = submitted.taking_part(self._job, store, int(total), signals.has_come)
-                membership = undo.enter_context(part)
+            shared = None
+            if own := self._submitted:
+                shared = submitted.share(own, job, store, self._callbacks, signals.has_come)
             with snapshot.reading_live(), contextlib.closing(progress):
                 progress.open()
-                error = self._drive(period, presence.ranks_per_trial, progress, signals, membership)
+                error = self._drive(period, job.record.ranks_per_trial, progress, signals, shared)
             if error is None and signals.failure is None:
-                if membership:
-                    membership.leave(lambda: signals.has_come() or presence.is_stopped)
+                if shared:
+                    shared.leave(lambda: signals.has_come() or bool(job.request))
                 store.refresh()
             else:
                 store.try_refresh(RECORD_TIME)
@@ -144,9 +146,9 @@ class ClusterRun:
             raise signals.failure.rebuild() from None
         if error is not None:
             raise error
-        if presence.is_stopped and notes.this_job():
+        if job.request and notes.this_job():
             raise SystemExit(0)
-        return membership
+        return shared
 
     def _size_beside(self) -> Callable[[int | None], int | None]:
         """Given the trial size of another running job, what this job's is."""
@@ -165,7 +167,7 @@ class ClusterRun:
     def _on_stop(self, signals: StopSignals, is_now: bool) -> None:
         self._budget.stop()
         if job := notes.this_job():
-            job.stop(job.twins())
+            submitted.stop_queued(job, self._running_job)
         if is_now:
             signals.terminate()
 
@@ -175,15 +177,12 @@ class ClusterRun:
         size: int | None,
         progress: Progress,
         signals: StopSignals,
-        membership: Membership | None,
+        shared: SharedSearch | None,
     ) -> BaseException | None:
         config = self._config
         policy = FailurePolicy(memory_of(config.cluster).hosts)
-        search = (
-            SharedSearch(self._store, membership, self._callbacks)
-            if membership
-            else self._make_search(self._store, self._limits.total_trials, self._callbacks, None)
-        )
+        total = self._limits.total_trials
+        search = shared or self._make_search(self._store, total, self._callbacks, None)
         if not search.say_if_done(self._limits) and size:
             config = with_size_of_study(config, size)
         trials = Trials(
@@ -195,7 +194,7 @@ class ClusterRun:
             period,
             signals.has_come,
             time.monotonic,
-            submitted.ProgressNotes(is_shared=bool(membership), is_rerun=self._is_rerun),
+            submitted.ProgressNotes(is_shared=bool(shared), is_rerun=self._is_rerun),
             self._record_code,
         )
         timeout = self._limits.failure_timeout

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
 import optuna
@@ -13,21 +14,26 @@ from optuna.exceptions import DuplicatedStudyError, StorageInternalError
 from optuna.trial import FrozenTrial
 
 from optuna_mn._jobs import notes
+from optuna_mn._jobs.registry import Departure
+from optuna_mn._jobs.running_job import RunningJob
+from optuna_mn._jobs.shared_search import SharedSearch
 from optuna_mn._log import logger
-from optuna_mn._options import Limits
-from optuna_mn._search.membership import Membership
-from optuna_mn._search.roster import Verdict
+from optuna_mn._options import Callback, Limits
 from optuna_mn._search.trials.store import COUNTED, TrialStore
 from optuna_mn._storage import internals, opening, retries
+from optuna_mn._storage.journal import file as journal
 
 _JOURNAL = "Pass `storage='study.journal'`, or the URL of a database server."
 _NO_SQLITE = f"Several jobs cannot share SQLite, whose locks fail between hosts. {_JOURNAL}"
 _NEEDS_LOADING = "Each job must find the study that the first has made. Pass `load_if_exists=True`."
+_PUT_IT_BACK = (
+    "To carry on, put it back and submit the line again. To start afresh, only submit it."
+)
 # A script may make several reruns, and the first step of a later one is progress too.
 _reruns = itertools.count()
 
 
-def job_to_share() -> notes.Job | None:
+def job_to_share() -> notes.SubmittedJob | None:
     """The submitted job, if this is its first ``optimize``."""
     job = notes.this_job()
     if job is None or job.is_past_search:
@@ -39,15 +45,15 @@ def job_to_share() -> notes.Job | None:
     return job
 
 
-def refuse(job: notes.Job, *problems: str) -> NoReturn:
-    job.cancel_queued([job.submission])
+def refuse(job: notes.SubmittedJob, *problems: str) -> NoReturn:
+    job.cancel_queued([job.submission.name])
     raise ValueError(
         "This search cannot run under `optuna-mn submit`, so its queued jobs are cancelled.\n"
         + "\n".join(f"  {each}" for each in problems)
     )
 
 
-def check(job: notes.Job, study: optuna.Study, limits: Limits, *, may_exist: bool) -> None:
+def check(job: notes.SubmittedJob, study: optuna.Study, limits: Limits, *, may_exist: bool) -> None:
     kind, problems = opening.kind_of(study), []
     if kind in opening.IN_MEMORY:
         problems.append(f"The study is in memory, and would be lost with the job. {_JOURNAL}")
@@ -69,28 +75,48 @@ def check(job: notes.Job, study: optuna.Study, limits: Limits, *, may_exist: boo
 
 
 @contextlib.contextmanager
-def opening_a_study() -> Iterator[None]:
-    """Two errors that come before ``optimize`` concern the whole submission."""
+def opening_a_study(storage: object) -> Iterator[None]:
+    """Some errors that come before ``optimize`` concern the whole submission."""
+    check_journal_is_there(storage)
     job = notes.this_job()
     try:
         yield
     except DuplicatedStudyError:
         if job and not job.is_past_search:
-            job.cancel_queued([job.submission])
+            job.cancel_queued([job.submission.name])
         raise
     except StorageInternalError:
         # If any job has opened it before, the storage is away and its URL is not wrong.
-        if job and job.submissions.has_searched(job.submission):
+        if job and job.submission.from_all_jobs("searched"):
             job.write("lost")
         raise
 
 
-def exit_if_stopped(job: notes.Job, stopped: Collection[str]) -> None:
-    """The job was queued, or was still starting, when its search was stopped."""
-    if job.is_stopped or job.submission in stopped:
-        job.stop([job.submission])
-        logger.warning("This job's search has been stopped. To carry on, submit the line again.")
-        raise SystemExit(0)
+def check_journal_is_there(storage: object) -> None:
+    """Call this before the storage is opened, which would make an empty journal in its place."""
+    job, path = notes.this_job(), journal.path_in(storage)
+    if job and path and not (job.is_past_search or os.path.exists(path)):
+        used = [joined["storage"] for joined in job.submission.from_all_jobs("joined")]
+        if path in (*used, *job.submission.sent.get("journals", ())):
+            refuse(job, f"The journal {path} has been moved or deleted. {_PUT_IT_BACK}")
+
+
+def check_study_is_the_same(job: notes.SubmittedJob, running: RunningJob) -> None:
+    """A study knows each submission that has had a job in it."""
+    joined = job.submission.from_all_jobs("joined")
+    # A change reads under the lock, so it sees all that was stored before those notes.
+    if joined and job.submission.name not in running.change(lambda before: before).submissions:
+        refuse(
+            job,
+            f"This is not the study {joined[0]['study']!r} that earlier jobs of this submission "
+            f"ran. That was moved or deleted, or the line names another. {_PUT_IT_BACK}",
+        )
+
+
+def stop_queued(job: notes.SubmittedJob, running: RunningJob) -> None:
+    """``optuna-mn stop`` may have been typed where Slurm's commands are missing."""
+    registry = running.registry
+    job.stop(registry.submissions.keys() & registry.stopped_submissions)
 
 
 def tell_runner(note: notes.Note) -> None:
@@ -122,28 +148,31 @@ class ProgressNotes:
             job.write("progress")
 
 
-@contextlib.contextmanager
-def taking_part(
-    job: notes.Job, store: TrialStore, total: int, is_interrupted: Callable[[], bool]
-) -> Iterator[Membership]:
-    membership = Membership(store, job.submission, job.index, total, job.submissions.names)
-    try:
-        membership.join()
-        if store.kind == "sqlite" and membership.has_company(is_interrupted):
-            refuse(job, _NO_SQLITE)
-        yield membership
-    finally:
-        membership.drop_out()
+def share(
+    job: notes.SubmittedJob,
+    running: RunningJob,
+    store: TrialStore,
+    callbacks: Sequence[Callback],
+    is_interrupted: Callable[[], bool],
+) -> SharedSearch:
+    """The search of a job that has just stored its record, unless the job must not take part."""
+    job.write("joined", {"study": store.study.study_name, "storage": store.address})
+    if job.submission.is_stopped or job.submission.name in running.stored.stopped_submissions:
+        job.stop([])
+        logger.warning("This job's search has been stopped. To carry on, submit the line again.")
+        raise SystemExit(0)
+    existing = functools.partial(notes.submissions_in, job.submitted_from)
+    search = SharedSearch(store, running, existing, callbacks)
+    if store.kind == "sqlite" and search.has_company(is_interrupted):
+        refuse(job, _NO_SQLITE)
+    return search
 
 
-def act_on(job: notes.Job, membership: Membership) -> None:
+def depart(job: notes.SubmittedJob, running: RunningJob, departure: Departure) -> None:
     """Return only in the job that goes on."""
-    roster = membership.roster
-    if (end := roster.end_for(membership.me)) and end.last:
-        job.cancel_queued(
-            sorted({*roster.submissions, *job.twins()} & {*end.submissions}), end.last
-        )
-    if membership.verdict is Verdict.LEAVE:
+    if (end := running.stored.end_for(running.record)) and end.last:
+        job.cancel_queued(running.stored.ended_submissions(), end.last)
+    if departure is not Departure.GO_ON:
         logger.info("This job has nothing left to run, and leaves the rest to another job.")
         raise SystemExit(0)
     logger.info("The search has ended. This job is the last to leave it, and goes on.")

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import datetime
 import functools
+import itertools
 import math
 import threading
 import time
 import uuid
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import optuna
 from optuna.exceptions import UpdateFinishedTrialError
@@ -19,7 +20,7 @@ from optuna.samplers import BaseSampler, BruteForceSampler, GridSampler, QMCSamp
 from optuna.storages import BaseStorage, RDBStorage
 from optuna.trial import FrozenTrial, Trial, TrialState
 
-from optuna_mn._attributes import FAILURE_ATTR, FIXED_PARAMS_ATTR, LOGS_ATTR, SAVED_ATTR
+from optuna_mn._attributes import FAILURE_ATTR, FIXED_PARAMS_ATTR, HELD_ATTR, LOGS_ATTR, SAVED_ATTR
 from optuna_mn._failure import LAPSED, Failure
 from optuna_mn._log import logger
 from optuna_mn._outcome import Completed, Failed, Outcome, Pruned
@@ -54,6 +55,18 @@ _LAPSED = Failure(
 )
 
 
+class Job(Protocol):
+    """The call of ``optimize`` that uses a store, as `_jobs/` records it in the study."""
+
+    @property
+    def key(self) -> str: ...
+
+    def is_told_to_stop(self) -> bool: ...
+
+    def is_running(self, key: str) -> bool:
+        """Whether the job with this key has neither left nor been seen to lapse."""
+
+
 class TrialStore:
     """One thread starts and finishes trials, any number at once. Any thread may abandon them."""
 
@@ -75,6 +88,7 @@ class TrialStore:
         self._original = internals.storage_of(study)
         self.buffer: Buffer | None = None
         """During ``optimize``, it stands in for a database or a journal."""
+        self.job: Job | None = None
         self._open: dict[int, PendingEnd] = {}
         self._checked_at = -math.inf
         self.code = CodeVersions(study)
@@ -181,14 +195,24 @@ class TrialStore:
 
     def count_elsewhere(self, of_this_job: Collection[int]) -> int:
         """How many trials of other jobs will end or lapse."""
-        return self._counts.count_with_heartbeats(self._counts.elsewhere(of_this_job))
+        running = self._counts.count_with_heartbeats(self._counts.elsewhere(of_this_job))
+        return running + len(self.held_retries())
+
+    def held_retries(self) -> dict[int, str]:
+        """The retries whose earlier workers may still be saving, each with their job's key."""
+        ahead = map(self._storage.get_trial, self._counts.waiting_ahead() if self.buffer else ())
+        return {trial.number: key for trial in ahead if (key := self._holder_of(trial))}
+
+    def _holder_of(self, retry: FrozenTrial) -> str | None:
+        key = retry.system_attrs.get(HELD_ATTR)
+        return key if key and self.job and self.job.is_running(key) else None
 
     def points_left(self) -> float:
         """How many trials can start before an exhaustive sampler may repeat a point."""
         left = 0 if self.is_exhausted else exhaustive.points_left(self.study)
         if left == math.inf:
             return left
-        waiting = self._counts.unfinished(TrialState.WAITING)
+        waiting = [t for t in self._counts.unfinished(TrialState.WAITING) if not self._holder_of(t)]
         # As in Optuna, enqueued trials do not outlast the sampler's stop. Retries do.
         is_owed = not self.is_exhausted or retries.retried_numbers(waiting)
         return left + (len(waiting) if is_owed else 0)
@@ -236,7 +260,7 @@ class TrialStore:
 
     def claim(self) -> int:
         """Take a waiting trial or a new one, and return its id, for `prepare`."""
-        trial_id = internals.claim_or_create_trial(self.study, self._counts.waiting_ahead())
+        trial_id = self._claim_or_create()
         self.count_as_own()
         trial, root = self._storage.get_trial(trial_id), self._checkpoint_dir
         if (
@@ -250,6 +274,21 @@ class TrialStore:
         if self.buffer is None:
             opened.heartbeat.enter_context(internals.heartbeat_thread(self._original, trial_id))
         return trial_id
+
+    def _claim_or_create(self) -> int:
+        """The first half of ``ask``. The second runs the sampler, and loses the id if it raises."""
+        storage = self._storage
+        internals.forget_trials(self.study)
+
+        def waiting() -> Iterator[FrozenTrial]:
+            yield from map(storage.get_trial, self._counts.waiting_ahead())
+            yield from storage.get_all_trials(self._study_id, False, (TrialState.WAITING,))
+
+        for trial in itertools.filterfalse(self._holder_of, waiting()):
+            with contextlib.suppress(UpdateFinishedTrialError):
+                if storage.set_trial_state_values(internals.trial_id(trial), TrialState.RUNNING):
+                    return internals.trial_id(trial)
+        return storage.create_new_trial(self._study_id)
 
     def prepare(self, trial_id: int, *, in_turn: bool) -> tuple[Trial, Path | None]:
         """Show the trial to the sampler, and give it its checkpoint folder.
@@ -403,6 +442,8 @@ class TrialStore:
                 for step, value in opened.arrival.reports.items():
                     if held.intermediate_values.get(step) != value:
                         self._storage.set_trial_intermediate_value(trial_id, step, value)
+            if failure and opened and opened.being_abandoned:
+                self._hold_retry(trial_id, failure)
             if failure:
                 # This goes first, since a finished trial takes no more attributes.
                 self._storage.set_trial_user_attr(trial_id, FAILURE_ATTR, failure.record())
@@ -420,6 +461,17 @@ class TrialStore:
             self._saved.discard(trial.number, keep_result=failure is not None)
         if is_lost:
             self._recovery.retry(trial_id)
+
+    def _hold_retry(self, trial_id: int, failure: Failure) -> None:
+        """A signalled job stores a trial's end while its workers may still be saving.
+
+        The retry inherits the attribute, and waits until the job has left or has lapsed.
+        """
+        job, is_in_a_driver = self.job, failure.rank is None
+        may_be_saving = failure.interrupted and (failure.signum or is_in_a_driver)
+        can_lapse = opening.interval_of(self._original) is not None
+        if may_be_saving and can_lapse and job and job.is_running(job.key):
+            self._storage.set_trial_system_attr(trial_id, HELD_ATTR, job.key)
 
     def _tell(self, trial: Trial, outcome: Outcome) -> None:
         state, values = state_and_values(outcome)

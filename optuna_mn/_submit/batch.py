@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import hashlib
 import os
 import re
 import shlex
@@ -20,7 +19,6 @@ from optuna_mn._jobs.slurm import SlurmError
 
 # The user's own options come later, and so count instead.
 _DEFAULTS = ("--job-name=optuna-mn", "--open-mode=append", "--requeue")
-_OF_THE_MOMENT = ("_", "OLDPWD", "SHLVL", "LINES", "COLUMNS")
 _ADVICE = {
     "partition": "`sinfo --summarize` lists the partitions and their time limits.",
     "array specification": (
@@ -37,16 +35,15 @@ _ADVICE = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Submission:
+class Batch:
     folder: Path
     jobs: int
     options: Sequence[str]
     line: Sequence[str]
 
     @classmethod
-    def of(cls, jobs: int, options: Sequence[str], line: Sequence[str]) -> Submission:
-        name = f"{_fingerprint(options, line)}-{uuid.uuid4().hex[:8]}"
-        return cls(Path(notes.FOLDER, name).absolute(), jobs, options, line)
+    def of(cls, jobs: int, options: Sequence[str], line: Sequence[str]) -> Batch:
+        return cls(Path(notes.FOLDER, uuid.uuid4().hex[:12]).absolute(), jobs, options, line)
 
     @property
     def script(self) -> str:
@@ -110,12 +107,3 @@ def value_of(options: Sequence[str], long: str, short: str | None = None) -> str
         elif short and word.startswith(short):
             value = word.removeprefix(short)
     return value
-
-
-def _fingerprint(options: Sequence[str], line: Sequence[str]) -> str:
-    """A hash of all that may decide which study a line opens, as far as that is seen here."""
-    directory, exports = value_of(options, "--chdir", "-D"), value_of(options, "--export")
-    files = filter(os.path.isfile, (os.path.join(directory or "", word) for word in line))
-    env = sorted(item for item in os.environ.items() if item[0] not in _OF_THE_MOMENT)
-    parts = (line, directory, exports, list(map(os.path.getmtime, files)), env)
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:12]
