@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from optuna_mn._jobs import notes
+from optuna_mn._storage import urls
 
 _FILE = Path(notes.FOLDER, "last-study.json")
 
@@ -44,7 +45,9 @@ def recall(folder: Path = Path()) -> LastStudy | None:
 
 def _relative(storage: str, folder: Path) -> str:
     """A file in the folder is still found if the folder is moved, or mounted elsewhere."""
-    for scheme in ("", "sqlite:///"):
-        if storage.startswith(inside := f"{scheme}{os.path.realpath(folder)}/"):
-            return scheme + storage.removeprefix(inside)
-    return storage
+    url = urls.parse(storage) if storage.startswith("sqlite:///") else None
+    file, inside = (url.database or "" if url else storage), f"{os.path.realpath(folder)}/"
+    if not file.startswith(inside):
+        return storage
+    name = file.removeprefix(inside)
+    return url.set(database=name).render_as_string() if url else name

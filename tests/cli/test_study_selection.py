@@ -139,3 +139,14 @@ def test_the_logs_of_an_earlier_release_or_a_moved_folder_are_found_in_the_defau
             (folder / "rank-0.log").write_text("\x1b[1mas it was\r\n")
 
     assert [here(f"logs {n}")[1].startswith("\x1b[1mas it was\r\n") for n in (0, 1)] == [True] * 2
+
+
+@pytest.mark.parametrize("name", ["é", "why?", "100%20"])
+def test_a_folders_name_does_not_make_its_database_another(here, tmp_path, monkeypatch, name):
+    (tmp_path / name).mkdir()
+    monkeypatch.chdir(name)
+    run_here("sqlite:///optuna-mn.db", "one")
+
+    code, output = here("status")
+
+    assert (code, "--storage" in output) == (0, False), output
