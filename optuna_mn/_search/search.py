@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import functools
 import logging
+import signal
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
@@ -260,6 +261,9 @@ class Search:
                 first_trials.warn_of_unused_names(trial)
             case Pruned(reason):
                 logger.info(f"Trial {trial.number} pruned. {reason}")
+            case Failed(failure) if failure.signum:
+                name = signal.Signals(failure.signum).name
+                logger.warning(f"Trial {trial.number} was interrupted by {name}.")
             case Failed(failure):
                 logger.warning(
                     f"Trial {trial.number} failed on {failure.where} with parameters: "

@@ -64,7 +64,7 @@ class Retry:
                 intermediate_values=lost.intermediate_values,
             )
         )
-        logger.info(f"Trial {lost.number} was interrupted. It will be run again.")
+        logger.info(f"Trial {lost.number} will be run again.")
 
 
 def untrained(trial: FrozenTrial) -> FrozenTrial:
