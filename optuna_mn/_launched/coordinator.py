@@ -61,7 +61,9 @@ class Coordinator:
         placement = placement_of(job, context.group)
         self._slots = tuple(zip(placement.hosts, placement.devices, strict=True))
         self._search = context.make_search(store, limits.total_trials, work.callbacks, job.rank)
-        period = placements.Period(began, job.size)
+        # Only a torch world under NCCL is known to have a GPU for each rank.
+        has_gpus = getattr(context.comm, "gpu", None) is not None
+        period = placements.Period(began, job.size, job.size * has_gpus)
         self.lifecycle = Lifecycle(self._search, period, job.rank, is_stopping, self._on_error)
         self._running_job = RunningJob(
             store, period, limits, self._on_stop, lambda _: len(self._slots)

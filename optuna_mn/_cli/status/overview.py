@@ -92,6 +92,7 @@ class Overview:
             ),
             "counts": self._counts(),
             "slot_share": slot_time.share(),
+            "hours": slot_time.hours()._asdict(),
             "unrecorded": self._unrecorded,
             "jobs": [
                 _job(job, job in stopped, silences[job], running, now)

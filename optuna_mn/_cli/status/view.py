@@ -111,6 +111,8 @@ def _heading(facts: Facts) -> list[Text]:
             facts["unrecorded"]
         )
         lines.append(f"Slot time spent in trials: {share:.0%}{unrecorded}")
+        in_trials, in_jobs, unit = facts["hours"].values()
+        lines.append(f"{in_trials:,.2f} {unit} hours in trials, and {in_jobs:,.2f} in jobs")
     if (front := facts["pareto_front"]) and front > len(facts["best"]):
         lines.append(
             f"The Pareto front has {front} trials, of which {len(facts['best'])} are shown"

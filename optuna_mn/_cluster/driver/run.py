@@ -117,8 +117,9 @@ class ClusterRun:
             self._workload = self._make_workload(logs)
             # The workload has its own copy of the pickled objective, which may be large.
             del self._make_workload
-            logger.info(f"{self._config.allocation.describe()} Logs go to {logs.folder}")
-            period = Period(time.time(), sum(self._config.allocation.slots.values()))
+            allocation = self._config.allocation
+            logger.info(f"{allocation.describe()} Logs go to {logs.folder}")
+            period = Period(time.time(), sum(allocation.slots.values()), allocation.gpu_count)
             on_stop = functools.partial(self._on_stop, signals)
             job = self._running_job = RunningJob(
                 store, period, limits, on_stop, self._size_beside(), self._submitted

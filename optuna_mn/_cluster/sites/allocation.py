@@ -24,6 +24,8 @@ class Host:
     """How many of the host's cores the job has, if its scheduler says so."""
     shared_gpus: int | None = None
     """With `trials_per_gpu`, the number of GPUs among which the slots are divided."""
+    has_gpus: bool = dataclasses.field(default=False, compare=False)
+    """Whether the slots are known to be GPUs, or parts of them."""
 
     @property
     def gpus(self) -> int:
@@ -85,6 +87,11 @@ class Allocation:
         return {host.name: host.gpus for host in self.hosts}
 
     @property
+    def gpu_count(self) -> int:
+        """It is 0 unless all slots are known to be on GPUs."""
+        return sum(self.gpus.values()) * all(host.has_gpus for host in self.hosts)
+
+    @property
     def is_local(self) -> bool:
         return all(self.site.is_this_host(host.name) for host in self.hosts)
 
@@ -127,6 +134,8 @@ def slots_of_job(cluster: Cluster, hosts: list[Host], tasks: list[int]) -> tuple
     check_gpus(cluster, cluster.ranks or count or sum(tasks), count, "the allocation")
     if count < (cluster.ranks or 1) and count < sum(tasks):
         hosts = [dataclasses.replace(host, slots=n) for host, n in zip(hosts, tasks, strict=True)]
+    else:
+        hosts = [dataclasses.replace(host, has_gpus=True) for host in hosts]
     return first_slots([host for host in hosts if host.slots], cluster.ranks, "the allocation has")
 
 
@@ -179,7 +188,7 @@ def shared_slots(hosts: Sequence[Host], each: int, ranks: int | None) -> tuple[H
     more = {host.name: host.slots for host in first_slots(list(hosts), rest, "")} if rest else {}
     slots = [on_all * host.slots + more.get(host.name, 0) for host in hosts]
     return tuple(
-        dataclasses.replace(host, slots=n, shared_gpus=min(n, host.slots))
+        dataclasses.replace(host, slots=n, shared_gpus=min(n, host.slots), has_gpus=True)
         for host, n in zip(hosts, slots, strict=True)
         if n
     )

@@ -6,6 +6,7 @@ import dataclasses
 import os
 
 from optuna_mn._cluster.cluster import Cluster
+from optuna_mn._cluster.host import gpus
 from optuna_mn._cluster.sites.allocation import Allocation, Host, Site, first_slots, shared_slots
 from optuna_mn._cluster.sites.grid_engine import GridEngine
 from optuna_mn._cluster.sites.launchers import mpiexec
@@ -31,7 +32,9 @@ def discover(cluster: Cluster) -> Allocation:
 def _hosts(site: Site, cluster: Cluster) -> tuple[Host, ...]:
     if cluster.hosts is None:
         return site.hosts(cluster)
-    hosts = [Host(name, slots) for name, slots in cluster.hosts.items()]
+    # The hosts are taken to be like this one, which may also be a login node with no GPU.
+    count = len(gpus.visible(os.environ).names)
+    hosts = [Host(name, slots, has_gpus=slots <= count) for name, slots in cluster.hosts.items()]
     return first_slots(hosts, cluster.ranks, "`hosts` has")
 
 

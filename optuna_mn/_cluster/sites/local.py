@@ -17,4 +17,4 @@ class ThisMachine(Site):
         count = len(gpus.visible(os.environ).names)
         ranks = cluster.ranks or count or len(os.sched_getaffinity(0))
         check_gpus(cluster, ranks, count, "this machine")
-        return (Host(socket.gethostname(), ranks),)
+        return (Host(socket.gethostname(), ranks, has_gpus=ranks <= count),)

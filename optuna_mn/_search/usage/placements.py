@@ -19,6 +19,8 @@ class Period:
 
     began: float
     slots: int
+    gpus: int = dataclasses.field(default=0, compare=False)
+    """How many GPUs those slots stand for. It is 0 if they are not known to be GPUs."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +55,11 @@ def record(trial: Trial, stretches: Iterable[Stretch]) -> None:
             hosts.setdefault(host, []).append(device)
         period = [stretch.period.began, stretch.period.slots]
         always = {"start": stretch.start, "end": stretch.end, "hosts": hosts, "period": period}
-        optional = {"startup": stretch.startup and list(stretch.startup), "logs": stretch.logs}
+        optional = {
+            "startup": stretch.startup and list(stretch.startup),
+            "logs": stretch.logs,
+            "gpus": stretch.period.gpus,
+        }
         stored.append(always | {key: value for key, value in optional.items() if value})
     trial.storage.set_trial_system_attr(internals.trial_id(trial), PLACEMENT_ATTR, stored)
 
@@ -108,7 +114,7 @@ def _recorded(trial: FrozenTrial) -> list[Stretch]:
 def _parse(stored: dict[str, Any]) -> Stretch:
     slots = tuple((str(host), int(n)) for host, devices in stored["hosts"].items() for n in devices)
     (began, count), end = stored["period"], stored["end"]
-    period = Period(float(began), int(count))
+    period = Period(float(began), int(count), int(stored.get("gpus", 0)))
     startup = stored.get("startup")
     return Stretch(
         slots,

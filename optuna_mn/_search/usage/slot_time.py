@@ -3,9 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Literal, NamedTuple
 
 from optuna_mn._search.usage.placements import Period, Stretch
+
+
+class Hours(NamedTuple):
+    in_trials: float
+    in_jobs: float
+    unit: Literal["GPU", "slot"]
 
 
 @dataclasses.dataclass
@@ -35,10 +42,24 @@ class SlotTime:
     def share(self, periods: Iterable[Period] | None = None) -> float | None:
         """It is that of all periods by default, and None if they have had no trial."""
         chosen = self.ends.keys() if periods is None else self.ends.keys() & periods
-        used = sum(self.used[period] for period in chosen) + sum(
-            len(stretch.slots) * (self.end_of(stretch) - stretch.start)
-            for stretch in self.cut_off
-            if stretch.period in chosen
-        )
-        whole = sum(period.slots * (self.ends[period] - period.began) for period in chosen)
+        used, whole = self._seconds(dict.fromkeys(chosen, 1.0))
         return min(1.0, used / whole) if whole > 0 else None
+
+    def hours(self) -> Hours:
+        """GPU hours if every job's slots were GPUs. A slot on a shared GPU counts as its part."""
+        are_gpus = bool(self.ends) and all(period.gpus for period in self.ends)
+        weights = {each: each.gpus / each.slots if are_gpus else 1.0 for each in self.ends}
+        used, whole = self._seconds(weights)
+        return Hours(used / 3600, whole / 3600, "GPU" if are_gpus else "slot")
+
+    def _seconds(self, weights: Mapping[Period, float]) -> tuple[float, float]:
+        """The slot-seconds in trials and in jobs, of these periods."""
+        used = sum(weight * self.used[period] for period, weight in weights.items())
+        for stretch in self.cut_off:
+            seconds = len(stretch.slots) * (self.end_of(stretch) - stretch.start)
+            used += weights.get(stretch.period, 0.0) * seconds
+        whole = sum(
+            weight * period.slots * (self.ends[period] - period.began)
+            for period, weight in weights.items()
+        )
+        return used, whole
