@@ -123,7 +123,7 @@ def _why_not(backend: Backend) -> str:
 
 def _tasks_of(submissions: Collection[str]) -> list[slurm.Task]:
     try:
-        return slurm.tasks_of(submissions) if submissions else []
+        return slurm.tasks_of(submissions)
     except slurm.SlurmError as error:
         warn(f"Slurm's queue cannot be read here, so this command cancels no job. {error}")
         return []
@@ -134,7 +134,7 @@ def _stop_tasks(tasks: list[slurm.Task], *, are_searching: bool) -> None:
     notes.mark_stopped(submissions)
     if queued := [task for task in tasks if task.is_queued]:
         try:
-            slurm.cancel_queued(submissions)
+            slurm.cancel_queued(queued)
         except slurm.SlurmError as error:
             warn(f"The queued jobs could not be cancelled, and will exit as they start. {error}")
         else:
@@ -147,4 +147,7 @@ def _stop_tasks(tasks: list[slurm.Task], *, are_searching: bool) -> None:
 
 
 def _arrays(tasks: list[slurm.Task]) -> str:
-    return " ".join(sorted({task.id.partition("_")[0] for task in tasks}))
+    """The arguments with which scancel ends these jobs' arrays."""
+    clusters = sorted({task.cluster for task in tasks if task.cluster})
+    options = [f"--clusters={','.join(clusters)}"] if clusters else []
+    return " ".join([*options, *sorted({task.id.partition("_")[0] for task in tasks})])

@@ -8,14 +8,17 @@ import dataclasses
 import os
 import shlex
 import shutil
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from optuna_mn._cli import run
 from optuna_mn._cli.run import run_options
+from optuna_mn._cli.run.placeholders import RESUMED
 from optuna_mn._cli.usage import Parser, UsageError, attach_values, users_input, warn
 from optuna_mn._cluster.command.launchers import python_module
-from optuna_mn._jobs import slurm
+from optuna_mn._cluster.sites import environment
+from optuna_mn._jobs import last_study, slurm
 from optuna_mn._passwords import hide_secrets_in, remember_secrets_in, scrub
 from optuna_mn._storage import opening
 from optuna_mn._storage.journal import file as journal
@@ -61,20 +64,23 @@ def execute(options: argparse.Namespace) -> int:
     with users_input():
         batch = Batch.of(options.jobs, options.passed_on, options.line)
         with _working_in(batch.directory):
-            _check_line(options.line, options.jobs)
+            journals = _existing_journals(_check_line(options.line, options.jobs))
         if options.dry_run:
             shown = dataclasses.replace(batch, line=hide_secrets_in(batch.line))
             print(scrub(f"{shlex.join(batch.command)}\n\n{shown.script}"), end="")
             return 0
         try:
-            array = batch.send()
+            answer = batch.send(environment.for_a_new_job(), journals)
         except slurm.SlurmError as refusal:
             raise UsageError(str(refusal)) from None
-    if array:
-        print(f"Submitted job {array}, an array of {options.jobs}.")
-        print(f"Its output goes to {batch.output_of(array)}")
+    if answer.remarks:
+        print(answer.remarks, file=sys.stderr)
+    if array := answer.array:
+        where = f" on {answer.cluster}" if answer.cluster else ""
+        print(f"Submitted job {array}{where}, an array of {options.jobs}.")
+        print(f"Its output goes to {batch.output_of(array).replace('%a', '*')}")
         with contextlib.suppress(slurm.SlurmError):
-            if not slurm.may_be_requeued(array):
+            if not slurm.may_be_requeued(array, answer.cluster):
                 warn(
                     "Slurm will not queue these jobs again (Requeue=0), so each ends at its time "
                     "limit. Leave --no-requeue out, or submit the line again to carry on."
@@ -93,21 +99,23 @@ def _check_options(options: Sequence[str]) -> None:
             raise UsageError(f"{word!r} is no option of sbatch's. Put the line after `--`.")
 
 
-def _check_line(line: Sequence[str], jobs: int) -> None:
+def _check_line(line: Sequence[str], jobs: int) -> str | None:
+    """Return the line's storage, if that shows."""
     if not shutil.which(line[0]):
         raise UsageError(
             f"There is no program {line[0]!r} to run. Start the line with one, as in "
             "`-- python tune.py`, and do not put the whole line in quotes."
         )
     if os.path.basename(line[0]) == "optuna-mn":
-        _check_run(line[1:], jobs)
-    elif python_module(line) == "optuna_mn" and "optuna_mn" in line:
-        _check_run(line[line.index("optuna_mn") + 1 :], jobs)
-    elif os.path.basename(line[0]).startswith("python") and line[1:2] and line[1].endswith(".py"):
+        return _check_run(line[1:], jobs)
+    if python_module(line) == "optuna_mn" and "optuna_mn" in line:
+        return _check_run(line[line.index("optuna_mn") + 1 :], jobs)
+    if os.path.basename(line[0]).startswith("python") and line[1:2] and line[1].endswith(".py"):
         open(line[1], "rb").close()
+    return None
 
 
-def _check_run(arguments: Sequence[str], jobs: int) -> None:
+def _check_run(arguments: Sequence[str], jobs: int) -> str:
     parser = Parser(prog="optuna-mn")
     run.add_parser(parser.add_subparsers(required=True, dest="subcommand"))
     options = parser.parse_args(attach_values(arguments, "--launcher-arg"))
@@ -127,11 +135,37 @@ def _check_run(arguments: Sequence[str], jobs: int) -> None:
             f"Jobs cannot share {options.storage}. Add `--storage study.journal` to the line, or "
             "the URL of a database server."
         )
-    if checked.line.template.uses("checkpoint_dir") and not (options.step or options.metric_file):
-        warn(
-            "Without --step, a trial that resumes makes no reports. It is then not pruned, and is "
-            "given up at its fifth time limit."
+    _check_steps(options, checked)
+    return str(options.storage)
+
+
+def _check_steps(options: argparse.Namespace, checked: run.Checked) -> None:
+    """A retry that has resumed cannot count its reports, and so never shows any progress."""
+    template, file = checked.line.template, checked.filled.paths.get("metric_file")
+    ending = os.path.splitext(file or "")[1].lower()
+    # Only TensorBoard's events bring their own steps.
+    may_be_events = file is not None and (not ending or "tfevents" in file)
+    if options.step or may_be_events or not template.uses("checkpoint_dir"):
+        return
+    effect = (
+        "Without --step, a trial that resumes after a time limit makes no reports. It is not "
+        "pruned, and is soon given up for lack of progress."
+    )
+    if ending in (".csv", ".tsv") or template.uses(RESUMED):
+        raise UsageError(
+            f"{effect} Name the {'column' if file else 'number'} that counts the steps, as in "
+            "`--step epoch`. A program that never resumes can write to a folder with {trial} in "
+            "its name, and needs no {checkpoint_dir}."
         )
+    warn(effect)
+
+
+def _existing_journals(storage: str | None) -> list[str]:
+    """The line's own, and the one that was last run here, which a script may open again."""
+    last = last_study.recall()
+    storages = filter(None, (storage, last and last.storage))
+    paths = (os.path.realpath(os.path.expanduser(each)) for each in storages)
+    return sorted(set(filter(os.path.isfile, paths)))
 
 
 @contextlib.contextmanager

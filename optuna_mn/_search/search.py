@@ -70,6 +70,8 @@ class EndedTrial:
     uncaught: Failure | None
     """The trial's failure, if `catch` does not cover it."""
     will_be_retried: bool = False
+    is_given_up: bool = False
+    """Whether it was interrupted, and has used up its retries."""
 
 
 class Search:
@@ -226,14 +228,15 @@ class Search:
             raise
         frozen = self._store.frozen(running.trial)
         self._log(frozen, stored)
+        was_lost = retries.was_lost(frozen)
+        is_retried = was_lost and self._store.has_a_retry(frozen.number)
         if not isinstance(outcome, Failed) or outcome.failure.caught:
-            is_retried = retries.was_lost(frozen) and self._store.has_a_retry(frozen.number)
-            return EndedTrial(frozen, None, is_retried)
+            return EndedTrial(frozen, None, is_retried, was_lost and not is_retried)
         # A call that was refused because another worker ended the trial is not the user's error.
         was_refused = stored is None and outcome.failure.is_a(UpdateFinishedTrialError)
         if was_refused:
-            return EndedTrial(frozen, None, will_be_retried=retries.was_lost(frozen))
-        return EndedTrial(frozen, outcome.failure)
+            return EndedTrial(frozen, None, will_be_retried=was_lost)
+        return EndedTrial(frozen, outcome.failure, is_given_up=was_lost and not is_retried)
 
     def acceptable(self, outcome: Outcome) -> Outcome:
         """`outcome`, or a caught failure if it holds a value that Optuna would refuse."""

@@ -8,29 +8,37 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
 import sys
+import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from optuna_mn._jobs import notes
-from optuna_mn._jobs.slurm import SlurmError
+from optuna_mn._jobs import notes, slurm
 
 # The user's own options come later, and so count instead.
 _DEFAULTS = ("--job-name=optuna-mn", "--open-mode=append", "--requeue")
+# The first sign that fits counts. Every refusal by a policy also says "job submit limit, user's
+# size and/or time limits", so only the name before that tells its cause.
 _ADVICE = {
-    "partition": "`sinfo --summarize` lists the partitions and their time limits.",
+    "invalid account": "Name an account of yours with --account. `sshare -U` lists them.",
+    "MaxWall|time limit is invalid": (
+        "Lower --time. The jobs are queued again at their limit, and their trials go on."
+    ),
+    "invalid partition|no partition": "`sinfo --summarize` lists the partitions and their limits.",
     "array specification": (
         "Lower --jobs to the MaxArraySize that `scontrol show config` gives. Submitting the line "
         "again adds jobs to the same search."
     ),
-    r"submit\w* ?(job|limit)": "Lower --jobs, and submit the line again when some have ended.",
+    "MaxSubmitJob": (
+        "The site limits how many jobs you may have in the queue. Lower --jobs, or wait until "
+        "some have ended."
+    ),
     "unrecognized option|invalid option|is ambiguous": (
         "Only --jobs and --dry-run are optuna-mn's. `man sbatch` lists the others."
     ),
     "unable to open file": "Put the whole line after `--`, and only sbatch's options before it.",
-    "contact slurm controller": "Slurm is not answering. Try again later.",
+    slurm.CONTROLLER_IS_AWAY: "Slurm is not answering. Try again later.",
 }
 
 
@@ -54,7 +62,7 @@ class Batch:
 
     @property
     def command(self) -> list[str]:
-        ours = [f"--array=0-{self.jobs - 1}", "--parsable", "--ignore-pbs"]
+        ours = [f"--array=0-{self.jobs - 1}", "--parsable", "--ignore-pbs", _export_all()]
         return ["sbatch", *ours, *self.options, str(self.folder / notes.SCRIPT)]
 
     @property
@@ -62,14 +70,21 @@ class Batch:
         """Where the jobs run."""
         return os.path.abspath(value_of(self.options, "--chdir", "-D") or os.curdir)
 
-    def output_of(self, array: str) -> str:
+    def output_of(self, array: str, *, of_errors: bool = False) -> str:
+        """The file's name, with ``%a`` for a job's index, and ``*`` for what only Slurm knows."""
         pattern = value_of(self.options, "--output", "-o") or os.environ.get("SBATCH_OUTPUT")
-        known = {"A": array, "%": "%"}
-        name = re.sub(r"%\d*(.)", lambda m: known.get(m[1], "*"), pattern or "slurm-%A_%a.out")
+        if of_errors:
+            errors = value_of(self.options, "--error", "-e") or os.environ.get("SBATCH_ERROR")
+            pattern = errors or pattern
+        known = {"%A": array, "%%": "%", "%a": "%a"}
+        name = re.sub(r"%\d*.", lambda m: known.get(m[0], "*"), pattern or "slurm-%A_%a.out")
         return os.path.join(self.directory, name)
 
-    def send(self) -> str | None:
-        """Return the array's id. There is none after an option such as ``--test-only``."""
+    def send(self, env: Mapping[str, str], journals: Sequence[str]) -> slurm.Answer:
+        """There is no array after an option such as ``--test-only``.
+
+        A job refuses to make any of the `journals` anew, since they exist now.
+        """
         if not shutil.which("sbatch"):
             raise FileNotFoundError(
                 "`sbatch` is not on the PATH. Run this on a login node of a Slurm cluster."
@@ -79,21 +94,33 @@ class Batch:
         descriptor = os.open(self.folder / notes.SCRIPT, os.O_WRONLY | os.O_CREAT, 0o600)
         with open(descriptor, "wb") as file:
             file.write(os.fsencode(self.script))
-        done = subprocess.run(self.command, capture_output=True, errors="replace", check=False)
-        array = re.search(r"^(\d+)(;\S+)?$", done.stdout, re.MULTILINE)
-        said = (done.stderr + done.stdout.replace(array[0] if array else "", "", 1)).strip()
+        submission = notes.Submission(self.folder)
+        submission.write("sent", sent := {"jobs": self.jobs, "journals": journals})
+        answer = slurm.sbatch(self.command, env)
+        if array := answer.array:
+            output = self.output_of(array, of_errors=True)
+            where = {"array": array, "cluster": answer.cluster, "output": output}
+            submission.write("sent", sent | where | {"time": time.time()})
         # With --quiet, sbatch takes the jobs and gives no id.
-        if not array and (done.returncode or "--test-only" in self.options):
+        elif answer.is_refusal or "--test-only" in self.options:
             shutil.rmtree(self.folder)
             with contextlib.suppress(OSError):
                 self.folder.parent.rmdir()
-        if not array and done.returncode:
-            fixes = (fix for sign, fix in _ADVICE.items() if re.search(sign, said, re.IGNORECASE))
-            fix = next(fixes, "Correct the options, and submit the line again.")
-            raise SlurmError(f"Slurm has refused the jobs:\n{said}\n{fix}")
-        if said:
-            print(said, file=sys.stderr)
-        return array[1] if array else None
+        if answer.is_refusal:
+            refusal = ("Slurm has refused the jobs:", answer.remarks, advice_on(answer.remarks))
+            raise slurm.SlurmError("\n".join(filter(None, refusal)))
+        return answer
+
+
+def advice_on(refusal: str) -> str | None:
+    fixes = (fix for sign, fix in _ADVICE.items() if re.search(sign, refusal, re.IGNORECASE))
+    return next(fixes, None)
+
+
+def _export_all() -> str:
+    """A site may set SBATCH_EXPORT=NONE, which only an option overrides."""
+    settings = os.environ.get("SBATCH_EXPORT", "").split(",")
+    return ",".join(["--export=ALL", *(each for each in settings if "=" in each)])
 
 
 def value_of(options: Sequence[str], long: str, short: str | None = None) -> str | None:

@@ -1,14 +1,22 @@
-"""When a submitted job stops for its time limit, and whether it is then queued again."""
+"""When a submitted job asks for its time limit, when it stops, and whether it is queued again."""
 
 from __future__ import annotations
 
+import dataclasses
 import enum
+import math
 from typing import NamedTuple
 
 from optuna_mn._jobs.slurm import Times
 
 MOST_RUNS_WITHOUT_PROGRESS = 3
+MOST_GIVEN_UP = 3
 _WARNING = 120.0
+# An administrator may change the limit. Some sites allow a user only two requests a second, for all
+# of their jobs and their own commands together.
+_ASK_EVERY = 20 * 60.0
+_FIRST_PAUSE = 5.0
+_MOST_ASKS_AT_SIGNALS = 3
 
 
 class Deadline(NamedTuple):
@@ -25,6 +33,29 @@ class Deadline(NamedTuple):
         return cls(end - warning, end - warning / 3)
 
 
+@dataclasses.dataclass
+class Polling:
+    """When to ask Slurm for the job's times: at first, a few times an hour, and at the deadline."""
+
+    _due: float = -math.inf
+    _pause: float = _FIRST_PAUSE
+    _asks_at_signals: int = 0
+
+    def is_due(self, now: float, deadline: Deadline, *, was_signalled: bool) -> bool:
+        """Pre-emption with a grace time signals only the workers, whose driver then says so."""
+        if now >= self._due:
+            self._asks_at_signals = 0
+            return True
+        self._asks_at_signals += was_signalled
+        # A suspension, or an administrator, may have moved the end.
+        is_over = now >= deadline.stop
+        return is_over or (was_signalled and self._asks_at_signals <= _MOST_ASKS_AT_SIGNALS)
+
+    def note_request(self, now: float, *, was_answered: bool) -> None:
+        self._due = now + (_ASK_EVERY if was_answered else self._pause)
+        self._pause = _FIRST_PAUSE if was_answered else min(2 * self._pause, _ASK_EVERY)
+
+
 class Cause(enum.Enum):
     """Why a run has ended."""
 
@@ -37,22 +68,41 @@ class Cause(enum.Enum):
     LOST = "This job has lost its hosts or its storage"
 
 
+class History(NamedTuple):
+    """What the job, and the other jobs of its submission, have got done."""
+
+    runs_without_progress: int = 0
+    given_up: int = 0
+    """How many trials have been given up at time limits."""
+    has_completed: bool = False
+    is_stopped: bool = False
+
+
 class Decision(NamedTuple):
     requeues: bool
     message: str = ""
 
 
-def decide(cause: Cause, runs_without_progress: int, *, is_stopped: bool = False) -> Decision:
+def decide(cause: Cause, history: History) -> Decision:
     if cause in (Cause.EXITED, Cause.SIGNALLED):
         return Decision(False)
-    if is_stopped:
+    if history.is_stopped:
         return Decision(False, f"{cause.value}. Its search was stopped, so it is not queued again.")
-    if runs_without_progress < MOST_RUNS_WITHOUT_PROGRESS:
+    if history.runs_without_progress >= MOST_RUNS_WITHOUT_PROGRESS:
+        why = (
+            f"It has run {history.runs_without_progress} times in a row with no finished trial and "
+            "no new step"
+        )
+        fix = (
+            "A step must fit the time limit, and a trial must resume from its checkpoint and "
+            "report its steps, which for a command needs --step. Mend that, or raise --time."
+        )
+        fix = "Mend the error above." if cause is Cause.LOST else fix
+    elif history.given_up >= MOST_GIVEN_UP and not history.has_completed:
+        why = f"{history.given_up} trials have been given up at time limits, and none has completed"
+        fix = "Raise --time, or have the trials resume from their checkpoints."
+    else:
         return Decision(True, f"{cause.value}. It is queued again.")
-    fix = "A step must fit the time limit: raise --time, or save and report more often."
     return Decision(
-        False,
-        f"{cause.value}. It has run {runs_without_progress} times in a row with no finished trial "
-        f"and no new step, so it is not queued again. "
-        f"{'Mend the error above.' if cause is Cause.LOST else fix} Then submit the line again.",
+        False, f"{cause.value}. {why}, so it is not queued again. {fix} Then submit the line again."
     )

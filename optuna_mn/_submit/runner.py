@@ -15,11 +15,9 @@ import psutil
 
 from optuna_mn._jobs import notes, slurm
 from optuna_mn._submit import requeueing
-from optuna_mn._submit.requeueing import Cause, Deadline
+from optuna_mn._submit.requeueing import Cause, Deadline, History, Polling
 
 _TICK = 0.2
-# An administrator may change the limit, and a suspension moves the end.
-_ASK_EVERY = 30.0
 _TIME_TO_STOP = 80.0
 _CANNOT_RUN = 127
 _STOPPING = {signal.SIGTERM, signal.SIGINT}
@@ -27,45 +25,65 @@ _STOPPING = {signal.SIGTERM, signal.SIGINT}
 
 class Runner:
     def __init__(self, submission: Path) -> None:
-        index = os.environ["SLURM_ARRAY_TASK_ID"]
-        # A bare id could mean the whole array.
-        self._id = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{index}"
-        self._job = notes.SubmittedJob(submission / index)
+        self._id = str(slurm.job_name())
+        self._job = notes.Submission(submission).job(int(os.environ["SLURM_ARRAY_TASK_ID"]))
         self._signals: set[int] = set()
         self._deadline = Deadline(math.inf, math.inf)
-        self._asked_at = -math.inf
+        self._polling = Polling()
         self._is_preempted = self._has_warned = False
 
     def run(self, line: list[str]) -> int:
         """Return the job's exit code."""
         for signum in (*_STOPPING, signal.SIGUSR1):
             signal.signal(signum, lambda signum, frame: self._signals.add(signum))
-        job = self._job
-        job.folder.mkdir(parents=True, exist_ok=True)
-        runs = 1 if job.take("progress") else (job.read("runs") or 0) + 1
-        job.write("runs", runs)
-        job.take("lost")
+        job, runs = self._job, self._begin()
         try:
             child = subprocess.Popen(line, env=os.environ | {notes.VARIABLE: str(job.folder)})
         except OSError as error:
-            _say(f"The line cannot be run: {error}. Correct it, and submit it again.")
+            self._fail(f"The line cannot be run: {error}. Correct it, and submit it again.")
             return _CANNOT_RUN
         cause = self._watch(child)
-        self._cancel_if_asked()
         status = -signal.SIGTERM if child.returncode is None else child.returncode
-        if cause is Cause.EXITED and status == 0 and not job.read("searched"):
-            _say(
+        code = status if status >= 0 else 128 - status
+        history = History(
+            0 if job.read("progress") else runs,
+            sum(map(len, job.submission.from_all_jobs("given-up"))),
+            any(job.submission.from_all_jobs("completed")),
+            job.submission.is_stopped,
+        )
+        is_own_end = cause is Cause.EXITED and not (history.is_stopped or self._is_signalled)
+        job.write("failure", code if is_own_end else 0)
+        self._cancel_if_asked()
+        decision = requeueing.decide(cause, history)
+        if is_own_end and code == 0 and not job.read("searched"):
+            self._fail(
                 "The line has ended without a shared search. It must call `optimize` on a "
                 f"`Cluster`, in a process that inherits the variable {notes.VARIABLE}."
             )
-        stalled_runs = 0 if job.read("progress") else runs
-        decision = requeueing.decide(cause, stalled_runs, is_stopped=job.submission.is_stopped)
-        if decision.message:
-            _say(decision.message)
+        elif decision.message:
+            (_say if decision.requeues or history.is_stopped else self._fail)(decision.message)
         if decision.requeues:
             self._requeue()
-        code = status if status >= 0 else 128 - status
         return code or int(cause is not Cause.EXITED)
+
+    @property
+    def _is_signalled(self) -> bool:
+        return bool(self._signals & _STOPPING)
+
+    def _begin(self) -> int:
+        """Clear the notes of the last run, and return how many have begun since any progress."""
+        job = self._job
+        job.folder.mkdir(parents=True, exist_ok=True)
+        job.write("output", os.path.realpath("/proc/self/fd/2"))
+        runs: int = 1 if job.take("progress") else (job.read("runs") or 0) + 1
+        job.write("runs", runs)
+        for note in ("failure", "lost", "time-is-up"):
+            job.take(note)
+        return runs
+
+    def _fail(self, message: str) -> None:
+        self._job.write("failure", message)
+        _say(message)
 
     def _watch(self, child: subprocess.Popen[bytes]) -> Cause:
         while child.poll() is None:
@@ -73,17 +91,20 @@ class Runner:
             self._ask_slurm()
             if cause := self._cause_to_stop():
                 _say(f"{cause.value}, so its line is stopped.")
+                # Slurm may kill this process next, and `status` must not take that for a failure.
+                self._job.write("failure", 0)
+                self._job.write("time-is-up", cause is Cause.TIME_LIMIT)
                 until = min(self._deadline.requeue, time.monotonic() + _TIME_TO_STOP)
                 _stop(child, math.inf if cause is Cause.SIGNALLED else until)
-                return Cause.SIGNALLED if self._signals & _STOPPING else cause
+                return Cause.SIGNALLED if self._is_signalled else cause
             time.sleep(_TICK)
         # The driver cannot write its note if the whole file system is away.
         is_lost = self._job.read("lost") or self._job.read("runs") is None
-        has_failed = child.returncode and not self._signals & _STOPPING
+        has_failed = child.returncode and not self._is_signalled
         return Cause.LOST if has_failed and is_lost else Cause.EXITED
 
     def _cause_to_stop(self) -> Cause | None:
-        if self._signals & _STOPPING:
+        if self._is_signalled:
             return Cause.SIGNALLED
         if self._is_preempted:
             return Cause.PREEMPTED
@@ -91,36 +112,44 @@ class Runner:
         return Cause.TIME_LIMIT if is_time else None
 
     def _ask_slurm(self) -> None:
-        """Pre-emption with a grace time signals only the workers, whose driver then says so."""
-        now = time.monotonic()
-        is_due = now - self._asked_at >= _ASK_EVERY or now >= self._deadline.stop
-        if not (self._job.take("signalled") or is_due):
+        now, was_signalled = time.monotonic(), bool(self._job.take("signalled"))
+        if not self._polling.is_due(now, self._deadline, was_signalled=was_signalled):
             return
-        self._asked_at = now
         try:
             times = slurm.times_of(self._id)
         except slurm.SlurmError as error:
+            self._polling.note_request(time.monotonic(), was_answered=False)
             if not self._has_warned:
                 self._has_warned = True
                 _say(f"Slurm has not told this job's time limit, and is asked again. {error}")
         else:
+            self._polling.note_request(now, was_answered=True)
             self._deadline, self._is_preempted = Deadline.of(times, now), times.is_preempted
 
     def _cancel_if_asked(self) -> None:
-        if request := self._job.take("cancel"):
-            try:
-                if cancelled := slurm.cancel_queued(**request):
-                    _say(f"{len(cancelled)} queued job(s) of this search are cancelled.")
-            except slurm.SlurmError as error:
-                _say(f"The queued jobs could not be cancelled. Use `scancel` on them.\n{error}")
+        if not (request := self._job.take("cancel")):
+            return
+        try:
+            tasks = slurm.tasks_of(request["submissions"], self._job.submitted_from)
+            others = (t for t in tasks if f"{t.submission}/{t.place}" != request["spared"])
+            if queued := [task for task in others if task.is_queued]:
+                slurm.cancel_queued(queued)
+                _say(f"{len(queued)} queued job(s) of this search are cancelled.")
+        except slurm.SlurmError as error:
+            _say(f"The queued jobs could not be cancelled. Use `scancel` on them.\n{error}")
 
     def _requeue(self) -> None:
+        def requeue() -> None:
+            # A request that seemed to fail may have arrived, or the user has cancelled the job.
+            if not self._is_signalled:
+                slurm.requeue(self._id)
+
         try:
-            slurm.requeue(self._id)
+            slurm.patiently(requeue, _say)
         except slurm.SlurmError as error:
             # Slurm may have ended the command itself, together with the job.
-            if signal.SIGTERM not in self._signals:
-                _say(
+            if not self._is_signalled:
+                self._fail(
                     f"Slurm has refused to queue it again:\n{error}\nSubmit the line again to "
                     "carry on. If requeueing is turned off, submit more jobs than run at once, as "
                     "each takes over the trials of those before it."

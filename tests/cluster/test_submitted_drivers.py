@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import signal
 import sys
 import textwrap
 
@@ -44,6 +45,7 @@ class Jobs(contextlib.ExitStack):
         env = {}
         if task:
             (notes := self.folder / ".optuna-mn" / task).mkdir(parents=True, exist_ok=True)
+            (notes.parent / "job.sh").touch()
             env = {"OPTUNA_MN_JOB": str(notes), "SLURM_ARRAY_TASK_COUNT": str(count)}
         line = [sys.executable, "-c", script]
         return self.enter_context(processes.Launched(line, self.folder, env))
@@ -181,3 +183,71 @@ def test_a_stop_from_a_host_without_slurm_leaves_the_queue_to_the_jobs(jobs, tmp
     for job in (running, jobs.start(body, "a-1/1")):
         assert (job.wait(), "went on" in job.output) == (0, False), job.output
     assert states(open_study(jobs.folder / "study.journal").trials) == ["COMPLETE"]
+
+
+def test_a_submission_that_is_made_after_a_stop_is_spared_by_a_suspended_job(jobs):
+    body = 'make().optimize(until("go"), total_trials=2)'
+    old = jobs.start(body)
+    jobs.wait_for_trial(0)
+    old.process.send_signal(signal.SIGSTOP)
+    # The journal's lock is broken, if the job was suspended while it held that.
+    assert processes.run([*CLI, "stop"], jobs.folder, env={"PATH": ""})[0] == 0
+    new = jobs.start(body, "a-2/0")
+    jobs.wait_for_trial(1)
+
+    old.process.send_signal(signal.SIGCONT)
+
+    assert wait_until(lambda: jobs.note("cancel")) == {"submissions": ["a-1"], "spared": None}
+    (jobs.folder / "go").touch()
+    assert [(job.wait(), "went on" in job.output) for job in (old, new)] == [(0, False), (0, True)]
+
+
+def test_a_retry_starts_only_when_its_program_has_saved(jobs):
+    body = """
+        save = "until [ -e go ]; do sleep 0.1; done; echo 7 > $0/saved; exit 1"
+        wait = f"trap '{save}' TERM; touch started-0; while :; do sleep 0.1; done"
+
+        def line(trial):
+            script = wait if trial.number == 0 else "echo y=$(cat $0/saved || echo 0)"
+            return ["sh", "-c", script, trial.checkpoint_dir]
+
+        command = optuna_mn.Command(line, metric="y")
+        make(checkpoint_dir="checkpoints", heartbeat_interval=30).optimize(command, total_trials=1)
+    """
+    saving = jobs.start(body)
+    jobs.wait_for_trial(0)
+    saving.process.terminate()
+    journal = jobs.folder / "study.journal"
+    wait_until(lambda: states(open_study(journal).trials) == ["FAIL", "WAITING"])
+
+    other = jobs.start(body, "a-1/1")
+
+    wait_until(lambda: "running in another job" in other.output or other.process.poll() is not None)
+    (jobs.folder / "go").touch()
+    assert (saving.wait(), other.wait()) == (143, 0), other.output
+    assert [trial.value for trial in open_study(journal).trials] == [None, 7]
+    assert "Trial 0 was interrupted by SIGTERM" in saving.output
+    assert "failed" not in saving.output
+
+
+def test_a_job_does_not_start_again_where_the_study_of_its_submission_is_gone(jobs):
+    body = 'make().optimize(until("."), total_trials=1)'
+    assert jobs.start(body).wait() == 0
+    journal = jobs.folder / "study.journal"
+    journal.rename(jobs.folder / "moved")
+    (jobs.folder / ".optuna-mn/a-2").mkdir()
+    (jobs.folder / ".optuna-mn/a-2/sent").write_text(json.dumps({"journals": [str(journal)]}))
+
+    for task in ("a-1/1", "a-2/0"):
+        job = jobs.start(body, task)
+        assert (job.wait(), "has been moved or deleted" in job.output) == (1, True), job.output
+    assert not journal.exists()
+
+    open_study(journal)
+    job = jobs.start(body, "a-1/2")
+    assert (job.wait(), "This is not the study 'test'" in job.output) == (1, True), job.output
+    assert (open_study(journal).trials, jobs.note("cancel", "a-1/2")["submissions"]) == (
+        [],
+        ["a-1"],
+    )
+    assert jobs.start(body, "a-3/0").wait() == 0

@@ -3,7 +3,9 @@
 import contextlib
 import json
 import os
+import shlex
 import signal
+import stat
 import subprocess
 
 from harness.processes import BIN, wait_until
@@ -17,16 +19,32 @@ def ip(*arguments):
     return subprocess.run(["ip", *arguments], check=True, capture_output=True, text=True).stdout
 
 
+def mounts_that_open(paths, stash):
+    """A script that lets every user reach these folders, in a mount namespace of its own."""
+    aside, covers, back = [], set(), []
+    for index, path in enumerate(paths):
+        if closed := [each for each in path.parents if not each.stat().st_mode & stat.S_IXOTH]:
+            (kept := stash / f"aside-{index}").mkdir()
+            aside.append(["mount", "--rbind", path, kept])
+            covers.add(("mount", "-t", "tmpfs", "-o", "mode=755", "none", closed[-1]))
+            back += [["mkdir", "-p", path], ["mount", "--rbind", kept, path]]
+    return "".join(f"{shlex.join(map(str, line))}\n" for line in (*aside, *covers, *back))
+
+
 class Hosts:
-    def __init__(self, folder, name="test"):
+    """`open_to_all` lists folders that ordinary users are to reach there, wherever they lie."""
+
+    def __init__(self, folder, name="test", open_to_all=()):
         self._prefix = f"optuna-mn-{name}-{os.getpid()}-"
         names = "".join(f"{address} {name}\n" for name, address in ADDRESSES.items())
         (folder / "hosts").write_text(f"127.0.0.1 localhost\n{names}")
+        opening = mounts_that_open(open_to_all, folder)
+        (folder / "mounts").write_text(f"mount --bind {folder}/hosts /etc/hosts\n{opening}")
         self._enter = folder / "enter"
         self._enter.write_text(f"""#!/bin/sh
 host=$1; shift
 exec ip netns exec {self._prefix}$host unshare --uts --mount sh -c \\
-    'hostname "$0" && mount --bind {folder}/hosts /etc/hosts && exec "$@"' "$host" "$@"
+    'hostname "$0" && . {folder}/mounts && exec "$@"' "$host" "$@"
 """)
         self._shell = folder / "remote-shell"
         self._shell.write_text(f"""#!/bin/sh

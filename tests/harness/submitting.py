@@ -42,6 +42,8 @@ class Submitted:
 
     def __init__(self, slurm, folder, storage="study.journal"):
         self.slurm, self.folder, self.storage, self.array = slurm, folder, storage, None
+        self.under = []
+        """A program under which the user types."""
         shutil.copy(ROOT / "tests/cluster/programs/gated.py", folder)
         write(folder, "tune.py", SCRIPT)
 
@@ -53,9 +55,13 @@ class Submitted:
         program = [sys.executable, "gated.py", "{checkpoint_dir}", "{x~uniform(0,1)}"]
         return [*CLI, "run", *options, *more, "--", *program]
 
-    def try_to_submit(self, *arguments):
-        line = self.slurm.hosts.on("node1", "env", "-u", "LAUNCHED_BY_TEST", *CLI, "submit")
+    def cli(self, *arguments):
+        """Type `optuna-mn` on the login node."""
+        line = self.slurm.hosts.on("node1", *self.under, "env", "-u", "LAUNCHED_BY_TEST", *CLI)
         return processes.run([*line, *arguments], self.folder, env=self.slurm.env)
+
+    def try_to_submit(self, *arguments):
+        return self.cli("submit", *arguments)
 
     def submit(self, *arguments):
         code, output = self.try_to_submit(*arguments)
@@ -64,8 +70,7 @@ class Submitted:
         return output
 
     def stop(self):
-        line = self.slurm.hosts.on("node1", *CLI, "stop")
-        code, output = processes.run(line, self.folder, env=self.slurm.env)
+        code, output = self.cli("stop")
         assert code == 0, output
         return output
 

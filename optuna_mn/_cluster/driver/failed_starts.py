@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import re
+
 from optuna_mn._cluster.driver import known_causes
 from optuna_mn._cluster.driver.attempt import describe_exit
 from optuna_mn._cluster.driver.group import WorkerGroup
 from optuna_mn._cluster.driver.slots import hosts_of
+from optuna_mn._jobs.slurm import CONTROLLER_IS_AWAY
 from optuna_mn.exceptions import WorkerLostError
 
 
 def was_reached(group: WorkerGroup) -> bool:
     """Whether the launcher has started a supervisor on each slot, and none has been lost."""
     return all(rank.hello for rank in group.ranks) and not group.exits.lost
+
+
+def lacked_the_controller(group: WorkerGroup) -> bool:
+    """Whether Slurm's controller was away, which passes."""
+    return bool(re.search(CONTROLLER_IS_AWAY, group.starter.output()))
 
 
 def failed_start(group: WorkerGroup) -> WorkerLostError:

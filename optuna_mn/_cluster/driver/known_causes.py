@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from optuna_mn._jobs.slurm import CONTROLLER_IS_AWAY
+
 _CAUSES = {
     r"Error configuring interconnect": (
         "Slingshot allows only a few steps on a node at once, often three. If a trial stays on one "
@@ -20,9 +22,7 @@ _CAUSES = {
         "The step asks for more than the job has. Leave GPUs, cores and memory out of the "
         "launcher's arguments, and ask for them in the job."
     ),
-    r"Unable to contact slurm controller|Socket timed out on send/recv": (
-        "Slurm's controller is down or too busy to start a step."
-    ),
+    CONTROLLER_IS_AWAY: ("Slurm's controller is down or too busy to start a step."),
     r"Invalid MPI type|can not load PMIx": (
         "Slurm cannot load this MPI plugin. Give srun another from `srun --mpi=list`, or use "
         "mpiexec as the launcher."

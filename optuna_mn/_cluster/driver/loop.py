@@ -15,7 +15,7 @@ from optuna_mn._cluster.driver import growth, states, submitted
 from optuna_mn._cluster.driver.attempt import Assignment, is_interruption
 from optuna_mn._cluster.driver.backend import Backend
 from optuna_mn._cluster.driver.config import ClusterConfig
-from optuna_mn._cluster.driver.failed_starts import failed_start, was_reached
+from optuna_mn._cluster.driver.failed_starts import failed_start, lacked_the_controller, was_reached
 from optuna_mn._cluster.driver.fleet import Fleet
 from optuna_mn._cluster.driver.group import WorkerGroup
 from optuna_mn._cluster.driver.health import Health
@@ -319,7 +319,7 @@ class Driver:
 
     def _is_a_mistake(self, group: WorkerGroup) -> bool:
         """Whether a failed start is likely the user's to fix, so that waiting would not help."""
-        if self._has_begun:
+        if self._has_begun or lacked_the_controller(group):
             return False
         if not self._memory.has_run_a_trial:
             return True

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import optuna
 from optuna.exceptions import DuplicatedStudyError, StorageInternalError
-from optuna.trial import FrozenTrial
+from optuna.trial import FrozenTrial, TrialState
 
 from optuna_mn._jobs import notes
 from optuna_mn._jobs.registry import Departure
@@ -125,27 +125,37 @@ def tell_runner(note: notes.Note) -> None:
 
 
 class ProgressNotes:
-    """Tells the runner of a finished trial or a new step, at once, since a kill may come next."""
+    """Tells the runner what the trials have got done, at once, since a kill may come next."""
 
     def __init__(self, *, is_shared: bool, is_rerun: bool) -> None:
         # Any later search would make progress in each run, and never come to an end.
         self._job = notes.this_job() if is_shared or is_rerun else None
         self._is_rerun = is_rerun
+        self._written: set[notes.Note] = set()
         self._furthest = (self._job and self._job.read("rerun-step")) or []
         """A rerun is stored nowhere, so its last step in earlier runs is noted with the job."""
         self._rerun = next(_reruns) if is_rerun else 0
 
-    def __call__(self, trial: FrozenTrial) -> None:
+    def __call__(self, trial: FrozenTrial, is_given_up: bool) -> None:
         if (job := self._job) is None:
             return
-        if not self._is_rerun:
-            if trial.state in COUNTED or retries.has_advanced(trial):
+        if self._is_rerun:
+            if (step := trial.last_step) is not None and [self._rerun, step] > self._furthest:
+                self._furthest = [self._rerun, step]
+                job.write("rerun-step", self._furthest)
                 job.write("progress")
-                self._job = None
-        elif (step := trial.last_step) is not None and [self._rerun, step] > self._furthest:
-            self._furthest = [self._rerun, step]
-            job.write("rerun-step", self._furthest)
-            job.write("progress")
+            return
+        if trial.state in COUNTED or retries.has_advanced(trial):
+            self._write_once(job, "progress")
+        if trial.state == TrialState.COMPLETE:
+            self._write_once(job, "completed")
+        if is_given_up and job.read("time-is-up"):
+            job.write("given-up", [*(job.read("given-up") or ()), trial.number])
+
+    def _write_once(self, job: notes.SubmittedJob, note: notes.Note) -> None:
+        if note not in self._written:
+            self._written.add(note)
+            job.write(note)
 
 
 def share(

@@ -62,8 +62,8 @@ class ScheduledTrial:
 class Trials:
     """`is_interrupted()` tells whether the driver has been signalled.
 
-    `on_progress` is shown each trial that has reported or ended. `record_code` is given
-    the id of a trial, and the checksums of its files.
+    `on_progress` is shown each trial that has reported or ended, and whether it was lost and will
+    not be run again. `record_code` is given the id of a trial, and the checksums of its files.
     """
 
     def __init__(
@@ -76,7 +76,7 @@ class Trials:
         period: Period,
         is_interrupted: Callable[[], bool],
         clock: Callable[[], float],
-        on_progress: Callable[[FrozenTrial], None] = lambda trial: None,
+        on_progress: Callable[[FrozenTrial, bool], None] = lambda trial, is_given_up: None,
         record_code: Callable[[int, dict[str, str]], None] = lambda trial_id, files: None,
     ) -> None:
         self.record_code = record_code
@@ -185,7 +185,7 @@ class Trials:
     def count_report(self, number: int) -> None:
         trial = self.open[number]
         self._policy.tell(events.Reported(number, trial.hosts))
-        self._on_progress(cast(FrozenTrial, internals.held_by(trial.running.trial)))
+        self._on_progress(cast(FrozenTrial, internals.held_by(trial.running.trial)), False)
 
     def fail(self, trial: ScheduledTrial, error: BaseException, catch: Catch | None = None) -> None:
         """End a trial with an error that was raised in the driver."""
@@ -209,7 +209,7 @@ class Trials:
             with lifecycle.keeping_errors():
                 self._slot_time.add(placements.stretches_of(ended.frozen, time.time()))
                 self._progress.advance(ended.frozen.state)
-                self._on_progress(ended.frozen)
+                self._on_progress(ended.frozen, ended.is_given_up)
                 self._count_end(trial, result, ended)
                 lifecycle.call_back(ended)
         if lifecycle.failure or self._search.was_stopped:

@@ -37,6 +37,11 @@ _OF_THIS_PROCESS = (
     torchrun.NAMES,
     *gpus.VARIABLES,
 )
+# The exceptions are settings, which a site or a user makes.
+_OF_A_SLURM_JOB = (
+    r"SLURM_(?!CONF|JWT|CLUSTERS$|MPI_TYPE|TIME_FORMAT).*",
+    "(SLURMD|SRUN)_.*|TMPDIR",
+)
 # With these, a launcher makes a process a rank of an MPI job. An agent's ranks are of none.
 _OF_AN_MPI_JOB = re.compile(r"(OMPI|OPAL|PRTE|PMIX?|HYDI|HYDRA|PALS|I_MPI|MPIR_CVAR)_|MPI_LOCAL")
 
@@ -63,6 +68,14 @@ def import_path() -> dict[str, str]:
 def for_launcher(site: Site) -> dict[str, str]:
     # A rank's last words must reach its log even if it crashes. A fork has its agent's setting.
     return {"PYTHONUNBUFFERED": "1"} | _for_any_process(os.environ, site) | import_path()
+
+
+def for_a_new_job() -> dict[str, str]:
+    """What sbatch is to pass on. Inside a job, as in Jupyter, that job's variables stay out."""
+    if "SLURM_JOB_ID" not in os.environ:
+        return dict(os.environ)
+    dropped = re.compile("|".join([*_OF_THIS_PROCESS, *_OF_A_SLURM_JOB]))
+    return {name: value for name, value in os.environ.items() if not dropped.fullmatch(name)}
 
 
 def _for_any_process(env: Mapping[str, str], site: Site) -> dict[str, str]:

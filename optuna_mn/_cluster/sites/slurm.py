@@ -7,15 +7,15 @@ import functools
 import os
 import re
 import shutil
-import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from optuna_mn import _host_names
 from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.sites.allocation import Host, Site, slots_of_job
 from optuna_mn._cluster.sites.launchers.launcher import Env, Launcher
-from optuna_mn._cluster.sites.launchers.srun import Srun
+from optuna_mn._cluster.sites.launchers.srun import STEP_OUTLIVES_OOM, Srun
 from optuna_mn._cluster.sites.local import ThisMachine
+from optuna_mn._jobs import slurm
 from optuna_mn._log import logger
 
 
@@ -25,12 +25,13 @@ class Slurm(Site):
     # srun would take these for its options.
     step_variables = (
         r"SLURM_(STEP|NTASKS|NPROCS|PROCID|LOCALID|GPU|TRES|CPU_BIND|CPUS_PER|DISTRIBUTION|PTY).*"
-        r"|SLURM_(NNODES|EXPORT_ENV|EXACT|EXCLUSIVE)|SRUN_CPUS_PER_TASK|SLURMD_.*"
+        r"|SLURM_(NNODES|EXPORT_ENV|EXACT|EXCLUSIVE|CLUSTERS|OOM_KILL_STEP)"
+        r"|SRUN_CPUS_PER_TASK|SLURMD_.*"
     )
 
     @property
     def name(self) -> str:
-        return f"Slurm job {os.environ[self.job_variable]}"
+        return f"Slurm job {slurm.job_name()}"
 
     def hosts(self, cluster: Cluster) -> tuple[Host, ...]:
         if self._is_cut_off:
@@ -58,6 +59,7 @@ class Slurm(Site):
         if not shutil.which("srun"):
             return {"HYDRA_LAUNCHER": "ssh"}
         options = {"SLURM_OVERLAP": "1", "SLURM_WHOLE": "1", "SLURM_CPU_BIND": "none"}
+        options |= STEP_OUTLIVES_OOM
         # With `hosts`, a search has no other need of scontrol.
         with contextlib.suppress(OSError, RuntimeError):
             if gpus := min(self._gpus.values()):
@@ -90,7 +92,13 @@ class Slurm(Site):
 
     @functools.cached_property
     def _nodes(self) -> list[Host]:
-        return parse_nodes(self._description)
+        nodes = parse_nodes(self._description) or like_nodes(self._description, os.environ)
+        if not nodes:
+            raise RuntimeError(
+                "SLURM_JOB_ID is set, but Slurm shows no nodes for that job. Run the script inside "
+                "a running allocation, or unset the variable."
+            )
+        return nodes
 
     @property
     def _is_cut_off(self) -> bool:
@@ -103,7 +111,7 @@ class Slurm(Site):
     def _description(self) -> str:
         """This job alone. Slurm also shows the other tasks of an array, and other components."""
         job = os.environ[self.job_variable]
-        shown = re.split(r"^(?=JobId=)", _scontrol("--details", "show", "job", job), flags=re.M)
+        shown = re.split(r"^(?=JobId=)", _describe(job), flags=re.M)
         return next((each for each in shown if each.startswith(f"JobId={job} ")), "")
 
     def _tasks(self, nodes: int) -> list[int]:
@@ -121,16 +129,23 @@ def parse_nodes(description: str) -> list[Host]:
     for names, cpus, rest in re.findall(r"^\s+Nodes=(\S+) CPU_IDs=(\S+)(.*)", description, re.M):
         spans = (span.partition("-") for span in cpus.split(","))
         cores = sum(int(last or first) - int(first) + 1 for first, _, last in spans)
-        count = sum(
-            map(int, re.findall(r"\bgpu(?::[^:(,\s]+)?(?::|\(CNT:)(\d+)(?=[(),\s]|$)", rest))
-        )
-        nodes += [Host(name, count, cores) for name in _host_names.expand(names)]
-    if not nodes:
-        raise RuntimeError(
-            "SLURM_JOB_ID is set, but Slurm shows no nodes for that job. Run the script inside a "
-            "running allocation, or unset the variable."
-        )
+        nodes += [Host(name, _count_gpus(rest), cores) for name in _host_names.expand(names)]
     return nodes
+
+
+def like_nodes(description: str, env: Mapping[str, str]) -> list[Host]:
+    """Where Slurm hides what a job has on each node, each is taken to have as many GPUs."""
+    listed = re.search(r"(?s)JobState=RUNNING .*\sNodeList=(\S+)", description)
+    names = _host_names.expand(listed[1]) if listed else []
+    asked = _count_gpus("".join(re.findall(r"TresPerNode=(\S+)", description)))
+    gpus = asked or int(env.get("SLURM_GPUS_ON_NODE", 0))
+    cores = dict(zip(names, parse_counts(env.get("SLURM_JOB_CPUS_PER_NODE", "")), strict=False))
+    return [Host(name, gpus, cores.get(name)) for name in names]
+
+
+def _count_gpus(resources: str) -> int:
+    counts = re.findall(r"\bgpu(?::[^:(,\s]+)?(?::|\(CNT:)(\d+)(?=[(),\s]|$)", resources)
+    return sum(map(int, counts))
 
 
 def parse_counts(text: str) -> list[int]:
@@ -139,12 +154,11 @@ def parse_counts(text: str) -> list[int]:
     return [int(count) for count, times in runs for _ in range(int(times or 1))]
 
 
-def _scontrol(*arguments: str) -> str:
+def _describe(job: str) -> str:
     advice = "To do without it, list the job's nodes in `hosts`."
     if not shutil.which("scontrol"):
         raise FileNotFoundError(f"SLURM_JOB_ID is set, but `scontrol` is not on the PATH. {advice}")
-    line = ["scontrol", *arguments]
-    done = subprocess.run(line, capture_output=True, text=True, timeout=120, check=False)
-    if done.returncode:
-        raise RuntimeError(f"`{' '.join(line)}` failed: {done.stderr.strip()}. {advice}")
-    return done.stdout
+    try:
+        return slurm.patiently(lambda: slurm.describe_with_nodes(job), logger.warning)
+    except slurm.SlurmError as error:
+        raise RuntimeError(f"Slurm has not described job {job} ({error}). {advice}") from None

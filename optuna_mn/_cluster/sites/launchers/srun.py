@@ -13,6 +13,8 @@ from optuna_mn._cluster.driver.slots import Slots, hosts_of
 from optuna_mn._cluster.sites.launchers.launcher import CommandLine, Env, Launcher, output_of
 
 _ABOUT_GPUS = re.compile(r"--(gpus|gres|tres-per)\b(?!-flags)|-G")
+STEP_OUTLIVES_OOM = {"SLURM_OOM_KILL_STEP": "0"}
+"""Under OOMKillStep, one trial that ran out of memory would end all others in its agent's step."""
 
 
 class Srun(Launcher):
@@ -60,7 +62,9 @@ class Srun(Launcher):
         if poorer := [host for host, count in self._gpus.items() if count < gpus]:
             options.append(f"--exclude={','.join(poorer)}")
         # The user's arguments may end in a program, such as a container's.
-        return CommandLine(["srun", *options, *self._options, *self._extra, *argv], env)
+        return CommandLine(
+            ["srun", *options, *self._options, *self._extra, *argv], env | STEP_OUTLIVES_OOM
+        )
 
     def corrections(self, launched: Env, threads: int) -> Env:
         """Programs size their pools by this, which a step of the whole host does not set."""
