@@ -26,6 +26,10 @@ class NoStudyError(UsageError):
     """No option names a study, and the folder has none that can be opened without one."""
 
 
+class NothingHasRunError(NoStudyError):
+    """No option names a study, and none has been run from the folder."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Chosen:
     study: optuna.Study
@@ -98,7 +102,9 @@ def _choose(options: argparse.Namespace) -> tuple[str, str | None]:
         return storage, name
     if last is None:
         such_as = "".join(f", such as {each}" for each in opening.storages_here()[:1])
-        raise NoStudyError(f"No study has been run from this folder, so pass --storage{such_as}.")
+        raise NothingHasRunError(
+            f"No study has been run from this folder, so pass --storage{such_as}."
+        )
     if last.storage is None:
         raise NoStudyError(
             f"The storage of {last.study_name!r}, which was run here last, is not remembered "

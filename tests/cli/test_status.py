@@ -24,6 +24,8 @@ from optuna_mn._cli.status import view
 from optuna_mn._cli.status.estimate import Estimate, Running
 from optuna_mn._cli.status.overview import Overview
 from optuna_mn._options import Limits
+from optuna_mn._search.usage.placements import Period, Stretch
+from optuna_mn._search.usage.slot_time import SlotTime
 from optuna_mn._storage import internals
 from optuna_mn._storage.write_behind.backends import backend_for, fastest
 
@@ -77,11 +79,13 @@ def test_the_json_has_the_facts_and_the_manual_has_every_key(here, two_jobs):
     parts = [
         facts,
         facts["counts"],
+        facts["hours"],
         *(facts[k][0] for k in ("jobs", "running", "best", "failures")),
     ]
     table = (processes.ROOT / "docs/during.md").read_text().partition("| Key | Value |")[2]
     documented = set(re.findall(r"`(\w+)`", table.partition("\n\n")[0]))
-    assert {key for part in parts for key in part} == documented
+    # A test of `submit` shows the keys of a submitted job.
+    assert {key for part in parts for key in part} | {"output"} == documented
 
 
 def test_the_view_shows_the_same_and_changes_nothing(here, two_jobs, tmp_path, monkeypatch):
@@ -155,7 +159,7 @@ def test_a_killed_job_is_silent_and_its_time_ends_alike_in_the_view_and_the_plot
 
     lines, figure = view_of(here), optuna_mn.plot_allocation(open_study("a.journal"))
 
-    assert (lines[1], lines[6][-16:]) == (
+    assert (lines[1], lines[7][-16:]) == (
         "1 trials done, and no job is running",
         "silent for 1d00h",
     )
@@ -285,3 +289,18 @@ def test_a_watcher_redraws_its_terminal_and_ctrl_c_ends_only_it(here, two_jobs):
 
     assert b"Traceback" not in screen
     assert [job["state"] for job in facts_of(here)["jobs"]] == ["running"] * 2
+
+
+@pytest.mark.parametrize(
+    ("gpus", "hours"),
+    [((4, 2), (2, 12, "GPU")), ((4, 0), (3, 16, "slot")), ((0, 0), (3, 16, "slot"))],
+)
+def test_hours_are_those_of_gpus_if_all_slots_were_on_gpus(gpus, hours):
+    slot_time = SlotTime()
+    for began, count, trial_hours in zip((1, 2), gpus, (1, 2), strict=True):
+        end = began + 2 * 3600
+        slot_time.add(
+            [Stretch((("n", 0),), Period(began, 4, count), end - trial_hours * 3600, end)]
+        )
+
+    assert slot_time.hours() == hours

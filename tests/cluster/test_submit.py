@@ -2,13 +2,18 @@
 
 import json
 import re
+import shutil
+import signal
 import sys
+import tempfile
+from pathlib import Path
 
+import psutil
 import pytest
 from harness.commands import write
-from harness.hosts import OVER_TCP
+from harness.hosts import OVER_TCP, Hosts
 from harness.jobs import states
-from harness.processes import ROOT
+from harness.processes import ROOT, need_network_namespaces
 from harness.slurm import Slurm
 from harness.submitting import Submitted
 
@@ -86,6 +91,129 @@ def test_a_real_time_limit_and_then_three_runs_with_no_new_step(search):
     assert "A step must fit the time limit" in search.output()
     assert "DUE TO TIME LIMIT" not in search.output()
     assert states(search.trials()) == ["FAIL"] * 4 + ["WAITING"]
+    assert search.output().count("was interrupted by SIGTERM") == 4
+    assert "failed" not in search.output()
+    assert search.output().count(f"Under Slurm job {search.job(0)},") == 4
+    assert f"Job {search.job(0)} has failed: This job's time is up." in search.cli("status")[1]
+
+
+def edit_script(search, old, new):
+    script = (search.folder / "tune.py").read_text()
+    assert old in script
+    write(search.folder, "tune.py", script.replace(old, new))
+
+
+def test_a_job_ends_once_three_trials_are_given_up_at_time_limits(search):
+    edit_script(search, "checkpoint_dir=", "max_retries=0, ranks_per_trial=1, checkpoint_dir=")
+    search.submit("-N1", "-n2", "--", *search.script(9))
+
+    for trials in ((0, 1), (2, 3)):
+        for trial in trials:
+            search.wait_for_step(trial, 0)
+        search.signal_the_limit(0)
+
+    assert (search.end_of(0), search.field(0, "Restarts")) == ("FAILED", "1"), search.output()
+    assert "4 trials have been given up at time limits" in search.output()
+
+
+def test_the_end_spares_a_higher_total_and_the_same_line_for_another_study(search):
+    edit_script(search, '"gated", storage', 'open("name").read(), storage')
+    write(search.folder, "name", "gated")
+    search.submit("--", *search.script(1))
+    first = search.array
+    search.wait_for_step(0, 0)
+    later = {}
+    for name, total in (("gated", 2), ("another", 1)):
+        search.submit("--hold", "--", *search.script(total))
+        later[name] = search.array
+    search.allow(STEPS)
+
+    assert search.end_of(0, first) == "COMPLETED"
+    for name, search.array in later.items():
+        write(search.folder, "name", name)
+        search.slurm("scontrol", "release", search.job(0))
+        assert (search.end_of(0), search.output().count(BEST)) == ("COMPLETED", 1), search.output()
+    assert len(search.starts()) == 3
+
+
+def test_status_shows_jobs_that_are_queued_or_have_died_at_import(search):
+    edit_script(search, "import optuna,", "import tocrh, optuna,")
+    search.submit("--jobs=3", "--hold", "--output=%j.log", "--", *search.script(1))
+    search.slurm("scontrol", "release", search.job(0))
+    assert search.end_of(0) == "FAILED"
+
+    code, output = search.cli("status")
+
+    [log] = search.folder.glob("[0-9]*.log")
+    assert (code, " ".join(output.split())) == (
+        0,
+        f"No study has been opened yet Job {search.job(0)} has failed: It exited with 1. "
+        f"ModuleNotFoundError: No module named 'tocrh' Output: {log.name} "
+        f"Job {search.job(1)} and 1 more are queued (JobHeldUser)",
+    )
+
+
+@pytest.fixture
+def strict_site():
+    """An ordinary user's search, on a Slurm that hides its nodes and exports no variables."""
+    need_network_namespaces()
+    ours = [ROOT, Path(sys.prefix).resolve(), Path(sys.base_prefix).resolve()]
+    with tempfile.TemporaryDirectory() as temporary:
+        (top := Path(temporary)).chmod(0o755)
+        for name in ("hosts", "slurm", "home"):
+            (top / name).mkdir()
+        shutil.chown(top / "home", "daemon")
+        with Hosts(top / "hosts", "strict", ours) as hosts, Slurm(hosts, top / "slurm") as slurm:
+            slurm.start(more="PrivateData=nodes\nMessageTimeout=3\n")
+            slurm.env |= OVER_TCP | {"SBATCH_EXPORT": "NONE", "HOME": str(top / "home")}
+            search = Submitted(slurm, top / "home")
+            search.under = ["setpriv", "--reuid=daemon", "--regid=daemon", "--clear-groups"]
+            yield search
+
+
+def test_an_ordinary_user_submits_from_inside_a_job_and_the_controller_is_away(strict_site):
+    search, slurm = strict_site, strict_site.slurm
+    gate = "print('Before {0}')\nwhile os.path.exists('{0}'): time.sleep(0.1)\nstudy{1}"
+    edit_script(search, "study = ", gate.format("opening", " = "))
+    edit_script(search, "study.optimize", gate.format("launching", ".optimize"))
+    note = (
+        "trial.set_user_attr('seen', [os.getuid(), comm.size, os.environ['SLURM_OOM_KILL_STEP']])"
+    )
+    edit_script(search, "comm.barrier()", note)
+    for name in ("opening", "launching"):
+        (search.folder / name).touch()
+    # As in `srun --pty`, the user types in the first task of a step.
+    search.under += ["srun", "--nodelist=node3", "--ntasks=2", "--gpus=1"]
+    search.under += ["sh", "-c", '[ $SLURM_PROCID = 1 ] || exec "$@"', "sh"]
+    search.submit("-N2", "--gpus-per-node=2", "--", "python", *search.script(1)[1:])
+
+    def while_the_controller_is_away(act, words):
+        slurm.stop_controller()
+        before = search.output().count(words)
+        act()
+        search.wait(lambda: search.output().count(words) > before)
+        slurm.start_controller()
+
+    def reach_the_limit():
+        def is_runner(line):
+            return line[2:3] == ["optuna_mn._submit"] and str(search.folder) in line[3]
+
+        [runner] = [
+            p for p in psutil.process_iter(["cmdline"]) if is_runner(p.info["cmdline"] or [])
+        ]
+        runner.send_signal(signal.SIGUSR1)
+
+    for name, words in {"opening": "is not answering", "launching": "controller is down"}.items():
+        search.wait(lambda name=name: f"Before {name}" in search.output())
+        while_the_controller_is_away((search.folder / name).unlink, words)
+    search.wait_for_step(0, 0)
+    while_the_controller_is_away(reach_the_limit, "is not answering")
+    search.wait(lambda: search.field(0, "JobState") == "PENDING")
+    slurm("scontrol", "update", f"job={search.job(0)}", "StartTime=now")
+    search.allow(STEPS)
+
+    assert (search.end_of(0), search.field(0, "Restarts")) == ("COMPLETED", "1"), search.output()
+    assert search.trials()[-1].user_attrs["seen"] == [1, 4, "0"]
 
 
 def test_what_follows_starts_again_after_a_requeue_or_a_new_submission(search):

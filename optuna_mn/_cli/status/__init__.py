@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import math
 import time
@@ -12,9 +13,13 @@ from typing import Any
 
 from optuna_mn._cli import study_selection
 from optuna_mn._cli.status.overview import Facts, Overview
+from optuna_mn._cli.status.submitted_jobs import SubmittedJobs
+from optuna_mn._cli.study_selection import Chosen
 from optuna_mn._cli.usage import UsageError
 from optuna_mn._plot import plot_allocation
 from optuna_mn._storage.write_behind import errors
+
+Show = Callable[[Facts], None]
 
 _PAUSE = 2.0
 
@@ -39,24 +44,40 @@ def execute(options: argparse.Namespace) -> int:
 
     if options.plot and options.plot.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"--plot writes a web page. Name it {options.plot.stem}.html.")
-    with study_selection.opened(options) as chosen:
+    with contextlib.ExitStack() as undo:
+        show: Show = _print_json
+        if not options.json:
+            show = undo.enter_context(terminal.showing(is_watching=options.watch))
+        if not (chosen := _open(options, undo, show)):
+            return 0
         overview = Overview(chosen)
         facts = overview.read(time.time())
         if options.plot:
             plot_allocation(chosen.study).write_html(options.plot)
-        if options.json:
-            _show(overview, facts, _print_json, is_watching=options.watch)
-            return 0
-        with terminal.showing(is_watching=options.watch) as show:
-            _show(overview, facts, show, is_watching=options.watch)
-        if options.plot:
-            print(f"The plot is in {options.plot}.")
+        _show(overview, facts, show, is_watching=options.watch)
+    if options.plot and not options.json:
+        print(f"The plot is in {options.plot}.")
     return 0
 
 
-def _show(
-    overview: Overview, facts: Facts, show: Callable[[Facts], None], *, is_watching: bool
-) -> None:
+def _open(options: argparse.Namespace, undo: contextlib.ExitStack, show: Show) -> Chosen | None:
+    """Until the submitted jobs have made their study, show only them."""
+    submitted = SubmittedJobs()
+    while True:
+        try:
+            return undo.enter_context(study_selection.opened(options))
+        except UsageError as error:
+            if not (jobs := submitted.read(options.study_name)):
+                raise
+            show({"study": None, "submitted": jobs})
+            if options.plot or not isinstance(error, study_selection.NothingHasRunError):
+                raise
+        if not options.watch:
+            return None
+        time.sleep(_PAUSE)
+
+
+def _show(overview: Overview, facts: Facts, show: Show, *, is_watching: bool) -> None:
     """During an outage, a watcher goes on showing what it has last read."""
     show(facts)
     while is_watching:

@@ -10,6 +10,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from optuna_mn._attributes import FAILURE_ATTR, FIXED_PARAMS_ATTR
 from optuna_mn._cli.status.estimate import Estimate, Running
+from optuna_mn._cli.status.submitted_jobs import SubmittedJobs
 from optuna_mn._cli.study_selection import Chosen
 from optuna_mn._jobs import liveness, registry
 from optuna_mn._jobs.record import JobRecord
@@ -37,6 +38,7 @@ class Overview:
     """It takes each finished trial into account once, so a later `read` costs only what is new."""
 
     def __init__(self, chosen: Chosen) -> None:
+        self._submitted = SubmittedJobs()
         self.backend = chosen.backend
         self._chosen = chosen
         self._reader = Reader(chosen.backend)
@@ -98,6 +100,7 @@ class Overview:
                 _job(job, job in stopped, silences[job], running, now)
                 for job in sorted(silences, key=_began)
             ],
+            "submitted": self._unrecorded_jobs(silences),
             "running": [_running(trial, stretches, now) for trial, stretches in running],
             "best": [_best(trials.with_number(number), other_code) for number in _spread(front)],
             "baseline": _baseline(trials.with_number(self._baseline), other_code),
@@ -107,6 +110,16 @@ class Overview:
                 for kind, causes in self._causes.items()
             },
         }
+
+    def _unrecorded_jobs(self, silences: dict[JobRecord, float | None]) -> list[Facts]:
+        """The queue may tell why a job is silent, unless it only says that the job runs."""
+        alive = {job.name for job, silence in silences.items() if silence is None}
+        recorded = {job.name for job in silences}
+        return [
+            job
+            for job in self._submitted.read(self._chosen.study.study_name)
+            if job["name"] not in (recorded if job["state"] == "running" else alive)
+        ]
 
     def _add(self, trial: FrozenTrial) -> None:
         self._finished.add(trial.number)

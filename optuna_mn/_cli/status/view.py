@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import itertools
 import math
+import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -22,6 +23,12 @@ from optuna_mn._cli.usage import printable
 # The running trials share this many lines, and each has at least one.
 _LINES_FOR_RUNNING = 24
 _LINES_FOR_OTHERS = 3
+_MOST_CAUSES = 4
+_SUBMITTED = {
+    "failed": ("has failed: {}", "have failed: {}"),
+    "queued": ("is queued ({})", "are queued ({})"),
+    "running": ("is running, outside `optimize`", "are running, outside `optimize`"),
+}
 _ALL = 10_000
 _UNITS = (("d", 86_400), ("h", 3600), ("m", 60), ("s", 1))
 
@@ -97,6 +104,8 @@ def _height(view: RenderableType, console: Console) -> int:
 
 
 def _heading(facts: Facts) -> list[Text]:
+    if facts["study"] is None:
+        return [Text("No study has been opened yet", "bold"), *_submitted(facts["submitted"])]
     done, total, left = facts["done"], facts["total"], facts["seconds_left"]
     progress = (
         f"{done} of {total} trials done ({done / total:.0%})" if total else f"{done} trials done"
@@ -123,10 +132,30 @@ def _heading(facts: Facts) -> list[Text]:
     if facts["outage"]:
         old = printable(f"The storage is not answering, so this is old: {facts['outage']}")
         heading.append(Text(old, "red"))
-    return heading + [Text(line) for line in lines if line]
+    return heading + [Text(line) for line in lines if line] + _submitted(facts["submitted"])
+
+
+def _submitted(jobs: Sequence[Facts]) -> list[Text]:
+    """A line for each state and cause, failures first. They are no table, so no path is cut."""
+    alike: dict[tuple[str, str], list[Facts]] = {}
+    for job in sorted(jobs, key=lambda job: job["state"]):
+        alike.setdefault((job["state"], job["cause"] or ""), []).append(job)
+    lines = []
+    for (state, cause), (first, *others) in list(alike.items())[:_MOST_CAUSES]:
+        who = f"Job {first['name']}" + f" and {len(others)} more" * bool(others)
+        what = _SUBMITTED[state][bool(others)].format(" ".join(cause.split()))
+        lines.append(Text(printable(f"{who} {what}"), "red" if state == "failed" else ""))
+        if state != "queued" and first["output"]:
+            output = first["output"].removeprefix(os.getcwd() + os.sep)
+            lines.append(Text(printable(f"  Output: {output}")))
+    if hidden := sum(map(len, list(alike.values())[_MOST_CAUSES:])):
+        lines.append(Text(f"--json lists {hidden} more submitted job(s)"))
+    return lines
 
 
 def _sections(facts: Facts) -> list[_Section]:
+    if facts["study"] is None:
+        return []
     lines = max(1, _LINES_FOR_RUNNING // max(1, len(facts["running"])))
     value = "Values" if len(facts["directions"]) > 1 else "Value"
     sections = [
