@@ -146,6 +146,8 @@ class TrialStore:
         """Put the storage behind a buffer, and add what earlier jobs could not store."""
         with contextlib.ExitStack() as undo:
             undo.enter_context(internals.optimizing(self.study))
+            # The study outlives this call, and must not keep its objective alive through the job.
+            undo.callback(setattr, self, "job", None)
             undo.callback(self._forget_open_trials)
             self._original, self._checked_at = self._storage, -math.inf
             self.is_exhausted = False
