@@ -59,7 +59,7 @@ class Task(NamedTuple):
     cluster: str | None
 
 
-class Answer(NamedTuple):
+class SbatchReply(NamedTuple):
     """What sbatch has said."""
 
     is_refusal: bool
@@ -77,12 +77,12 @@ def job_name() -> str | None:
     return os.environ.get("SLURM_JOB_ID")
 
 
-def sbatch(command: Sequence[str], env: Mapping[str, str]) -> Answer:
+def sbatch(command: Sequence[str], env: Mapping[str, str]) -> SbatchReply:
     done = subprocess.run(command, env=env, capture_output=True, errors="replace", check=False)
     if found := re.search(r"^(\d+)(?:;(\S+))?$", done.stdout, re.MULTILINE):
         remarks = done.stderr + done.stdout.replace(found[0], "", 1)
-        return Answer(False, found[1], found[2], remarks.strip())
-    return Answer(bool(done.returncode), None, None, (done.stderr + done.stdout).strip())
+        return SbatchReply(False, found[1], found[2], remarks.strip())
+    return SbatchReply(bool(done.returncode), None, None, (done.stderr + done.stdout).strip())
 
 
 def describe(job: str, cluster: str | None = None) -> str:

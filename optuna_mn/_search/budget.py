@@ -30,7 +30,7 @@ class Budget:
         self._owes_a_trial = False
 
     def count_wait(self) -> None:
-        """The search waits for another job or for a host, which `timeout` does limit."""
+        """The search has to wait for another job or a host, so `timeout` applies from now on."""
         self._owes_a_trial = False
 
     def stop(self) -> None:

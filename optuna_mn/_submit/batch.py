@@ -80,7 +80,7 @@ class Batch:
         name = re.sub(r"%\d*.", lambda m: known.get(m[0], "*"), pattern or "slurm-%A_%a.out")
         return os.path.join(self.directory, name)
 
-    def send(self, env: Mapping[str, str], journals: Sequence[str]) -> slurm.Answer:
+    def send(self, env: Mapping[str, str], journals: Sequence[str]) -> slurm.SbatchReply:
         """There is no array after an option such as ``--test-only``.
 
         A job refuses to make any of the `journals` anew, since they exist now.

@@ -78,16 +78,18 @@ class History(NamedTuple):
     is_stopped: bool = False
 
 
-class Decision(NamedTuple):
+class RequeueDecision(NamedTuple):
     requeues: bool
     message: str = ""
 
 
-def decide(cause: Cause, history: History) -> Decision:
+def decide(cause: Cause, history: History) -> RequeueDecision:
     if cause in (Cause.EXITED, Cause.SIGNALLED):
-        return Decision(False)
+        return RequeueDecision(False)
     if history.is_stopped:
-        return Decision(False, f"{cause.value}. Its search was stopped, so it is not queued again.")
+        return RequeueDecision(
+            False, f"{cause.value}. Its search was stopped, so it is not queued again."
+        )
     if history.runs_without_progress >= MOST_RUNS_WITHOUT_PROGRESS:
         why = (
             f"It has run {history.runs_without_progress} times in a row with no finished trial and "
@@ -102,7 +104,7 @@ def decide(cause: Cause, history: History) -> Decision:
         why = f"{history.given_up} trials have been given up at time limits, and none has completed"
         fix = "Raise --time, or have the trials resume from their checkpoints."
     else:
-        return Decision(True, f"{cause.value}. It is queued again.")
-    return Decision(
+        return RequeueDecision(True, f"{cause.value}. It is queued again.")
+    return RequeueDecision(
         False, f"{cause.value}. {why}, so it is not queued again. {fix} Then submit the line again."
     )

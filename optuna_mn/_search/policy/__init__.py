@@ -45,7 +45,7 @@ class FailurePolicy:
         return bool(self.state.tally.doubt)
 
     def error(self) -> BaseException:
-        """What a search raises that is still in doubt once its last trial has ended."""
+        """The error to raise if no running trial has succeeded after too many failures."""
         return self.state.tally.error()
 
     def tell(self, event: events.Event) -> None:

@@ -132,7 +132,7 @@ def _resting(state: Hosts, hosts: Sequence[str], cause: str, began: float, now: 
     for host in hosts:
         if (last := rests.get(host)) is None:
             rests[host] = Rest(cause, now, FIRST_REST, now + FIRST_REST, now)
-        # Work from before the last rest fails for the reason that has been counted.
+        # Work that began before the host's last rest fails for a cause that is counted already.
         elif began >= last.until:
             seconds = min(2 * last.seconds, LONGEST_REST)
             rests[host] = Rest(cause, now, seconds, now + seconds, last.failing_since)

@@ -26,7 +26,7 @@ class Run:
     study: str
     trial: int
     params: str
-    """They count, since the user may have changed one in their copy of the trial."""
+    """They are compared too, since the user may have changed one in a copy of the trial."""
     function: Parts | None = None
     is_finished: bool = False
     job: str | None = None
@@ -47,7 +47,7 @@ class Run:
         return (self.study, self.trial, self.params) == (other.study, other.trial, other.params)
 
     def why_not_resume(self, earlier: Run) -> str | None:
-        """What `earlier` is, if this run must not go on from it."""
+        """A description of `earlier` for the user, or None if this run may resume from it."""
         if not self.is_of_the_trial_of(earlier):
             return f"a rerun of another trial (number {earlier.trial})"
         if earlier.function != self.function:

@@ -153,7 +153,7 @@ class _Renumbered(Trial):
 
 
 class _MissingParameters(optuna.samplers.RandomSampler):
-    """Draws those that a trial did not live to ask for, the same ones in each of its reruns."""
+    """Draws the parameters that a trial ended before asking for, alike in each of its reruns."""
 
     def __init__(self, trial: FrozenTrial) -> None:
         super().__init__(seed=trial.number)

@@ -33,7 +33,7 @@ def state_in_words(trial: FrozenTrial) -> str:
 
 
 def warn_of_unused_names(trial: FrozenTrial) -> None:
-    """A misspelt name would leave the baseline with a sampled value."""
+    """Warn of a baseline's parameter that its trial never asked for, as when it is misspelt."""
     given = trial.system_attrs.get(FIXED_PARAMS_ATTR, {}) if is_baseline(trial) else {}
     if unused := sorted(given.keys() - trial.params.keys()):
         logger.warning(
@@ -81,7 +81,7 @@ class FirstTrials:
 
     def _add_to(self, study: optuna.Study) -> None:
         trials, backend = study.get_trials(deepcopy=False), backend_for(study)
-        # While every trial has failed, the program was probably wrong, so none of them counts.
+        # If every trial has failed, the program was probably broken, so these are added again.
         has_worked = any(t.state not in (TrialState.FAIL, TrialState.WAITING) for t in trials)
 
         def add_once(attr: str, marks: Mapping[str, dict[str, Any]]) -> None:

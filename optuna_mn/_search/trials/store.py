@@ -55,7 +55,7 @@ _LAPSED = Failure(
 )
 
 
-class Job(Protocol):
+class RecordedJob(Protocol):
     """The call of ``optimize`` that uses a store, as `_jobs/` records it in the study."""
 
     @property
@@ -88,7 +88,7 @@ class TrialStore:
         self._original = internals.storage_of(study)
         self.buffer: Buffer | None = None
         """During ``optimize``, it stands in for a database or a journal."""
-        self.job: Job | None = None
+        self.job: RecordedJob | None = None
         self._open: dict[int, PendingEnd] = {}
         self._checked_at = -math.inf
         self.code = CodeVersions(study)
@@ -492,7 +492,7 @@ class TrialStore:
             self.is_exhausted = internals.was_stopped(trial.study)
 
     def _unbuffered(self, trial_id: int, outcome: Outcome) -> Trial | None:
-        """The trial, if `outcome` is its first and no buffer would save it."""
+        """The trial, if no buffer would save it, and `outcome` is the end that counts for it."""
         opened = self._open.get(trial_id)
         if self.buffer is None and self._lasts and opened and opened.proposed[0] is outcome:
             return opened.trial
@@ -521,7 +521,10 @@ class TrialStore:
         return note
 
     def _still_wants_result(self, trial: Trial) -> bool:
-        """Whether the trial was taken for lost, was given a saved result, or was stopped."""
+        """Whether to keep a result that came after someone else had ended the trial.
+
+        It is kept if the trial was taken for lost, was given a saved result, or was stopped.
+        """
         if not self._lasts:
             return False
         self.refresh()
@@ -531,7 +534,7 @@ class TrialStore:
         return was_lost or SAVED_ATTR in row.system_attrs or bool(external_stop.stop_note(row))
 
     def _reseed_if_shared(self) -> None:
-        """A seed would repeat the points of whoever else has used it on this study."""
+        """Reseed the sampler if others have added trials, whose points its seed may repeat."""
         sampler = self.study.sampler
         if self._may_reseed and sampler is not self._vetted_sampler:
             self._vetted_sampler = sampler

@@ -59,7 +59,7 @@ def _fitted(name: str, value: Any, distribution: BaseDistribution) -> dict[str, 
 
 
 def _incompatible(trial: Trial, name: str, asked: BaseDistribution) -> BaseDistribution | None:
-    """The distribution that the study has for this name, if Optuna lets it not become `asked`."""
+    """The distribution that the study has for this name, if it conflicts with `asked`."""
     trials = trial.study.get_trials(deepcopy=False)
     earlier = next((t.distributions[name] for t in trials if name in t.distributions), asked)
     try:
