@@ -14,7 +14,7 @@ from optuna.exceptions import StorageInternalError
 from optuna.storages import BaseStorage, JournalStorage
 from optuna.storages.journal import BaseJournalBackend, JournalFileBackend
 
-from optuna_mn._storage import internals
+from optuna_mn._storage import client_caches, internals
 from optuna_mn._storage.journal import mending
 from optuna_mn._storage.journal.lock import Lock, LockLost
 
@@ -116,6 +116,8 @@ class JournalFile(BaseJournalBackend):
                 self.lock.acquire()
                 try:
                     self._is_locked = True
+                    with contextlib.suppress(FileNotFoundError):
+                        client_caches.renew_file(self.path)
                     with self.one_view(), contextlib.suppress(LockLost):
                         return function()
                 finally:

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 from optuna.storages import BaseStorage
 
 from optuna_mn._log import logger
-from optuna_mn._storage import internals
+from optuna_mn._storage import client_caches, internals
 
 
 def mend_before_each_append(storage: BaseStorage) -> None:
@@ -36,6 +36,7 @@ class _MendingLock:
     def acquire(self) -> bool:
         acquired: bool = self._lock.acquire()
         try:
+            client_caches.renew_file(self._path)
             mend(self._path)
         except BaseException:
             self._lock.release()
