@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 
@@ -25,3 +26,10 @@ def renew_file(path: str) -> None:
         except OSError as error:
             if error.errno not in _HARMLESS:
                 raise
+
+
+def drop_pages(path: str) -> None:
+    """Have the file read from the server again. NFS may have cached a write that was half done."""
+    if hasattr(os, "posix_fadvise"):
+        with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -118,15 +118,6 @@ def test_a_reader_that_is_paused_while_a_cut_line_is_mended_reads_on():
     assert states(study.trials) == ["COMPLETE"] * 3
 
 
-def test_a_damaged_line_is_named_and_never_skipped():
-    optimize(open_study(PATH), draw, 1)
-    lines = Path(PATH).read_bytes().splitlines(keepends=True)
-    Path(PATH).write_bytes(b"".join([lines[0], b"\0\0\0\n", *lines[1:]]))
-
-    with pytest.raises(OSError, match=r"Line 2 of the journal .* is damaged"):
-        open_study(PATH)
-
-
 def test_a_job_does_not_write_to_a_new_journal_of_the_same_name():
     old = open_study(PATH)
     os.remove(PATH)

@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import json
 import os
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, TypeVar
 
-from optuna.exceptions import StorageInternalError
 from optuna.storages import BaseStorage, JournalStorage
 from optuna.storages.journal import BaseJournalBackend, JournalFileBackend
 
 from optuna_mn._storage import client_caches, internals
 from optuna_mn._storage.journal import mending
 from optuna_mn._storage.journal.lock import Lock, LockLost
+from optuna_mn._storage.journal.reading import Cursor, Log
 
 T = TypeVar("T")
-Log = dict[str, Any]
 
 _SUFFIXES = (".journal", ".log")
 _START = b'{"op_code":'
@@ -85,9 +83,8 @@ class JournalFile(BaseJournalBackend):
         self.retry = retry
         self.lock = Lock(path)
         self.thread_lock = threading.RLock()
-        self._lines = self._offset = 0
-        """How far the file has been read."""
-        self._first_line = b""
+        # The lambda looks the function up at each call, since a back end sets it later.
+        self._cursor = Cursor(path, lambda: self.lock.while_waiting())
         self._is_locked = False
         self._is_read: bool | None = None
         """Within `one_view`, whether there is no more need to read."""
@@ -145,43 +142,13 @@ class JournalFile(BaseJournalBackend):
     def read_logs(self, log_number_from: int) -> Iterator[Log]:
         if self._is_read:
             return
-        if log_number_from < self._lines:
-            self._lines = self._offset = 0
-        with self._opened() as file:
-            # A cut line that has been read must not be joined to what replaces it meanwhile.
-            end = file.seek(0, os.SEEK_END)
-            file.seek(self._offset)
-            while (left := end - self._offset) > 0:
-                line = file.readline(left)
-                if (log := self._parse(line, is_last=len(line) == left)) is None:
-                    break
-                self._first_line = self._first_line or line
-                self._lines, self._offset = self._lines + 1, self._offset + len(line)
-                if self._lines > log_number_from:
-                    yield log
+        yield from self._cursor.read(log_number_from)
         if self._is_read is not None:
             self._is_read = True
 
-    def _parse(self, line: bytes, *, is_last: bool) -> Log | None:
-        """None stands for a last line that is still being written, or was cut."""
-        if not line.endswith(b"\n"):
-            return None
-        try:
-            log: Log = json.loads(line)
-            return log
-        except ValueError:
-            if is_last:
-                return None
-        # This error is tried again for a while, since NFS can show a write half done.
-        raise OSError(
-            errno.EIO,
-            f"Line {self._lines + 1} of the journal {self.path} is damaged. Keep a copy of the "
-            "file. With every job stopped, remove that line and all that follow it",
-        )
-
     def _append(self, lines: bytes) -> None:
         self._is_read = False
-        self._opened().close()
+        self._cursor.opened().close()
         mending.mend(self.path, self.lock.check)
         # NFS finds the end of a file when it is opened, so that too happens under the lock.
         with open(self.path, "ab") as file:
@@ -189,12 +156,3 @@ class JournalFile(BaseJournalBackend):
             file.write(lines)
             file.flush()
             os.fsync(file.fileno())
-
-    def _opened(self) -> BinaryIO:
-        """The first line holds a random id, which tells this journal from a new one of its name."""
-        with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as undo:
-            file: BinaryIO = undo.enter_context(open(self.path, "rb"))
-            if file.read(len(self._first_line)) == self._first_line:
-                undo.pop_all()
-                return file
-        raise StorageInternalError(f"The journal {self.path} was deleted while it was in use.")

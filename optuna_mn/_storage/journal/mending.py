@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import json
 import os
 from collections.abc import Callable
 from typing import Any, BinaryIO
@@ -12,6 +11,7 @@ from optuna.storages import BaseStorage
 
 from optuna_mn._log import logger
 from optuna_mn._storage import client_caches, internals
+from optuna_mn._storage.journal.reading import parse
 
 
 def mend_before_each_append(storage: BaseStorage) -> None:
@@ -54,8 +54,12 @@ def mend(path: str, check_lock: Callable[[], None] = lambda: None) -> None:
     safe: a process that was paused just before that would later cut off what others have added.
     """
     with open(path, "r+b") as journal:
-        line = _last_line(journal)
-        if not line.strip(b" ") or _is_whole(line):
+        if not _cut_line(journal):
+            return
+    # It may look cut only in this host's cache.
+    client_caches.drop_pages(path)
+    with open(path, "r+b") as journal:
+        if not (line := _cut_line(journal)):
             return
         journal.seek(-len(line), os.SEEK_CUR)
         with open(f"{path}.cut", "ab") as kept:
@@ -70,6 +74,11 @@ def mend(path: str, check_lock: Callable[[], None] = lambda: None) -> None:
     )
 
 
+def _cut_line(file: BinaryIO) -> bytes | None:
+    line = _last_line(file)
+    return line if line.strip(b" ") and parse(line) is None else None
+
+
 def _last_line(file: BinaryIO) -> bytes:
     size, length = file.seek(0, os.SEEK_END), 4096
     while True:
@@ -79,11 +88,3 @@ def _last_line(file: BinaryIO) -> bytes:
         if newline >= 0 or start == 0:
             return tail[newline + 1 :]
         length *= 8
-
-
-def _is_whole(line: bytes) -> bool:
-    try:
-        json.loads(line)
-    except ValueError:
-        return False
-    return line.endswith(b"\n")

@@ -6,6 +6,8 @@ import errno
 
 from optuna.exceptions import StorageInternalError
 
+from optuna_mn._storage.journal.reading import JournalFault
+
 _OS_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.EHOSTUNREACH)
 # A lost connection, a read-only server, a transaction ended for being idle, a deadlock, too many
 # clients, a lock, and a shutdown.
@@ -29,7 +31,7 @@ def may_pass(error: BaseException | None, dialect: str | None) -> bool:
     if error is None:
         return False
     if isinstance(error, OSError):
-        return isinstance(error, ConnectionError) or error.errno in _OS_ERRORS
+        return isinstance(error, ConnectionError | JournalFault) or error.errno in _OS_ERRORS
     if dialect is None:
         return False
     import sqlalchemy.exc

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from optuna_mn._log import logger
 from optuna_mn._storage import connections
+from optuna_mn._storage.journal.reading import JournalFault
 from optuna_mn._storage.write_behind.errors import reason
 from optuna_mn.exceptions import DatabaseOutageError
 
@@ -192,7 +193,12 @@ class Worker:
 
     def _pause(self, error: Exception) -> None:
         is_first_try = not self.in_trouble
-        self._note_trouble(reason(error))
+        if isinstance(error, JournalFault):
+            # The journal has had its time to recover already.
+            self._failing_since = time.monotonic() if is_first_try else self._failing_since
+            self._outage = self._trouble = str(error)
+        else:
+            self._note_trouble(reason(error))
         self._watch.begin()
         self._disconnect()
         self._watch.end()
