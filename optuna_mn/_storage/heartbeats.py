@@ -17,6 +17,9 @@ _ZONE_STEP = 900.0
 _WIDEST_GAP = 26 * 3600.0
 # How far a heartbeat may seem to lie ahead, as after a failover to a server with another clock.
 _SKEW = 30.0
+# The share of the grace that the time between two readings counts for at most. That is two
+# intervals of the five, so a job that was stalled with its reader has two more in which to beat.
+_LONGEST_GAP = 0.4
 
 
 class Beat(NamedTuple):
@@ -55,13 +58,17 @@ class _Seen(NamedTuple):
     """When its latest reading began."""
     beat_after: float
     """The beat is known to have come after this time."""
+    still_for: float = 0.0
+    """For how long it has been watched standing still."""
 
 
 class Watch(Generic[Key]):
     """Follows heartbeats on this process's own monotonic clock.
 
-    One has lapsed if it is too old in every time zone, or was seen to stand still. One thread
-    calls `note`, and any may ask.
+    One has lapsed if it is too old in every time zone, or was seen to stand still. A long gap
+    between two readings counts only in part, since whatever held up the reader may have held up
+    the writer too. So a lapse takes at least four readings. One thread calls `note`, and any may
+    ask.
     """
 
     def __init__(self, grace: float, *, has_zones: bool = False) -> None:
@@ -80,7 +87,10 @@ class Watch(Generic[Key]):
             if (old := self._seen.get(key)) is None:
                 seen[key] = _Seen(beat, ended, began, -math.inf)
             elif beat.mark in (old.beat.mark, None):
-                seen[key] = old._replace(beat=old.beat._replace(age=beat.age), last=began)
+                gap = max(0.0, began - max(old.first, old.last))
+                still_for = old.still_for + min(gap, _LONGEST_GAP * self._grace)
+                aged = old.beat._replace(age=beat.age)
+                seen[key] = old._replace(beat=aged, last=began, still_for=still_for)
             else:
                 seen[key] = _Seen(beat, ended, began, old.last)
         self._seen = seen
@@ -89,7 +99,7 @@ class Watch(Generic[Key]):
         return {
             key
             for key, seen in self._seen.items()
-            if seen.last - seen.first > self._grace or self._is_too_old(seen.beat.age)
+            if seen.still_for > self._grace or self._is_too_old(seen.beat.age)
         }
 
     def alive(self, since: float) -> set[Key]:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import dataclasses
 import datetime
 import fcntl
+import functools
 import json
 import os
 import tempfile
@@ -19,10 +22,22 @@ from optuna.exceptions import StorageInternalError
 from optuna.trial import FrozenTrial, TrialState
 
 from optuna_mn._log import logger
+from optuna_mn._storage.errands import Errands
 from optuna_mn._storage.folders import study_folder
 
 _QUARTER_HOUR = datetime.timedelta(minutes=15)
 _MOST_NAMED = 8
+# After this many seconds a folder's disk counts as stalled, and the next folder is tried too.
+_TIME_TO_WRITE = 3.0
+
+
+@dataclasses.dataclass
+class _Saved:
+    trial: FrozenTrial | None = None
+    path: Path | None = None
+    """The file that is known to hold `trial`."""
+    tried: set[Path] = dataclasses.field(default_factory=set)
+    """A disk that has stalled may yet write any of these."""
 
 
 class Rescue:
@@ -31,7 +46,8 @@ class Rescue:
     def __init__(self, study_name: str, folder: Path | None) -> None:
         self._study_name = study_name
         self._folder = folder
-        self._saved: dict[int, tuple[FrozenTrial, Path]] = {}
+        self._saved: dict[int, _Saved] = {}
+        self._disks = collections.defaultdict[Path, Errands](lambda: Errands(_TIME_TO_WRITE))
         self._lock = threading.Lock()
 
     def save(self, trial: FrozenTrial, *, is_final: bool = True) -> str:
@@ -40,10 +56,9 @@ class Rescue:
         A result is replaced only by another that `is_final`.
         """
         with self._lock:
-            kept, path = self._saved.get(trial.number, (None, None))
-            stays = kept is not None and _is_result(kept) and not (is_final and _is_result(trial))
-            if not (stays or kept is trial):
-                path = self._write(trial)
+            saved = self._saved.setdefault(trial.number, _Saved())
+            stays = _is_result(saved.trial) and not (is_final and _is_result(trial))
+            path = saved.path if stays or saved.trial is trial else self._write(trial, saved)
         if path is None:
             text = _to_json(self._study_name, trial)
             return f"Trial {trial.number} could not be saved to a file either. It was: {text}"
@@ -51,7 +66,7 @@ class Rescue:
 
     def save_all(self, trials: Sequence[FrozenTrial]) -> str:
         notes = {trial.number: self.save(trial) for trial in trials}
-        unnamed = list(filter(self._saved.__contains__, notes))[_MOST_NAMED:]
+        unnamed = [n for n in notes if self._saved.get(n, _Saved()).path][_MOST_NAMED:]
         for number in unnamed:
             del notes[number]
         return " ".join(notes.values()) + (f" So are {len(unnamed)} more." if unnamed else "")
@@ -59,8 +74,11 @@ class Rescue:
     def discard(self, number: int, *, keep_result: bool = False) -> None:
         """The trial has reached the database after all. With `keep_result`, it did so as failed."""
         with self._lock:
-            if number in self._saved and not (keep_result and _is_result(self._saved[number][0])):
-                remove(self._saved.pop(number)[1])
+            if number in self._saved and not (
+                keep_result and _is_result(self._saved[number].trial)
+            ):
+                for path in self._saved.pop(number).tried:
+                    self._disks[path.parent].run(functools.partial(remove, path))
 
     def files(self) -> list[Path]:
         """All saved trials where ours go, though in the temporary folder only this study's."""
@@ -77,13 +95,12 @@ class Rescue:
             for quarters in sorted(range(-26 * 4, 26 * 4 + 1), key=abs)
         )
 
-    def _write(self, trial: FrozenTrial) -> Path | None:
+    def _write(self, trial: FrozenTrial, saved: _Saved) -> Path | None:
         text = _to_json(self._study_name, trial)
         for folder in self._folders():
-            path = folder / self._name(trial.number, trial.datetime_start)
-            with contextlib.suppress(OSError):
-                _write_whole(path, text)
-                self._saved[trial.number] = (trial, path)
+            saved.tried.add(path := folder / self._name(trial.number, trial.datetime_start))
+            if self._disks[folder].run(functools.partial(_write_whole, path, text)):
+                saved.trial, saved.path = trial, path
                 return path
         return None
 
@@ -135,8 +152,8 @@ def remove(path: Path) -> None:
         path.unlink()
 
 
-def _is_result(trial: FrozenTrial) -> bool:
-    return trial.state in (TrialState.COMPLETE, TrialState.PRUNED)
+def _is_result(trial: FrozenTrial | None) -> bool:
+    return trial is not None and trial.state in (TrialState.COMPLETE, TrialState.PRUNED)
 
 
 def _write_whole(path: Path, text: str) -> None:

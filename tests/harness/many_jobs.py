@@ -361,7 +361,7 @@ class World:
 
         def sync(descriptor):
             job = me()
-            before, job.size_at_check = job.size_at_check, None
+            before, job.size_at_check = getattr(job, "size_at_check", None), None
             if before is not None and job.fault == "kill" and self.rng.random() < 0.3:
                 os.truncate(PATH, self.rng.randrange(before, os.path.getsize(PATH)))
                 self.happened["kill in mid-write"] += 1

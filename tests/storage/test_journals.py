@@ -268,8 +268,10 @@ def test_a_reader_that_is_paused_takes_no_heartbeat_for_lapsed_or_for_new():
     watch.note({"a": beat(1), "b": beat(1)}, 1005, 2000)
     assert watch.lapsed() == set()
 
-    watch.note({"a": beat(2), "b": beat(None)}, 2005, 2005)
-    assert (watch.lapsed(), watch.alive(1005), watch.alive(1006)) == ({"b"}, {"a"}, set())
+    for now in (2005, 2065):
+        watch.note({"a": beat(1), "b": beat(None)}, now, now)
+    watch.note({"a": beat(2), "b": beat(None)}, 2095, 2095)
+    assert (watch.lapsed(), watch.alive(2065), watch.alive(2066)) == ({"b"}, {"a"}, set())
 
 
 def test_jobs_with_many_slots_do_not_each_use_up_the_same_room():

@@ -322,7 +322,8 @@ def test_a_heartbeat_lapses_alike_at_any_offset_such_as_a_change_of_clocks(offse
     assert all(lapsed(age, age, 0) for age in (151, 869, 1200, 3 * 86_400))
     # This one could be a live trial's in another zone, until it is seen to stand still.
     if offset < 86_400:
-        assert [lapsed(900, 1, now) for now in (0, 150, 151)] == [False, False, True]
+        assert not any(lapsed(900, 1, now) for now in range(0, 151, 30))
+        assert lapsed(900, 1, 151)
 
 
 def test_a_permanent_error_on_mariadb_is_raised_at_once(mariadb):

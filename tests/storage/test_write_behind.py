@@ -206,6 +206,7 @@ def test_a_worker_that_was_only_kept_from_running_is_no_outage(connect, monkeypa
         assert held_up.wait(10)
         with monkeypatch.context() as briefly:
             briefly.setattr(worker, "OUTAGE_LIMIT", 0.5)
+            briefly.setattr(worker, "JOURNAL_OUTAGE_LIMIT", 0.5)
             time.sleep(0.6)
             trial.report(0, 0)
         released.set()
@@ -218,8 +219,9 @@ def test_a_connection_that_hangs_is_an_outage(connect, monkeypatch, tmp_path):
     released = threading.Event()
     with buffered(connect()) as study:
         trial = study.ask()
-        study._storage.backend.store = lambda *args: released.wait()
+        study._storage.backend.store = lambda *args: released.wait(60)
         monkeypatch.setattr(worker, "OUTAGE_LIMIT", 0.5)
+        monkeypatch.setattr(worker, "JOURNAL_OUTAGE_LIMIT", 0.5)
 
         with pytest.raises(DatabaseOutageError, match=r"no reply.*Trial 0 is saved in"):
             study.tell(trial, 1.0)

@@ -12,8 +12,10 @@ from pathlib import Path
 from optuna.trial import FrozenTrial
 
 from optuna_mn._attributes import HEARTBEAT_ATTR
+from optuna_mn._storage.errands import Errands
 
 _NAME = re.compile("[0-9a-f]{32}")
+_TIME_TO_REMOVE = 0.5
 
 
 class Heartbeat:
@@ -39,8 +41,7 @@ class Heartbeat:
             self.beat()
 
     def remove(self) -> None:
-        with contextlib.suppress(OSError):
-            self._file.unlink()
+        Errands(_TIME_TO_REMOVE).run(self._file.unlink)
 
 
 def name_in(trial: FrozenTrial) -> str | None:

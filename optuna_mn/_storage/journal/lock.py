@@ -22,6 +22,8 @@ BREAK_AFTER = 30.0
 _FIRST_PAUSE = 0.001
 _LONGEST_PAUSE = 0.05
 _LOOK_EVERY = 0.25
+# A look that takes longer was held up by the file system, and so was the lock's holder.
+_LONGEST_LOOK = 1.0
 
 # The user may have seeded the module's own generator alike in every job.
 _random = random.SystemRandom()
@@ -41,18 +43,20 @@ class Lock:
         self._token = b""
 
     def acquire(self) -> None:
+        # An error of the file system may have kept the last release from getting through.
+        self.release()
         self._token = f"{socket.gethostname()} {os.getpid()} {uuid.uuid4().hex}".encode()
         # Those who wait together should not all break the lock in the same instant.
         patience = BREAK_AFTER * _random.uniform(1.0, 1.1)
-        pause, seen = _FIRST_PAUSE, None
-        looked_at = since = time.monotonic()
+        pause, seen, waited = _FIRST_PAUSE, None, 0.0
+        looked_at = time.monotonic()
         while not self._try():
             if (now := time.monotonic()) - looked_at >= _LOOK_EVERY:
+                waited, looked_at = waited + min(now - looked_at, _LONGEST_LOOK), now
                 self.while_waiting()
-                state, looked_at = (self._holder(), self._size()), now
-                if state != seen:
-                    seen, since = state, time.monotonic()
-                elif now - since > patience:
+                if (state := (self._holder(), self._size())) != seen:
+                    seen, waited = state, 0.0
+                elif waited > patience:
                     self._remove()
                     seen = None
                     logger.warning(
@@ -68,8 +72,9 @@ class Lock:
             raise LockLost
 
     def release(self) -> None:
-        if self._holder() == self._token:
+        if self._token and self._holder() == self._token:
             self._remove()
+        self._token = b""
 
     def _try(self) -> bool:
         try:

@@ -52,6 +52,7 @@ class Buffer(Mirror):
             self.backend.may_pass,
             lambda: self.backend.disconnect(),
             opening.server_of(storage),
+            opening.journal_path_of(storage) is not None,
         )
         self.at_each_beat: list[Callable[[], object]] = []
         """The worker's thread calls these once in each heartbeat interval."""

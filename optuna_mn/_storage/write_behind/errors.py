@@ -8,7 +8,12 @@ from optuna.exceptions import StorageInternalError
 
 from optuna_mn._storage.journal.reading import JournalFault
 
-_OS_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.EHOSTUNREACH)
+_OS_ERRORS = {
+    *(errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN),
+    *(errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH, errno.ENETDOWN),
+    # GlusterFS gives the first while a server is away, and MooseFS the second.
+    *(errno.ENOTCONN, errno.ENXIO),
+}
 # A lost connection, a read-only server, a transaction ended for being idle, a deadlock, too many
 # clients, a lock, and a shutdown.
 _POSTGRESQL_STATES = ("08", "25006", "25P03", "40", "53300", "55P03", "57")

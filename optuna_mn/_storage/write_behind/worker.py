@@ -24,8 +24,12 @@ T = TypeVar("T")
 
 # A minute, and time to notice that the database is back.
 OUTAGE_LIMIT = 65.0
+# A file server's failover takes minutes.
+JOURNAL_OUTAGE_LIMIT = 900.0
 RECONNECT_AFTER = 5.0
 """Seconds of silence from a server. It doubles each time, in case the server is only slow."""
+JOURNAL_SILENCE = 40.0
+"""Seconds after which the log tells of a journal that blocks. A dead job's lock lasts less."""
 _SLOW = 1.0
 _PAUSE = 0.25
 
@@ -43,11 +47,14 @@ class Worker:
         may_pass: Callable[[BaseException], bool],
         disconnect: Callable[[], None],
         server: Engine | None,
+        is_journal: bool,
     ) -> None:
         self.recovered_at = -math.inf
         self._routine = routine
         self._may_pass = may_pass
         self._disconnect = disconnect
+        self._is_journal = is_journal
+        self._name = "journal" if is_journal else "database"
         self._calls: collections.deque[tuple[Callable[[], Any], concurrent.futures.Future[Any]]]
         self._calls = collections.deque()
         self._changed = threading.Condition()
@@ -55,16 +62,16 @@ class Worker:
         self._closing = False
         self._failing_since = 0.0
         self._hurry: tuple[float, float] | None = None
-        """Since when callers wait for less than `OUTAGE_LIMIT`, and for how long."""
+        """Since when callers wait for less than `_limit`, and for how long."""
         self._outage: str | None = None
         self._trouble: str | None = None
         self._watch = connections.Watch()
-        self._silence_limit = RECONNECT_AFTER
+        self._silence_limit = self._first_silence_limit
         self._closed = threading.Event()
         self._deadlines = threading.local()
         self._thread = threading.Thread(target=self._run, name="optuna_mn-storage", daemon=True)
         self._threads = [self._thread]
-        if server is not None:
+        if server is not None or is_journal:
             self._threads.append(
                 threading.Thread(
                     target=self._listen, args=(server,), name="optuna_mn-silence", daemon=True
@@ -80,6 +87,14 @@ class Worker:
     @property
     def has_given_up(self) -> bool:
         return self._outage is not None
+
+    @property
+    def _limit(self) -> float:
+        return JOURNAL_OUTAGE_LIMIT if self._is_journal else OUTAGE_LIMIT
+
+    @property
+    def _first_silence_limit(self) -> float:
+        return JOURNAL_SILENCE if self._is_journal else RECONNECT_AFTER
 
     def wake_within(self, seconds: float) -> None:
         due = time.monotonic() + seconds
@@ -119,7 +134,7 @@ class Worker:
                 if if_slow is not None and now - began > _SLOW:
                     if_slow()
                     if_slow = None
-                since, limit = self._hurry or (began, OUTAGE_LIMIT)
+                since, limit = self._hurry or (began, self._limit)
                 if now - max(began, since) > limit:
                     self._outage = self._outage or self._describe(now - began)
                 self.check()
@@ -137,7 +152,8 @@ class Worker:
             raise DatabaseOutageError(outage)
 
     def _describe(self, seconds: float) -> str:
-        return f"The database has not answered for {seconds:.0f} s ({self._trouble or 'no reply'})."
+        cause = self._trouble or "no reply"
+        return f"The {self._name} has not answered for {seconds:.0f} s ({cause})."
 
     def close(self) -> None:
         with self._changed:
@@ -145,8 +161,9 @@ class Worker:
             self._changed.notify()
         self._closed.set()
         # A connection that hangs must not hold the job.
+        deadline = time.monotonic() + 2.0
         for thread in self._threads:
-            thread.join(2.0)
+            thread.join(max(0.0, deadline - time.monotonic()))
 
     def _run(self) -> None:
         while self._wait_for_work():
@@ -167,13 +184,14 @@ class Worker:
                     future.set_exception(error) if error else future.set_result(result)
         self._disconnect()
 
-    def _listen(self, server: Engine) -> None:
+    def _listen(self, server: Engine | None) -> None:
         """On a thread of its own: TCP may never tell of a connection that has gone silent."""
         while not self._closed.wait(connections.TICK):
             if (silence := self._watch.tick()) >= self._silence_limit:
                 self._silence_limit *= 2
-                self._note_trouble(f"no reply for {silence:.0f} s")
-                connections.cut(server, self._thread.ident)
+                self._note_trouble(f"no reply for {silence:.0f} s", silence)
+                if server is not None:
+                    connections.cut(server, self._thread.ident)
 
     def _wait_for_work(self) -> bool:
         with self._changed:
@@ -204,12 +222,12 @@ class Worker:
         self._watch.end()
         self._closed.wait(0.0 if is_first_try else _PAUSE)
 
-    def _note_trouble(self, cause: str) -> None:
+    def _note_trouble(self, cause: str, seconds_ago: float = 0.0) -> None:
         before, self._trouble, now = self._trouble, cause, time.monotonic()
         if before is None:
-            self._failing_since = now
-            logger.warning(f"The database is not answering ({cause}). Trying again.")
-        elif now - self._failing_since > OUTAGE_LIMIT:
+            self._failing_since = now - seconds_ago
+            logger.warning(f"The {self._name} is not answering ({cause}). Trying again.")
+        elif now - self._failing_since > self._limit:
             self._outage = self._describe(now - self._failing_since)
 
     def _note_recovery(self) -> None:
@@ -217,6 +235,7 @@ class Worker:
         if self.in_trouble:
             self.recovered_at = now
             self.wake_within(0.0)
-            logger.warning(f"The database answered again after {now - self._failing_since:.0f} s.")
+            seconds = now - self._failing_since
+            logger.warning(f"The {self._name} answered again after {seconds:.0f} s.")
         self._outage = self._trouble = None
-        self._silence_limit = RECONNECT_AFTER
+        self._silence_limit = self._first_silence_limit
