@@ -22,6 +22,7 @@ from optuna_mn._lockstep.phases import Running
 from optuna_mn._placement import Placement
 from optuna_mn._search.trials import trial_calls
 from optuna_mn._search.trials.seeds import seed_of
+from optuna_mn._storage import client_caches
 from optuna_mn._storage.internals import CONSTRAINTS_KEY
 from optuna_mn._storage.relay import Relay
 from optuna_mn._trial_spec import Answer, Answerer, Facts, TrialCall, TrialSpec
@@ -49,6 +50,7 @@ class TrialContext:
     study: Any
     leaves_cycles: bool = False
     """An adapter sets this if only the garbage collector can free its objects."""
+    has_opened_folder: bool = False
 
     def ask_first(
         self, label: str, compute: Callable[[], Answer], value: object = None, detail: str = ""
@@ -302,6 +304,10 @@ class MultiNodeTrial(Trial):
                 "`optuna_mn.create_study` or `load_study`: a folder that every rank can reach. "
                 "In place of a FrozenTrial or FixedTrial, which has none, use `study.rerun`."
             )
+        if not self._context.has_opened_folder:
+            # This host may have looked for a checkpoint before an earlier attempt saved it.
+            client_caches.open_tree(folder)
+            self._context.has_opened_folder = True
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 

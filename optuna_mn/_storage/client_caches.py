@@ -1,13 +1,19 @@
-"""Getting past what a host has cached of a shared disk."""
+"""Getting past what a host has cached of a shared disk. It needs only the standard library."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
 import os
+from pathlib import Path
 
 # A file system may lack these calls. A full disk is reported by the write that follows.
 _HARMLESS = (errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL, errno.EPERM, errno.ENOSPC, errno.EDQUOT)
+# A trial's folder lies in its study's, in `checkpoint_dir`. Any of the three may be new.
+_PARENTS = 3
+# A checkpoint can have thousands of folders.
+_MOST_FOLDERS = 100
 
 
 def renew_file(path: str) -> None:
@@ -33,3 +39,17 @@ def drop_pages(path: str) -> None:
     if hasattr(os, "posix_fadvise"):
         with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def open_parents(path: Path) -> None:
+    """NFS remembers for up to a minute that a name was missing, unless its folder is opened."""
+    for parent in reversed(path.parents[:_PARENTS]):
+        with contextlib.suppress(OSError):
+            os.close(os.open(parent, os.O_RDONLY | os.O_DIRECTORY))
+
+
+def open_tree(folder: Path) -> None:
+    """Have this host see the folder, and the files that other hosts have made in it."""
+    open_parents(folder)
+    for _ in itertools.islice(os.walk(folder), _MOST_FOLDERS):
+        pass

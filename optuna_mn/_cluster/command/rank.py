@@ -8,6 +8,7 @@ import os
 import signal
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import psutil
 
@@ -18,6 +19,7 @@ from optuna_mn._cluster.command.stopping import StopSignal
 from optuna_mn._cluster.command.terminal import Terminal
 from optuna_mn._cluster.command.watcher import Watcher, found_in_log
 from optuna_mn._cluster.wire import messages
+from optuna_mn._storage import client_caches
 
 # When a whole allocation is signalled, the command may hear it first and exit with code 0. So its
 # exit is held back until the supervisor would have heard too. A `tee` catches up meanwhile.
@@ -28,6 +30,9 @@ _FIRST_PAUSE_FOR_MPI = 0.01
 
 class CommandRank:
     def __init__(self, start: messages.StartCommand, send: Callable[[object], None]) -> None:
+        if start.checkpoint_dir:
+            # This host may have looked for a checkpoint before an earlier attempt saved it.
+            client_caches.open_tree(Path(start.checkpoint_dir))
         self.watcher = Watcher(start, send) if start.is_read else None
         self.terminal = Terminal(start.log, self.watcher.on_output) if self.watcher else None
         self.ok_exit = start.ok_exit

@@ -14,7 +14,7 @@ import optuna
 from optuna.trial import FrozenTrial, Trial
 
 from optuna_mn._attributes import CHECKPOINT_ATTR, CHECKPOINT_ROOT_ATTR, HOME_ATTR, TOKEN_ATTR
-from optuna_mn._storage import internals
+from optuna_mn._storage import client_caches, internals
 from optuna_mn._storage.folders import study_folder
 
 _HOME_FILE = ".home"
@@ -71,7 +71,13 @@ def _root_record(folder: Path, *, is_made: bool) -> dict[str, Any]:
 def _located(trial: FrozenTrial, named: str, root: Path) -> Path:
     """A relative ``checkpoint_dir`` leads elsewhere in a job that starts in another folder."""
     earlier = trial.system_attrs.get(CHECKPOINT_ROOT_ATTR, {}).get("path", root)
-    return next(filter(os.path.isdir, (root / named, Path(earlier, named))), root / named)
+    return next(filter(_exists, dict.fromkeys([root / named, Path(earlier, named)])), root / named)
+
+
+def _exists(folder: Path) -> bool:
+    """Another host may have made it since this one last looked."""
+    client_caches.open_parents(folder)
+    return os.path.isdir(folder)
 
 
 def _own_token(study: optuna.Study, root: Path, home: str) -> str:

@@ -12,6 +12,7 @@ from pathlib import Path
 from optuna.trial import FrozenTrial
 
 from optuna_mn._attributes import HEARTBEAT_ATTR
+from optuna_mn._storage import client_caches
 from optuna_mn._storage.errands import Errands
 
 _NAME = re.compile("[0-9a-f]{32}")
@@ -52,10 +53,15 @@ def name_in(trial: FrozenTrial) -> str | None:
 
 def read(journal: str, name: str) -> bytes | None:
     """The counter, or None if there is no such heartbeat."""
-    with contextlib.suppress(FileNotFoundError):
-        if _NAME.fullmatch(name):
-            return (_folder(journal) / name).read_bytes()
-    return None
+    if not _NAME.fullmatch(name):
+        return None
+    file = _folder(journal) / name
+    try:
+        return file.read_bytes()
+    except FileNotFoundError:
+        # If it is made later, the next reading must see it.
+        client_caches.open_parents(file)
+        return None
 
 
 def time_of(journal: str, name: str) -> float | None:
