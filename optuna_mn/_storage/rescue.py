@@ -15,6 +15,7 @@ import threading
 import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import optuna
 from optuna.distributions import distribution_to_json, json_to_distribution
@@ -38,12 +39,21 @@ class _Saved:
     """The file that is known to hold `trial`."""
     tried: set[Path] = dataclasses.field(default_factory=set)
     """A disk that has stalled may yet write any of these."""
+    is_lost: bool = False
+    """It was stored, but the journal has lost it since."""
+
+
+class SavedFile(NamedTuple):
+    trial: FrozenTrial
+    origin: str | None
 
 
 class Rescue:
     """The saved trials of one study. Any thread may use it."""
 
     def __init__(self, study_name: str, folder: Path | None) -> None:
+        self.origin: str | None = None
+        """In a journal, what ties a file to this study even if its trial's lines are lost."""
         self._study_name = study_name
         self._folder = folder
         self._saved: dict[int, _Saved] = {}
@@ -60,7 +70,7 @@ class Rescue:
             stays = _is_result(saved.trial) and not (is_final and _is_result(trial))
             path = saved.path if stays or saved.trial is trial else self._write(trial, saved)
         if path is None:
-            text = _to_json(self._study_name, trial)
+            text = _to_json(self._study_name, self.origin, trial)
             return f"Trial {trial.number} could not be saved to a file either. It was: {text}"
         return f"Trial {trial.number} is saved in {path} for the next run to add."
 
@@ -71,12 +81,18 @@ class Rescue:
             del notes[number]
         return " ".join(notes.values()) + (f" So are {len(unnamed)} more." if unnamed else "")
 
+    def save_lost(self, trials: Sequence[FrozenTrial]) -> str:
+        """As `save_all`, for trials that were stored. A late `discard` leaves their files."""
+        with self._lock:
+            for trial in trials:
+                self._saved.setdefault(trial.number, _Saved()).is_lost = True
+        return self.save_all(trials)
+
     def discard(self, number: int, *, keep_result: bool = False) -> None:
         """The trial has reached the database after all. With `keep_result`, it did so as failed."""
         with self._lock:
-            if number in self._saved and not (
-                keep_result and _is_result(self._saved[number].trial)
-            ):
+            saved = self._saved.get(number)
+            if saved and not (saved.is_lost or (keep_result and _is_result(saved.trial))):
                 for path in self._saved.pop(number).tried:
                     self._disks[path.parent].run(functools.partial(remove, path))
 
@@ -96,7 +112,7 @@ class Rescue:
         )
 
     def _write(self, trial: FrozenTrial, saved: _Saved) -> Path | None:
-        text = _to_json(self._study_name, trial)
+        text = _to_json(self._study_name, self.origin, trial)
         for folder in self._folders():
             saved.tried.add(path := folder / self._name(trial.number, trial.datetime_start))
             if self._disks[folder].run(functools.partial(_write_whole, path, text)):
@@ -127,7 +143,7 @@ def noting(error: Exception, note: str) -> Exception:
 
 
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[FrozenTrial | None]:
+def opened(path: Path) -> Iterator[SavedFile | None]:
     """The file's trial, while other jobs wait. It is None if one of them has added it.
 
     Raises:
@@ -140,10 +156,10 @@ def opened(path: Path) -> Iterator[FrozenTrial | None]:
             # Where the file system has no locks, the database still keeps a trial from doubling.
             with contextlib.suppress(OSError):
                 fcntl.flock(file, fcntl.LOCK_EX)
-            trial = _from_json(file.read(), path.stat().st_mtime)
+            saved = _from_json(file.read(), path.stat().st_mtime)
         except FileNotFoundError:
-            trial = None
-        yield trial
+            saved = None
+        yield saved
 
 
 def remove(path: Path) -> None:
@@ -169,8 +185,8 @@ def _write_whole(path: Path, text: str) -> None:
         remove(partial)
 
 
-def _to_json(study_name: str, trial: FrozenTrial) -> str:
-    saved = {
+def _to_json(study_name: str, origin: str | None, trial: FrozenTrial) -> str:
+    saved: dict[str, object] = {
         "format": 1,
         "study_name": study_name,
         "number": trial.number,
@@ -182,10 +198,12 @@ def _to_json(study_name: str, trial: FrozenTrial) -> str:
         "user_attrs": trial.user_attrs,
         "system_attrs": trial.system_attrs,
     }
+    if origin and trial.datetime_start:
+        saved |= {"origin": origin, "start": trial.datetime_start.astimezone().isoformat()}
     return json.dumps(saved, default=repr)
 
 
-def _from_json(text: bytes, written: float) -> FrozenTrial:
+def _from_json(text: bytes, written: float) -> SavedFile:
     try:
         saved = json.loads(text)
         if saved["format"] != 1:
@@ -206,6 +224,9 @@ def _from_json(text: bytes, written: float) -> FrozenTrial:
         trial.intermediate_values = {int(k): float(v) for k, v in saved["intermediate_values"]}
         trial.user_attrs, trial.system_attrs = {**saved["user_attrs"]}, {**saved["system_attrs"]}
         trial.datetime_complete = datetime.datetime.fromtimestamp(written)
+        if origin := saved.get("origin"):
+            start = datetime.datetime.fromisoformat(saved["start"])
+            trial.datetime_start = start.astimezone().replace(tzinfo=None)
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{type(error).__name__}: {error}") from None
-    return trial
+    return SavedFile(trial, origin)

@@ -18,7 +18,7 @@ from optuna_mn._storage import client_caches, internals
 from optuna_mn._storage.folders import study_folder
 
 _HOME_FILE = ".home"
-_WELL_FORMED = re.compile(r"[\w-]+/trial-\d+", re.ASCII)
+_WELL_FORMED = re.compile(r"[\w-]+/(new-)*trial-\d+", re.ASCII)
 
 
 def made(checkpoint_dir: str | os.PathLike[str]) -> Path:
@@ -41,8 +41,11 @@ def assign_folder(study: optuna.Study, trial: FrozenTrial, root: Path, home: str
     )
     if not (named := folder_of(trial)):
         token = _own_token(study, root, home)
-        named = f"{study_folder(study.study_name, token)}/trial-{trial.number}"
-        store(CHECKPOINT_ATTR, named)
+        parent, name = study_folder(study.study_name, token), f"trial-{trial.number}"
+        # If a journal has lost a trial, its number is given out again, but its checkpoint is not.
+        while _exists(root / parent / name):
+            name = f"new-{name}"
+        store(CHECKPOINT_ATTR, named := f"{parent}/{name}")
     folder = _located(trial, named, root)
     store(CHECKPOINT_ROOT_ATTR, _root_record(folder, is_made=folder.is_dir()))
     return folder

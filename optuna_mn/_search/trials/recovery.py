@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import datetime
-import json
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from optuna.trial import FrozenTrial, TrialState
 from optuna_mn._attributes import FAILURE_ATTR, HISTORY_ATTR, SAVED_ATTR, SECOND_RESULT_ATTR
 from optuna_mn._failure import Failure
 from optuna_mn._log import logger
+from optuna_mn._search.trials.lost_lines import LostLines, has_all_of, on_its_own
 from optuna_mn._storage import internals, opening, rescue, retries
 from optuna_mn._storage.follower import Follower
 from optuna_mn._storage.write_behind.backend import Backend
@@ -29,6 +29,7 @@ _OF_THE_DATABASE = ("Outage", "DatabaseOutageError", "StorageInternalError")
 _CUT_SHORT = Failure(
     None, None, "DatabaseOutageError", "The job lost the database in mid-trial.", interrupted=True
 )
+_ADDED, _PRESENT = "was added to the study", "is in the study already"
 _NOT_NEEDED = Failure(None, None, "RetryNotNeeded", "The lost trial's result has been added.")
 
 
@@ -45,6 +46,7 @@ class Recovery:
         self._callback = opening.callback_of(internals.storage_of(study)) or retry
         self._warned_of: set[Path] = set()
         self._follower = Follower(study)
+        self._lost_lines = LostLines.watching(study, saved)
 
     def fail(self, trial_id: int, failure: Failure) -> None:
         """End a trial whose worker is gone, and have it run again if it was interrupted."""
@@ -101,9 +103,9 @@ class Recovery:
             if numbers is not None and not any(path.stem.endswith(f"-{n}") for n in numbers):
                 continue
             try:
-                with rescue.opened(path) as saved:
-                    if saved is not None:
-                        self._add(path, saved)
+                with rescue.opened(path) as file:
+                    if file is not None:
+                        self._add(path, *file)
             except DatabaseOutageError:
                 raise
             except Exception as error:
@@ -111,31 +113,47 @@ class Recovery:
                     self._warned_of.add(path)
                     logger.warning(f"The saved trial {path} is left alone: {error}")
 
-    def _add(self, path: Path, saved: FrozenTrial) -> None:
-        row = self._row_of(path, saved)
+    def _add(self, path: Path, saved: FrozenTrial, origin: str | None) -> None:
+        lost_lines = self._lost_lines if origin == self._saved.origin else None
         try:
-            is_new = self._add_to(row, saved)
+            did = self._add_now(path, saved, lost_lines)
         except UpdateFinishedTrialError:
             # Its heartbeat has lapsed just now.
-            is_new = self._add_to(self._row_of(path, saved), saved)
+            did = self._add_now(path, saved, lost_lines)
         rescue.remove(path)
-        did = "was added to the study" if is_new else "is in the study already"
         logger.warning(f"Trial {saved.number}, saved in {path}, {did}. The file is deleted.")
 
-    def _row_of(self, path: Path, saved: FrozenTrial) -> FrozenTrial:
+    def _add_now(self, path: Path, saved: FrozenTrial, lost_lines: LostLines | None) -> str:
+        """Say what was done. There are `lost_lines` if the file is known to be this journal's."""
+        if lost_lines:
+            lost_lines.renew()
         if isinstance(storage := internals.storage_of(self._study), Buffer):
             storage.refresh()
         row = next((trial for trial in self._trials() if trial.number == saved.number), None)
         if row is None or not self._saved.is_of(path, row):
-            raise ValueError("no trial of this study has its number and its start time.")
-        if not _has_all_of(saved.params, row.params):
-            raise ValueError(f"its parameters are not those of this study's trial {row.number}.")
+            mismatch = "no trial of this study has its number and its start time."
+        elif not has_all_of(saved.params, row.params):
+            mismatch = f"its parameters are not those of this study's trial {row.number}."
+        else:
+            self._check_values(saved)
+            return _ADDED if self._add_to(row, saved) else _PRESENT
+        if lost_lines is None:
+            raise ValueError(mismatch)
+        self._check_values(saved)
+        if saved.state == TrialState.FAIL:
+            return "has no result, and the journal has lost its start"
+        if earlier := lost_lines.earlier_attempt(saved):
+            return _ADDED if self._add_to(earlier, on_its_own(saved, earlier.number)) else _PRESENT
+        if (number := lost_lines.add(saved)) is None:
+            return _PRESENT
+        return f"{_ADDED} as trial {number}, since the journal had lost its start"
+
+    def _check_values(self, saved: FrozenTrial) -> None:
         n_values = len(saved.values or ())
         if (n_values or saved.state == TrialState.COMPLETE) and n_values != len(
             self._study.directions
         ):
             raise ValueError(f"it has {n_values} values, which is not one for each objective.")
-        return row
 
     def _add_to(self, row: FrozenTrial, saved: FrozenTrial) -> bool:
         """Return whether the study lacked the trial."""
@@ -236,10 +254,5 @@ def _holds_result(trial: FrozenTrial, saved: FrozenTrial) -> bool:
     return (
         trial.datetime_start == trial.datetime_complete
         and (trial.state, trial.values) == (saved.state, saved.values)
-        and _has_all_of(trial.params, saved.params)
+        and has_all_of(trial.params, saved.params)
     )
-
-
-def _has_all_of(params: dict[str, object], others: dict[str, object]) -> bool:
-    """It compares texts, so that NaN equals itself."""
-    return all(json.dumps(params.get(name)) == json.dumps(each) for name, each in others.items())

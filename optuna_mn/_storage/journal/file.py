@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
 import threading
@@ -12,10 +13,11 @@ from typing import Any, TypeVar
 from optuna.storages import BaseStorage, JournalStorage
 from optuna.storages.journal import BaseJournalBackend, JournalFileBackend
 
+from optuna_mn._log import logger
 from optuna_mn._storage import client_caches, internals
 from optuna_mn._storage.journal import mending
 from optuna_mn._storage.journal.lock import Lock, LockLost
-from optuna_mn._storage.journal.reading import Cursor, Log
+from optuna_mn._storage.journal.reading import Cursor, JournalFault, Log, Overwritten, parse
 
 T = TypeVar("T")
 
@@ -83,12 +85,20 @@ class JournalFile(BaseJournalBackend):
         self.retry = retry
         self.lock = Lock(path)
         self.thread_lock = threading.RLock()
+        self.save_lost: Callable[[], str] = lambda: ""
+        """It is called once lines are overwritten, and says what it has saved. Only during that
+        call can the storage still be read, as it was."""
+        self._loss: str | None = None
         # The lambda looks the function up at each call, since a back end sets it later.
         self._cursor = Cursor(path, lambda: self.lock.while_waiting())
         self._is_locked = False
         self._is_read: bool | None = None
         """Within `one_view`, whether there is no more need to read."""
         self._batch: list[Log] | None = None
+
+    @property
+    def first_line(self) -> bytes:
+        return self._cursor.first_line
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickled study should load without optuna-mn.
@@ -110,11 +120,14 @@ class JournalFile(BaseJournalBackend):
             if self._is_locked:
                 return function()
             while True:
+                self._refuse_after_a_loss()
                 self.lock.acquire()
                 try:
                     self._is_locked = True
                     with contextlib.suppress(FileNotFoundError):
                         client_caches.renew_file(self.path)
+                    with self._noticing_a_loss():
+                        self._cursor.verify()
                     with self.one_view(), contextlib.suppress(LockLost):
                         return function()
                 finally:
@@ -142,13 +155,14 @@ class JournalFile(BaseJournalBackend):
     def read_logs(self, log_number_from: int) -> Iterator[Log]:
         if self._is_read:
             return
-        yield from self._cursor.read(log_number_from)
+        self._refuse_after_a_loss()
+        with self._noticing_a_loss():
+            yield from self._cursor.read(log_number_from)
         if self._is_read is not None:
             self._is_read = True
 
     def _append(self, lines: bytes) -> None:
         self._is_read = False
-        self._cursor.opened().close()
         mending.mend(self.path, self.lock.check)
         # NFS finds the end of a file when it is opened, so that too happens under the lock.
         with open(self.path, "ab") as file:
@@ -156,3 +170,44 @@ class JournalFile(BaseJournalBackend):
             file.write(lines)
             file.flush()
             os.fsync(file.fileno())
+            self._cursor.note_append(file.tell() - len(lines), lines)
+
+    @contextlib.contextmanager
+    def _noticing_a_loss(self) -> Iterator[None]:
+        try:
+            yield
+        except Overwritten:
+            self._loss = (
+                f"The last lines of the journal {self.path} have been overwritten or lost, as "
+                "happens if a job writes after its lock was broken. This job no longer uses the "
+                "journal. Run the same command again."
+            )
+            was_read, self._is_read = self._is_read, True
+            try:
+                self._loss = f"{self._loss} {self.save_lost()}".rstrip()
+            finally:
+                self._is_read = was_read
+            # The job may be ending, and have no further call that would raise the error.
+            logger.error(self._loss)
+        self._refuse_after_a_loss()
+
+    def _refuse_after_a_loss(self) -> None:
+        if self._loss:
+            raise JournalFault(self._loss) from None
+
+
+class ReadablePart(BaseJournalBackend):
+    """A journal as it is now, up to its first damaged line."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def read_logs(self, log_number_from: int) -> Iterator[Log]:
+        with open(self._path, "rb") as file:
+            for line in itertools.islice(file, log_number_from, None):
+                if (log := parse(line)) is None:
+                    return
+                yield log
+
+    def append_logs(self, logs: list[Log]) -> None:
+        raise NotImplementedError
