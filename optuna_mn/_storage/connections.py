@@ -46,6 +46,10 @@ class Watch:
     def end(self) -> None:
         self._silence = None
 
+    @property
+    def silence(self) -> float:
+        return self._silence or 0.0
+
     def tick(self) -> float:
         """Count `TICK` seconds, and return those that have passed in silence."""
         if (silence := self._silence) is None:

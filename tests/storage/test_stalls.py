@@ -34,7 +34,7 @@ class Disk:
     """While it is away, a write to the working directory blocks, or raises `error`."""
 
     def __init__(self, monkeypatch):
-        self.is_back, self.error, self.held_up = threading.Event(), None, 0
+        self.is_back, self.error = threading.Event(), None
         self._folder = Path.cwd()
         self.is_back.set()
         for name in ("fsync", "unlink"):
@@ -44,7 +44,6 @@ class Disk:
         def call(file):
             path = os.readlink(f"/proc/self/fd/{file}") if isinstance(file, int) else file
             if Path(path).absolute().is_relative_to(self._folder) and not self.is_back.is_set():
-                self.held_up += 1
                 if self.error:
                     raise OSError(self.error, os.strerror(self.error))
                 assert self.is_back.wait(60)
@@ -105,7 +104,7 @@ def test_a_wait_ends_and_the_result_is_saved_on_another_disk(end, disk, monkeypa
         before = Path(PATH).read_bytes()
         disk.is_back.clear()
         finishing = main.submit(search.finish, running, Completed(x))
-        wait_until(lambda: disk.held_up, 60)
+        wait_until(lambda: store.buffer.worker.disk_has_stalled, 60)
         if end == "the limit":
             monkeypatch.setattr(worker, "JOURNAL_OUTAGE_LIMIT", 0.1)
         else:

@@ -89,6 +89,11 @@ class Worker:
         return self._outage is not None
 
     @property
+    def disk_has_stalled(self) -> bool:
+        """Whether a journal's disk blocks just now, as it then does for the trials' processes."""
+        return self._is_journal and self._watch.silence >= _SLOW
+
+    @property
     def _limit(self) -> float:
         return JOURNAL_OUTAGE_LIMIT if self._is_journal else OUTAGE_LIMIT
 
