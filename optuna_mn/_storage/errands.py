@@ -16,6 +16,10 @@ class Errands:
         self._ticks = round(patience / _TICK)
         self._unfinished: set[concurrent.futures.Future[bool]] = set()
 
+    @property
+    def is_behind(self) -> bool:
+        return not all(each.done() for each in self._unfinished)
+
     def run(self, function: Callable[[], object]) -> bool:
         """Return whether it has ended in time with no `OSError`. If it is late, it still runs."""
         earlier = {each for each in self._unfinished if not each.done()}

@@ -18,6 +18,7 @@ from optuna_mn._outcome import Completed, Failed
 from optuna_mn._storage import heartbeats, rescue
 from optuna_mn._storage.journal import lock
 from optuna_mn._storage.write_behind import worker
+from optuna_mn._trial_spec import TrialCall
 
 PATH = "study.journal"
 
@@ -38,9 +39,9 @@ class Disk:
         self._folder = Path.cwd()
         self.is_back.set()
         for name in ("fsync", "unlink"):
-            monkeypatch.setattr(os, name, self._stalling(getattr(os, name)))
+            monkeypatch.setattr(os, name, self.stalling(getattr(os, name)))
 
-    def _stalling(self, function):
+    def stalling(self, function):
         def call(file):
             path = os.readlink(f"/proc/self/fd/{file}") if isinstance(file, int) else file
             if Path(path).absolute().is_relative_to(self._folder) and not self.is_back.is_set():
@@ -118,6 +119,19 @@ def test_a_wait_ends_and_the_result_is_saved_on_another_disk(end, disk, monkeypa
     monkeypatch.chdir("../local")
     optimize(study := open_study(PATH), draw, total_trials=1)
     assert [trial.value for trial in study.trials] == [x]
+
+
+def test_a_report_does_not_wait_for_the_disk_of_its_checkpoint_folder(disk, monkeypatch):
+    with searching(open_study(None), checkpoint_dir=Path.cwd()) as (_, search):
+        running = search.start()
+        with monkeypatch.context() as patch:
+            patch.setattr(Path, "stat", disk.stalling(Path.stat))
+            disk.is_back.clear()
+            for step in range(3):
+                running.answer(TrialCall("report", (0.5, step)))
+
+        assert len(running.trial.study.trials[0].intermediate_values) == 3
+        assert sum(t.name == "optuna_mn-disk" for t in threading.enumerate()) == 1
 
 
 class Clock:

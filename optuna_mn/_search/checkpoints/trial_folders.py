@@ -15,10 +15,13 @@ from optuna.trial import FrozenTrial, Trial
 
 from optuna_mn._attributes import CHECKPOINT_ATTR, CHECKPOINT_ROOT_ATTR, HOME_ATTR, TOKEN_ATTR
 from optuna_mn._storage import client_caches, internals
+from optuna_mn._storage.errands import Errands
 from optuna_mn._storage.folders import study_folder
 
 _HOME_FILE = ".home"
 _WELL_FORMED = re.compile(r"[\w-]+/(new-)*trial-\d+", re.ASCII)
+# On a stalled disk, the thread that answers the trials would hold them all, and hear no signal.
+_looks = Errands(patience=1.0)
 
 
 def made(checkpoint_dir: str | os.PathLike[str]) -> Path:
@@ -53,7 +56,7 @@ def assign_folder(study: optuna.Study, trial: FrozenTrial, root: Path, home: str
 
 def note_if_made(trial: Trial, folder: Path) -> bool:
     """Return whether the trial has made its folder, which one that saves nothing never does."""
-    if is_made := folder.is_dir():
+    if is_made := not _looks.is_behind and _looks.run(folder.stat):
         record = _root_record(folder, is_made=True)
         trial.storage.set_trial_system_attr(internals.trial_id(trial), CHECKPOINT_ROOT_ATTR, record)
     return is_made
