@@ -105,6 +105,19 @@ def test_a_journal_whose_first_line_was_cut_is_used(cut):
     assert states(open_study(PATH).trials) == ["COMPLETE"]
 
 
+def test_a_journal_that_another_host_makes_in_the_same_instant_is_used(monkeypatch):
+    def lose_the_race(path, mode):
+        monkeypatch.delattr(name)
+        Path(path).touch()
+        raise FileExistsError
+
+    monkeypatch.setattr(
+        name := "optuna_mn._storage.journal.file.open", lose_the_race, raising=False
+    )
+
+    assert open_study(PATH).study_name == as_plain_optuna_sees_it().study_name
+
+
 def test_a_reader_that_is_paused_while_a_cut_line_is_mended_reads_on():
     optimize(study := open_study(PATH), draw, 1)
     with open(PATH, "ab") as file:

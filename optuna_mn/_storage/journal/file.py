@@ -58,7 +58,9 @@ def open_journal(
 ) -> JournalStorage:
     check(path, must_exist=must_exist)
     if not os.path.exists(path):
-        open(path, "ab").close()
+        # MooseFS raises this if another host makes the file in the same instant.
+        with contextlib.suppress(FileExistsError):
+            open(path, "ab").close()
     file = JournalFile(path, heartbeat_interval, retry)
     storage = JournalStorage(file)
     internals.set_journal_thread_lock(storage, file.thread_lock)
