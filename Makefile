@@ -50,10 +50,14 @@ soak: $(VENV)/.dev
 	$(BIN)/mpiexec -n 3 python -m mpi4py benchmarks/soak.py
 	$(BIN)/python benchmarks/exits.py
 
+# The last two need root, and Debian's moosefs-master, moosefs-chunkserver, moosefs-client,
+# glusterfs-server and fuse3.
 chaos: $(VENV)/.dev
 	$(BIN)/python benchmarks/chaos.py
 	FRAMEWORK=torch $(BIN)/python benchmarks/chaos.py
 	$(BIN)/python benchmarks/journal_chaos.py
+	$(BIN)/python benchmarks/journal_chaos.py moosefs
+	$(BIN)/python benchmarks/journal_chaos.py glusterfs
 
 $(VENV)/.created:
 	$(PYTHON) -m venv $(VENV)

@@ -1,8 +1,11 @@
-"""300 trials by six drivers on one journal, which are killed, signalled and paused at random.
+"""A search by six drivers on one journal, which are killed, signalled and paused at random.
 
 It fails unless no result is lost, no trial finishes twice, only a lapsed heartbeat leaves a gap in
 a curve, one driver goes on, and plain Optuna and its dashboard open the file. The variable SEED
 chooses the faults.
+
+With the argument `moosefs` or `glusterfs`, which needs root, the drivers are spread over three
+mounts of that file system, and run fewer trials.
 """
 
 import collections
@@ -21,9 +24,15 @@ import optuna
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-from harness import postgres, processes
+from harness import postgres, processes, shared_disks
 
-DRIVERS, TOTAL, STEPS = 6, 300, 8
+from optuna_mn._storage import client_caches
+
+# It is set in the processes that run beside a network file system.
+DISK = os.environ.get("CHAOS_DISK")
+DRIVERS, TOTAL, STEPS = 6, 120 if DISK else 300, 8
+TIME_LIMIT = 1200
+SCRIPT = Path(__file__).resolve()
 JOURNAL = "chaos.journal"
 BREAK_AFTER = 4
 
@@ -43,7 +52,7 @@ def drive():
 
     def note(study, trial):
         if trial.value is not None:
-            with open("results", "a") as file:
+            with open(f"results-{os.getpid()}", "a") as file:
                 print(repr(trial.value), file=file)
 
     lock.BREAK_AFTER = BREAK_AFTER
@@ -63,46 +72,55 @@ def drive():
 
 def start(folder, index):
     """As Slurm starts a submitted job, at first and after a requeue."""
-    (notes := folder / ".optuna-mn" / "chaos" / str(index)).mkdir(parents=True, exist_ok=True)
-    env = {"OPTUNA_MN_JOB": str(notes)}
-    return processes.Launched([sys.executable, __file__, "drive"], folder, env)
+    notes, line = Path(".optuna-mn", "chaos", str(index)), [sys.executable, SCRIPT, "drive"]
+    (folder / notes).mkdir(parents=True, exist_ok=True)
+    if DISK:
+        line, folder = shared_disks.on_client(index, *line), Path(shared_disks.FOLDER).absolute()
+    return processes.Launched(line, Path.cwd(), {"OPTUNA_MN_JOB": str(folder / notes)})
 
 
 def catch_in_the_lock(folder, drivers):
-    """Stop a driver while it holds the journal's lock, and return it."""
-    by_pid, lock = {each.process.pid: each for each in drivers}, folder / f"{JOURNAL}.lock"
+    """Stop a driver while it holds the journal's lock, and return its index."""
     deadline = time.monotonic() + 2
     while time.monotonic() < deadline:
-        with contextlib.suppress(OSError, IndexError, KeyError):
-            driver = by_pid[int((token := lock.read_text()).split()[1])]
-            driver.process.send_signal(signal.SIGSTOP)
-            time.sleep(0.02)
-            if lock.exists() and lock.read_text() == token:
-                return driver
-            driver.process.send_signal(signal.SIGCONT)
+        for index, driver in drivers.items():
+            # Only the holder's own mount is sure to show the lock as it is.
+            lock = view_of(folder, index) / f"{JOURNAL}.lock"
+            with contextlib.suppress(OSError, IndexError):
+                if int((token := lock.read_text()).split()[1]) == driver.process.pid:
+                    driver.process.send_signal(signal.SIGSTOP)
+                    time.sleep(0.02)
+                    with contextlib.suppress(OSError):
+                        if lock.read_text() == token:
+                            return index
+                    driver.process.send_signal(signal.SIGCONT)
     return None
+
+
+def view_of(folder, index):
+    return shared_disks.mount_of(index) if DISK else folder
 
 
 def strike(rng, folder, drivers, counts):
     fault = rng.choice(["SIGKILL", "SIGTERM", "SIGSTOP"])
     is_aimed = fault != "SIGTERM" and counts[f"{fault} in the lock"] <= counts[fault]
     caught = catch_in_the_lock(folder, drivers) if is_aimed else None
-    victim = (caught or rng.choice(drivers)).process
-    counts[fault + " in the lock" * bool(caught)] += 1
+    victim = drivers[rng.choice(list(drivers)) if caught is None else caught].process
+    counts[fault + " in the lock" * (caught is not None)] += 1
     victim.send_signal(signal.Signals[fault])
     if fault == "SIGSTOP":
         time.sleep(rng.uniform(1, 3) * BREAK_AFTER)
         victim.send_signal(signal.SIGCONT)
-    elif caught:
+    elif caught is not None:
         victim.wait()
-        with open(folder / JOURNAL, "ab") as file:
+        with open(view_of(folder, caught) / JOURNAL, "ab") as file:
             file.write(b'{"op_code":7,"worker_id":"cut')
 
 
 def search(folder, rng, counts):
     """Return the output of the drivers that have exited with 0."""
     drivers, outputs = {index: start(folder, index) for index in range(DRIVERS)}, []
-    deadline = time.monotonic() + 1200
+    deadline = time.monotonic() + TIME_LIMIT
     try:
         while drivers:
             assert time.monotonic() < deadline, "The search hangs."
@@ -117,7 +135,7 @@ def search(folder, rng, counts):
                     else:
                         outputs.append(drivers.pop(index).output)
             if drivers:
-                strike(rng, folder, list(drivers.values()), counts)
+                strike(rng, folder, drivers, counts)
     finally:
         for driver in drivers.values():
             driver.kill()
@@ -147,6 +165,7 @@ def has_a_gap(trial):
 def main(folder, seed):
     counts = collections.Counter()
     outputs = search(folder, random.Random(seed), counts)
+    client_caches.renew_file(str(folder / JOURNAL))
 
     backend = optuna.storages.journal.JournalFileBackend(str(folder / JOURNAL))
     trials = optuna.load_study(
@@ -157,7 +176,8 @@ def main(folder, seed):
     print(dict(sorted(counts.items())), dict(ends))
     assert TOTAL <= len(complete) < TOTAL + DRIVERS and not ends["RUNNING"]
     assert len({trial.value for trial in complete}) == len(complete)
-    assert set(map(float, (folder / "results").read_text().split())) <= {t.value for t in complete}
+    told = {float(word) for path in folder.glob("results-*") for word in path.read_text().split()}
+    assert told and told <= {trial.value for trial in complete}
     gaps = [trial for trial in complete if has_a_gap(trial)]
     print(f"{len(gaps)} curve(s) lack reports that a killed or paused driver had not stored.")
     for trial in gaps:
@@ -168,8 +188,22 @@ def main(folder, seed):
     assert len(trials_on_the_dashboard(folder)) == len(trials)
 
 
+def beside_a_disk(kind, folder):
+    line = shared_disks.beside(kind, sys.executable, SCRIPT)
+    code, output = processes.run(line, folder, TIME_LIMIT + 120, {"CHAOS_DISK": kind})
+    print(output)
+    assert code == 0
+
+
+seed = int(os.environ.get("SEED", 0))
 if sys.argv[1:] == ["drive"]:
     drive()
+elif DISK:
+    main(shared_disks.mount_of(0), seed)
 else:
     with tempfile.TemporaryDirectory() as temporary:
-        main(Path(temporary), int(os.environ.get("SEED", 0)))
+        os.chdir(temporary)
+        if sys.argv[1:]:
+            beside_a_disk(sys.argv[1], temporary)
+        else:
+            main(Path.cwd(), seed)
