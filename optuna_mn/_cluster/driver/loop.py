@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import signal
 import time
+from collections.abc import Callable
 
 from optuna.trial import TrialState
 
@@ -60,6 +61,7 @@ class Driver:
         policy: FailurePolicy,
         failure_timeout: float,
         stop_signals: StopSignals,
+        disk_has_stalled: Callable[[], bool] = bool,
     ) -> None:
         spans_alike = config.launcher.spans_alike and not config.has_agents
         pool = SlotPool(config.allocation.slots, config.allocation.gpus, spans_alike=spans_alike)
@@ -72,6 +74,7 @@ class Driver:
         self._policy = policy
         self._memory = memory_of(config.cluster)
         self._stop_signals = stop_signals
+        self._disk_has_stalled = disk_has_stalled
         self._size = None if callable(size) else size
         self._fleet = Fleet(config, backend, workload, failure_timeout, self._on_lost)
         self._groups = self._fleet.groups
@@ -119,6 +122,9 @@ class Driver:
         return not (self._trials.open or self._trials.may_start)
 
     def _tick(self, now: float, seconds: float) -> None:
+        if self._disk_has_stalled() and not self._stop_signals.failure:
+            # Workers can neither start nor die meanwhile, which is no fault of their host.
+            seconds = 0.0
         self._fleet.advance(seconds, self._now())
         self._pass_signal_on()
         for group in self._groups.values():

@@ -199,8 +199,13 @@ class ClusterRun:
             self._record_code,
         )
         timeout = self._limits.failure_timeout
+
+        def has_stalled() -> bool:
+            return bool((buffer := self._store.buffer) and buffer.worker.disk_has_stalled)
+
         try:
-            Driver(config, Backend(config), self._workload, trials, policy, timeout, signals).run()
+            backend, workload = Backend(config), self._workload
+            Driver(config, backend, workload, trials, policy, timeout, signals, has_stalled).run()
         except BaseException as error:
             self._store.abandon_after(error, None)
             raise
