@@ -5,12 +5,11 @@ from __future__ import annotations
 import contextlib
 import copy
 import reprlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution
-from optuna.exceptions import UpdateFinishedTrialError
 from optuna.progress_bar import _ProgressBar as ProgressBar
 from optuna.samplers import BruteForceSampler, GridSampler
 from optuna.samplers._brute_force import _TreeNode
@@ -20,7 +19,7 @@ from optuna.storages.journal import JournalFileBackend
 from optuna.study._constrained_optimization import _CONSTRAINTS_KEY as CONSTRAINTS_KEY
 from optuna.study._tell import _check_values_are_feasible
 from optuna.study._tell import _tell_with_warning as tell
-from optuna.trial import BaseTrial, FrozenTrial, Trial, TrialState
+from optuna.trial import BaseTrial, FrozenTrial, Trial
 
 from optuna_mn._attributes import GRID_POINT_ATTR
 
@@ -131,20 +130,6 @@ def was_stopped(study: optuna.Study) -> bool:
 def forget_trials(study: optuna.Study) -> None:
     """Drop the list that Optuna keeps for the length of a trial."""
     study._thread_local.cached_all_trials = None
-
-
-def claim_or_create_trial(study: optuna.Study, first: Iterable[int] = ()) -> int:
-    """The first half of ``ask``. The second runs the sampler, and loses the id if that raises.
-
-    The waiting trials with the ids in `first` go ahead of the others.
-    """
-    forget_trials(study)
-    for each in first:
-        with contextlib.suppress(UpdateFinishedTrialError):
-            if study._storage.set_trial_state_values(each, TrialState.RUNNING):
-                return each
-    waiting = study._pop_waiting_trial_id()
-    return study._storage.create_new_trial(study._study_id) if waiting is None else waiting
 
 
 def why_unacceptable(study: optuna.Study, value: Any) -> str | None:

@@ -31,7 +31,7 @@ def private_names(path):
 
 
 def test_every_private_name_exists(study, tmp_path):
-    trial = optuna.Trial(study, internals.claim_or_create_trial(study))
+    trial = optuna.Trial(study, internals.trial_id(study.ask()))
     file = optuna.storages.journal.JournalFileBackend(str(tmp_path / "journal.log"))
     journal = optuna.storages.JournalStorage(file)
     samplers = (optuna.samplers.GridSampler({}), optuna.samplers.BruteForceSampler())
@@ -80,7 +80,7 @@ def test_behaviour(study):
     with internals.optimizing(study):
         study.stop()
     storage = internals.uncached(internals.storage_of(study))
-    ids = [internals.claim_or_create_trial(study) for _ in range(3)]
+    ids = [internals.trial_id(study.ask()) for _ in range(3)]
     optuna.Trial(study, ids[1]).set_constraint("c", 1)
 
     [read] = internals.read_trials(storage, internals.study_id(study), ids[1:2])
