@@ -147,7 +147,7 @@ def test_status_shows_jobs_that_are_queued_or_have_died_at_import(search):
     [log] = search.folder.glob("[0-9]*.log")
     assert (code, " ".join(output.split())) == (
         0,
-        f"No study has been opened yet Job {search.job(0)} has failed: It exited with 1. "
+        f"No study to show yet Job {search.job(0)} has failed: It exited with 1. "
         f"ModuleNotFoundError: No module named 'tocrh' Output: {log.name} "
         f"Job {search.job(1)} and 1 more are queued (JobHeldUser)",
     )

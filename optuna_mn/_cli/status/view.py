@@ -105,7 +105,7 @@ def _height(view: RenderableType, console: Console) -> int:
 
 def _heading(facts: Facts) -> list[Text]:
     if facts["study"] is None:
-        return [Text("No study has been opened yet", "bold"), *_submitted(facts["submitted"])]
+        return [Text("No study to show yet", "bold"), *_submitted(facts["submitted"])]
     done, total, left = facts["done"], facts["total"], facts["seconds_left"]
     progress = (
         f"{done} of {total} trials done ({done / total:.0%})" if total else f"{done} trials done"
