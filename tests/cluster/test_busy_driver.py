@@ -52,6 +52,31 @@ def test_four_results_outlast_an_outage_and_the_drivers_end(mpi_cluster, server,
     assert (len(read_notes(folder, 0)), saved_files(folder)) == (4, [])
 
 
+@pytest.mark.extended
+def test_sigterm_in_an_outage_after_the_last_trial_is_still_sigterm(mpi_cluster, server, database):
+    def script(me):
+        def wait_for_the_outage(study, trial):
+            me.note(trial.number)
+            me.wait_for("down")
+
+        study = me.study(storage=database, ranks_per_trial=1)
+        study.optimize(lambda trial, comm: 1.0, n_trials=1, callbacks=[wait_for_the_outage])
+
+    folder, running = mpi_cluster.folder, mpi_cluster.start(script, 1)
+    wait_until(lambda: read_notes(folder, 0))
+    server.stop()
+    try:
+        (folder / "down").touch()
+        wait_until(lambda: "is not answering" in (folder / "output").read_text(), 60)
+        running.launched.process.send_signal(signal.SIGTERM)
+        job = running.finish()
+    finally:
+        server.start()
+
+    assert job.exit_code == 143, job.output
+    assert [trial.value for trial in stored_trials(database)] == [1.0]
+
+
 DRIVER = """
     import pathlib, time
     import optuna, optuna_mn
