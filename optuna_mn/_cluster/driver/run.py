@@ -97,14 +97,9 @@ class ClusterRun:
         self._make_workload = make_workload
 
     def run(self) -> None:
-        signals = StopSignals(self._store)
         try:
-            shared = self._run(signals)
-        except DatabaseOutageError as error:
-            # A signal cuts the wait for the database short, so it is what has ended the search.
-            if signals.failure:
-                logger.warning(str(error))
-                raise signals.failure.rebuild() from None
+            shared = self._run()
+        except DatabaseOutageError:
             submitted.tell_runner("lost")
             raise
         if self._submitted and shared:
@@ -114,10 +109,10 @@ class ClusterRun:
         internals.stop(self._store.study)
         self._budget.stop()
 
-    def _run(self, signals: StopSignals) -> SharedSearch | None:
+    def _run(self) -> SharedSearch | None:
         store, snapshot, limits = self._store, self._snapshot, self._limits
         publisher, progress = snapshot.publisher(store.study), Progress(store, limits)
-        with signals, store.optimizing(), contextlib.ExitStack() as undo:
+        with StopSignals(store) as signals, store.optimizing(), contextlib.ExitStack() as undo:
             logs = Logs(self._config.log_dir / store.log_folder())
             self._workload = self._make_workload(logs)
             # The workload has its own copy of the pickled objective, which may be large.
@@ -148,8 +143,6 @@ class ClusterRun:
                 store.try_refresh(RECORD_TIME)
             for changes in publisher.changes():
                 snapshot.apply(changes)
-        if signals.failure:
-            raise signals.failure.rebuild() from None
         if error is not None:
             raise error
         if job.request and notes.this_job():

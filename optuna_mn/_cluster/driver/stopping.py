@@ -9,8 +9,10 @@ from optuna_mn._failure import Failure
 from optuna_mn._lockstep.signals import Signals
 from optuna_mn._lockstep.watchdog.escalation import STORE_SECONDS
 from optuna_mn._lockstep.watchdog.watchdog import TICK
+from optuna_mn._log import logger
 from optuna_mn._outcome import Failed
 from optuna_mn._search.trials.store import RECORD_TIME, SAVE_AFTER, TrialStore
+from optuna_mn.exceptions import DatabaseOutageError
 
 
 class StopSignals:
@@ -34,12 +36,18 @@ class StopSignals:
         self._thread.start()
         return self
 
-    def __exit__(self, *exc_info: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Raise what has stopped the search, if anything has."""
         self._closing = True
         self._signals.wake()
         self._thread.join()
         self._signals.close()
         self._take_deferred()
+        # A signal cuts the wait for the database short, so it takes the place of an outage.
+        if self.failure and (error is None or isinstance(error, DatabaseOutageError)):
+            if error is not None:
+                logger.warning(str(error))
+            raise self.failure.rebuild() from None
 
     def has_come(self) -> bool:
         return self.failure is not None
