@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
+import threading
 from collections.abc import Iterable, Iterator
 
 import optuna
@@ -24,13 +25,21 @@ logger.addFilter(_hide_passwords)
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Keep Optuna from logging that it has created a study which the user never sees."""
-    verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(max(verbosity, logging.WARNING))
+    """Keep Optuna from logging that this thread has created a study in memory.
+
+    The verbosity is left alone, because all threads share it.
+    """
+    thread = threading.get_ident()
+    announcer = logging.getLogger(optuna.storages.InMemoryStorage.__module__)
+
+    def is_from_another_thread(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    announcer.addFilter(is_from_another_thread)
     try:
         yield
     finally:
-        optuna.logging.set_verbosity(verbosity)
+        announcer.removeFilter(is_from_another_thread)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -13,7 +13,7 @@ from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from optuna_mn._attributes import FIRST_ATTR, FIXED_PARAMS_ATTR, LEARNED_ATTR
-from optuna_mn._log import logger, quietly
+from optuna_mn._log import logger
 from optuna_mn._sampling import ranking
 from optuna_mn._storage import internals, opening, retries
 from optuna_mn._storage.write_behind.backends import backend_for
@@ -139,5 +139,4 @@ def _earlier_study(given: object, storage: BaseStorage | None, name: str | None)
         raise ValueError(
             f"`learn_from` names the study {given!r}, but this storage holds only {names}."
         )
-    with quietly():
-        return opening.load(storage, {"study_name": given})
+    return opening.load(storage, {"study_name": given})
