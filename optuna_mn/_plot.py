@@ -13,12 +13,13 @@ import optuna
 from optuna.trial import FrozenTrial
 
 from optuna_mn._attributes import FAILURE_ATTR
+from optuna_mn._compat import optuna as internals
 from optuna_mn._jobs import liveness, registry
 from optuna_mn._search.trials import external_stop
 from optuna_mn._search.usage import placements
 from optuna_mn._search.usage.placements import Period, Stretch
 from optuna_mn._search.usage.slot_time import SlotTime
-from optuna_mn._storage import internals, retries
+from optuna_mn._storage import retries
 
 _IDLE, _STARTING = "Idle", "Starting workers"
 # Neighbours take the two shades in turn, since outlines would cover the bars of short trials.

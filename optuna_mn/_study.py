@@ -26,6 +26,7 @@ from optuna_mn._cluster.driver.run import ClusterRun
 from optuna_mn._cluster.objective.results import SendingResult, sent_result
 from optuna_mn._comm import or_default, transport_for
 from optuna_mn._comm.alone import Alone
+from optuna_mn._compat import optuna as internals
 from optuna_mn._launched.run import JobRun
 from optuna_mn._options import Callback, Limits, Objective, Work, check_number
 from optuna_mn._ranks import results
@@ -36,7 +37,6 @@ from optuna_mn._search.rerun.reruns import Rerun
 from optuna_mn._search.trials import adapting, lookup, suggestions
 from optuna_mn._search.trials.store import TrialStore
 from optuna_mn._stack import is_in_a_call_out
-from optuna_mn._storage import internals
 from optuna_mn._storage.retries import DEFAULT_MAX_RETRIES, Retry
 
 Method = TypeVar("Method", bound=Callable[..., Any])

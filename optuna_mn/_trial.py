@@ -17,13 +17,13 @@ from optuna.storages import BaseStorage
 from optuna.trial import BaseTrial, FrozenTrial, Trial, TrialState
 
 from optuna_mn._comm import Transport, placement_of, transport_for
+from optuna_mn._compat.optuna import CONSTRAINTS_KEY
 from optuna_mn._lockstep.lockstep import Lockstep
 from optuna_mn._lockstep.phases import Running
 from optuna_mn._placement import Placement
 from optuna_mn._search.trials import trial_calls
 from optuna_mn._search.trials.seeds import seed_of
 from optuna_mn._storage import client_caches
-from optuna_mn._storage.internals import CONSTRAINTS_KEY
 from optuna_mn._storage.relay import Relay
 from optuna_mn._trial_spec import Answer, Answerer, Facts, TrialCall, TrialSpec
 

@@ -13,11 +13,11 @@ from optuna.trial import BaseTrial
 
 from optuna_mn._comm import TrialComm, placement_of
 from optuna_mn._comm.check_in import BetweenTrials
+from optuna_mn._compat import dynamo, wandb
 from optuna_mn._lockstep.lockstep import Lockstep, TrialResult
 from optuna_mn._lockstep.watchdog.watchdog import Watchdog
 from optuna_mn._options import Limits, Work
 from optuna_mn._outcome import Failed, Outcome
-from optuna_mn._ranks import libraries
 from optuna_mn._ranks.context import StudyContext
 from optuna_mn._ranks.snapshot import Changes
 from optuna_mn._trial import TrialContext
@@ -100,7 +100,7 @@ class RankLoop:
 
     def finish_runs(self) -> None:
         runs, self.open_runs = self.open_runs, []
-        libraries.finish_wandb_runs(runs, have_failed=self._has_failed)
+        wandb.finish_runs(runs, have_failed=self._has_failed)
 
     def _apply(self, changes: Changes) -> None:
         if self._context.snapshot is not None:
@@ -121,13 +121,13 @@ class RankLoop:
         )
         trial = context.trial_class(shared, comm)  # type: ignore[arg-type]
         self._on_start(spec)
-        libraries.renew_recompile_limit()
-        earlier_runs = libraries.open_wandb_runs()
+        dynamo.renew_recompile_limit()
+        earlier_runs = wandb.open_runs()
         self._watchdog.begin_trial(lockstep, spec.earlier_seconds)
         with self._trial_comm.in_trial(self._placement), context.group.checking_in_with(lockstep):
             result = lockstep.play(functools.partial(work.objective, trial, comm), work.definition)
         self.own_error = result.error
-        self.open_runs = [run for run in libraries.open_wandb_runs() if run not in earlier_runs]
+        self.open_runs = [run for run in wandb.open_runs() if run not in earlier_runs]
         self._has_failed = failure_in(result.outcome) is not None
         # After running out of memory, the next trial needs back what reference cycles still hold.
         failed = isinstance(result.outcome, Failed)

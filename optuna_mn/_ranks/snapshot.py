@@ -14,9 +14,10 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial
 
 from optuna_mn._comm import Transport
+from optuna_mn._compat import optuna as internals
 from optuna_mn._ranks.unread import UnreadTrials
 from optuna_mn._search.trials.store import TrialStore
-from optuna_mn._storage import internals, opening
+from optuna_mn._storage import opening
 from optuna_mn._storage.follower import Follower
 from optuna_mn._storage.mirror import Mirror
 from optuna_mn._storage.table import TrialTable

@@ -12,8 +12,9 @@ from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from optuna_mn._attributes import GRID_POINT_ATTR
+from optuna_mn._compat import optuna as internals
 from optuna_mn._sampling.grid import Grid
-from optuna_mn._storage import internals, retries
+from optuna_mn._storage import retries
 
 
 def view_of(study: optuna.Study) -> optuna.Study:

@@ -17,11 +17,12 @@ from optuna.samplers import BaseSampler
 from optuna.trial import FrozenTrial, TrialState
 
 from optuna_mn._attributes import FIXED_PARAMS_ATTR, PLAN_ATTR
+from optuna_mn._compat import optuna as internals
 from optuna_mn._options import check_count
 from optuna_mn._sampling import ends
 from optuna_mn._sampling.points import Distributions, Params, Point, Points
 from optuna_mn._sampling.space import Space, count_of, stored_number
-from optuna_mn._storage import internals, opening
+from optuna_mn._storage import opening
 from optuna_mn._storage.follower import Follower
 from optuna_mn._storage.write_behind.buffer import Buffer
 

@@ -16,9 +16,9 @@ from optuna.pruners import BasePruner
 from optuna.trial import FrozenTrial, TrialState
 
 from optuna_mn._attributes import HISTORY_ATTR, JUDGED_ATTR
+from optuna_mn._compat import optuna as internals
 from optuna_mn._options import check_count
 from optuna_mn._sampling import ends, exhaustive, ranking
-from optuna_mn._storage import internals
 from optuna_mn._storage.follower import Follower
 
 _DEFAULT_FIRST = 2

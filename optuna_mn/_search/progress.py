@@ -6,9 +6,9 @@ import time
 
 from optuna.trial import TrialState
 
+from optuna_mn._compat import optuna as internals
 from optuna_mn._options import Limits
 from optuna_mn._search.trials.store import COUNTED, TrialStore
-from optuna_mn._storage import internals
 
 
 class Progress:

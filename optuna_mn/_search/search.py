@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import FrozenTrial, Trial, TrialState
 
+from optuna_mn._compat import optuna as internals
 from optuna_mn._failure import Failure
 from optuna_mn._log import logger
 from optuna_mn._options import Callback, Limits
@@ -23,7 +24,7 @@ from optuna_mn._search.trials.attempt_notes import AttemptNotes
 from optuna_mn._search.trials.store import TrialStore
 from optuna_mn._search.usage.placements import Stretch
 from optuna_mn._stack import call_out
-from optuna_mn._storage import internals, retries
+from optuna_mn._storage import retries
 from optuna_mn._trial_spec import CLOCK, Answer, TrialCall, TrialSpec
 
 RETRY_PAUSE = 0.25

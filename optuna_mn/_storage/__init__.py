@@ -1,1 +1,1 @@
-"""Opening a study, its snapshot, and write-behind. Optuna's private names are in `internals`."""
+"""Opening a study, its snapshot, and write-behind."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import optuna
 from optuna.trial import FrozenTrial
 
-from optuna_mn._storage import internals
+from optuna_mn._compat import optuna as internals
 from optuna_mn._storage.mirror import Mirror
 from optuna_mn._storage.table import TrialTable
 

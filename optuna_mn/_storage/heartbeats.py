@@ -8,7 +8,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 from optuna.storages import BaseStorage, RDBStorage
 
-from optuna_mn._storage import internals, opening
+from optuna_mn._compat import optuna as internals
+from optuna_mn._storage import opening
 
 Key = TypeVar("Key", bound=Hashable)
 

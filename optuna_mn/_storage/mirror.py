@@ -13,7 +13,7 @@ from optuna.storages import BaseStorage
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
-from optuna_mn._storage import internals
+from optuna_mn._compat import optuna as internals
 from optuna_mn._storage.table import TrialTable
 
 

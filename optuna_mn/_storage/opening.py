@@ -19,8 +19,9 @@ import optuna
 from optuna.exceptions import DuplicatedStudyError, ExperimentalWarning, StorageInternalError
 from optuna.storages import BaseStorage, InMemoryStorage, JournalStorage, RDBStorage
 
+from optuna_mn._compat import optuna as internals
 from optuna_mn._passwords import scrub
-from optuna_mn._storage import connections, internals, urls
+from optuna_mn._storage import connections, urls
 from optuna_mn._storage.journal import file as journal
 from optuna_mn._storage.journal import mending
 from optuna_mn._storage.retries import Retry

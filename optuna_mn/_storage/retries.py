@@ -19,9 +19,9 @@ from optuna_mn._attributes import (
     OF_TRAINING,
     RESUMED_ATTR,
 )
+from optuna_mn._compat import optuna as internals
 from optuna_mn._failure import LAPSED
 from optuna_mn._log import logger
-from optuna_mn._storage import internals
 
 DEFAULT_MAX_RETRIES = 3
 

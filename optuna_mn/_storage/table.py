@@ -11,7 +11,7 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from optuna_mn._attributes import FIRST_ATTR, HISTORY_ATTR
-from optuna_mn._storage import internals
+from optuna_mn._compat import optuna as internals
 
 _FINISHED = (TrialState.COMPLETE, TrialState.PRUNED, TrialState.FAIL)
 _WAITING_AT_ONCE = 8

@@ -23,10 +23,10 @@ from optuna_mn._cli import status, study_selection
 from optuna_mn._cli.status import view
 from optuna_mn._cli.status.estimate import Estimate, Running
 from optuna_mn._cli.status.overview import Overview
+from optuna_mn._compat import optuna as internals
 from optuna_mn._options import Limits
 from optuna_mn._search.usage.placements import Period, Stretch
 from optuna_mn._search.usage.slot_time import SlotTime
-from optuna_mn._storage import internals
 from optuna_mn._storage.write_behind.backends import backend_for, fastest
 
 

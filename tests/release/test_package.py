@@ -27,9 +27,9 @@ PUBLIC = {
 }
 LAYERS = (
     "_attributes exceptions _passwords _log _stack _failure _outcome _placement _trial_spec "
-    "_options _host_names _metrics _comm _evaluation _storage _sampling _search _jobs _submit "
-    "_lockstep _trial _ranks _launched _cluster _plot _pruner _study _creation _chainermn _cli "
-    "chainer torch lightning transformers __init__ __main__"
+    "_options _host_names _compat _metrics _comm _evaluation _storage _sampling _search _jobs "
+    "_submit _lockstep _trial _ranks _launched _cluster _plot _pruner _study _creation "
+    "_chainermn _cli chainer torch lightning transformers __init__ __main__"
 )
 
 
@@ -114,7 +114,7 @@ def test_a_supervisor_imports_nothing_of_the_drivers_or_the_workers():
 def test_a_signal_may_raise_only_in_the_folders_that_are_known_to_allow_it():
     """A new folder must be put on one side or the other."""
     folders = {path.parent.name for path in (ROOT / "optuna_mn").glob("_*/__init__.py")}
-    interruptible = {"_cli", "_evaluation", "_metrics", "_sampling", "_submit"}
+    interruptible = {"_cli", "_compat", "_evaluation", "_metrics", "_sampling", "_submit"}
 
     assert folders ^ set(_stack._UNINTERRUPTIBLE_PARTS) == interruptible
     assert set(roll_call._PARTS_THAT_WAIT) < set(_stack._UNINTERRUPTIBLE_PARTS)

@@ -15,10 +15,10 @@ from harness.searching import Subclass, extended, journal, open_study, searching
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
+from optuna_mn._compat import optuna as internals
 from optuna_mn._outcome import Completed
 from optuna_mn._ranks.snapshot import Publisher
 from optuna_mn._search.checkpoints.retention import Keep
-from optuna_mn._storage import internals
 from optuna_mn._storage.table import TrialTable
 from optuna_mn._storage.write_behind import buffer, sql_connection
 

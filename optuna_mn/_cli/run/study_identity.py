@@ -23,10 +23,10 @@ from optuna_mn._attributes import COMMAND_ATTR, HASH_ATTR, HISTORY_ATTR, READING
 from optuna_mn._cli.run.placeholders import Template
 from optuna_mn._cli.run.run_options import Goal
 from optuna_mn._cli.usage import UsageError
+from optuna_mn._compat import optuna as internals
 from optuna_mn._creation import create_study, load_study
 from optuna_mn._passwords import hide_secrets_in, scrub
 from optuna_mn._sampling.points import Distributions
-from optuna_mn._storage import internals
 from optuna_mn._study import MultiNodeStudy
 
 _PARTS = {

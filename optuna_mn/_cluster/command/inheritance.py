@@ -7,9 +7,9 @@ from typing import Any, cast
 from optuna.trial import FrozenTrial, Trial, TrialState
 
 from optuna_mn._attributes import PRINTED_ATTR, UNREPORTED_ATTR
+from optuna_mn._compat import optuna as internals
 from optuna_mn._metrics import Watch
 from optuna_mn._metrics.running_value import RunningValue
-from optuna_mn._storage import internals
 
 
 def note_printed(trial: Trial, step: int, value: float) -> None:

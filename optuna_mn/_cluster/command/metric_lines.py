@@ -9,9 +9,9 @@ import optuna
 from optuna.trial import TrialState
 
 from optuna_mn._attributes import LINES_ATTR, PLACEMENT_ATTR
+from optuna_mn._compat import optuna as internals
 from optuna_mn._metrics import Reading, Settled, Watch, advice, quote, units, with_lines
 from optuna_mn._passwords import scrub
-from optuna_mn._storage import internals
 
 
 class MetricLines:

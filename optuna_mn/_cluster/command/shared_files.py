@@ -17,8 +17,8 @@ from optuna.trial import FrozenTrial, Trial, TrialState
 from optuna_mn._attributes import REWROTE_ATTR
 from optuna_mn._cluster.command.mistakes import CommandError
 from optuna_mn._cluster.wire.messages import Rewrote
+from optuna_mn._compat import optuna as internals
 from optuna_mn._jobs import notes
-from optuna_mn._storage import internals
 
 
 def shared_metric_file(path: str) -> CommandError:

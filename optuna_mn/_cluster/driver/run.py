@@ -24,6 +24,7 @@ from optuna_mn._cluster.objective import shipping
 from optuna_mn._cluster.objective.script import Script
 from optuna_mn._cluster.objective.workload import ObjectiveWorkload
 from optuna_mn._cluster.wire import protocol
+from optuna_mn._compat import optuna as internals
 from optuna_mn._jobs import notes
 from optuna_mn._jobs.running_job import RunningJob
 from optuna_mn._jobs.shared_search import SharedSearch
@@ -38,7 +39,6 @@ from optuna_mn._search.progress import Progress
 from optuna_mn._search.trials.store import RECORD_TIME
 from optuna_mn._search.usage import trial_size
 from optuna_mn._search.usage.placements import Period
-from optuna_mn._storage import internals
 from optuna_mn.exceptions import DatabaseOutageError
 
 

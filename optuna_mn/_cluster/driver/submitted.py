@@ -13,6 +13,7 @@ import optuna
 from optuna.exceptions import DuplicatedStudyError, StorageInternalError
 from optuna.trial import FrozenTrial, TrialState
 
+from optuna_mn._compat import optuna as internals
 from optuna_mn._jobs import notes
 from optuna_mn._jobs.registry import Departure
 from optuna_mn._jobs.running_job import RunningJob
@@ -20,7 +21,7 @@ from optuna_mn._jobs.shared_search import SharedSearch
 from optuna_mn._log import logger
 from optuna_mn._options import Callback, Limits
 from optuna_mn._search.trials.store import COUNTED, TrialStore
-from optuna_mn._storage import internals, opening, retries
+from optuna_mn._storage import opening, retries
 from optuna_mn._storage.journal import file as journal
 
 _JOURNAL = "Pass `storage='study.journal'`, or the URL of a database server."

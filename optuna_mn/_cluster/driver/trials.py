@@ -23,6 +23,7 @@ from optuna_mn._cluster.driver.results import (
     suspect_hosts,
 )
 from optuna_mn._cluster.driver.slots import Slots, hosts_of
+from optuna_mn._compat import optuna as internals
 from optuna_mn._failure import Catch, Failure
 from optuna_mn._log import logger
 from optuna_mn._outcome import Failed, Outcome, Pruned
@@ -37,7 +38,6 @@ from optuna_mn._search.usage import placements
 from optuna_mn._search.usage.placements import Period
 from optuna_mn._search.usage.slot_time import SlotTime
 from optuna_mn._stack import call_out
-from optuna_mn._storage import internals
 
 
 @dataclasses.dataclass

@@ -6,11 +6,11 @@ import pickle
 from typing import Any
 
 from optuna_mn._attributes import RESULT_ATTR
+from optuna_mn._compat import optuna as internals
 from optuna_mn._options import Objective
 from optuna_mn._ranks import results
 from optuna_mn._search.rerun.reruns import Rerun
 from optuna_mn._stack import call_out
-from optuna_mn._storage import internals
 from optuna_mn._trial import MultiNodeTrial, context_of
 
 

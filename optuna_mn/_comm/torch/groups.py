@@ -14,10 +14,11 @@ import torch.distributed as dist
 
 from optuna_mn._comm import uncaught
 from optuna_mn._comm.environment import Environment, on_loopback_if
-from optuna_mn._comm.torch import devices, dtensor_caches, leaving, libraries
+from optuna_mn._comm.torch import devices, leaving
 from optuna_mn._comm.torch.join import join
 from optuna_mn._comm.torch.transport import TorchTransport
 from optuna_mn._comm.transport import Transport
+from optuna_mn._compat import accelerate, dtensor
 
 _DEFAULT_TIMEOUT = datetime.timedelta(minutes=30)
 
@@ -50,7 +51,7 @@ class World:
         """Collective."""
         if dist.is_initialized():
             dist.destroy_process_group()
-        dtensor_caches.clear()
+        dtensor.clear_caches()
 
     def make_default(self, ranks: TorchTransport) -> None:
         """Collective: destroy every process group, and make `ranks` the default one."""
@@ -78,7 +79,7 @@ class World:
         sys.excepthook = hook
         assert dist.group.WORLD is not None
         transports[dist.group.WORLD] = ranks
-        libraries.follow_default_group(ranks.rank, ranks.size)
+        accelerate.follow_default_group(ranks.rank, ranks.size)
         # A rank that broke the new group at once would strand those still connecting to it.
         ranks.barrier()
 

@@ -19,8 +19,9 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import device_mesh, distributed_c10d
 
-from optuna_mn._comm.torch import breaking, dtensor_caches
+from optuna_mn._comm.torch import breaking
 from optuna_mn._comm.transport import Transport
+from optuna_mn._compat import dtensor
 
 # Everything that makes a group goes through one of these.
 _CONSTRUCTORS = (
@@ -97,7 +98,7 @@ class ObjectiveGroups:
         return {group.group_name for group in self.alive()}
 
     def _free_unused(self) -> None:
-        dtensor_caches.clear()
+        dtensor.clear_caches()
         if self._held():
             gc.collect()
         held = self._held()

@@ -14,12 +14,13 @@ from typing import Any
 import torch.distributed as dist
 
 from optuna_mn._comm.environment import ExportingComm
-from optuna_mn._comm.torch import breaking, dtensor_caches, libraries, trainer_hook
+from optuna_mn._comm.torch import breaking, trainer_hook
 from optuna_mn._comm.torch.groups import World, owner_of, transports
 from optuna_mn._comm.torch.objective_groups import ObjectiveGroups
 from optuna_mn._comm.torch.transport import TorchTransport
 from optuna_mn._comm.transport import Transport
 from optuna_mn._comm.trial_comm import TrialComm
+from optuna_mn._compat import accelerate, dtensor
 from optuna_mn._placement import Placement
 
 _COLLECTIVE_MODULES = ("torch.distributed", "torch.autograd", "torch.nn.parallel")
@@ -43,7 +44,7 @@ class _TorchComm(ExportingComm):
         with (
             super().in_trial(placement),
             self._made.in_trial(),
-            libraries.accelerate_for_one_trial(),
+            accelerate.for_one_trial(),
         ):
             yield
 
@@ -78,7 +79,7 @@ class _TorchComm(ExportingComm):
 
     def _replace_broken(self) -> None:
         self._made.destroy_all()
-        dtensor_caches.clear()
+        dtensor.clear_caches()
 
 
 class _DefaultGroupComm(_TorchComm):

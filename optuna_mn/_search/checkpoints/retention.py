@@ -21,12 +21,13 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from optuna_mn._attributes import SAVED_ATTR
+from optuna_mn._compat import optuna as internals
 from optuna_mn._log import logger
 from optuna_mn._sampling.ranking import Ranking
 from optuna_mn._search.checkpoints import trial_folders
 from optuna_mn._search.checkpoints.deletion import Deleter
 from optuna_mn._search.trials.first_trials import is_baseline
-from optuna_mn._storage import internals, opening, retries
+from optuna_mn._storage import opening, retries
 from optuna_mn._storage.follower import Follower
 from optuna_mn._storage.rescue import Rescue
 

@@ -14,7 +14,8 @@ import optuna
 from optuna.trial import FrozenTrial, Trial
 
 from optuna_mn._attributes import CHECKPOINT_ATTR, CHECKPOINT_ROOT_ATTR, HOME_ATTR, TOKEN_ATTR
-from optuna_mn._storage import client_caches, internals
+from optuna_mn._compat import optuna as internals
+from optuna_mn._storage import client_caches
 from optuna_mn._storage.errands import Errands
 from optuna_mn._storage.folders import study_folder
 

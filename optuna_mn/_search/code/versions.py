@@ -13,11 +13,12 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from optuna_mn._attributes import CODE_ATTR
+from optuna_mn._compat import optuna as internals
 from optuna_mn._log import logger
 from optuna_mn._options import Limits
 from optuna_mn._search.code.files import Modules, Parts, checksum
 from optuna_mn._search.code.objective import IN_SCRIPT, parts_of
-from optuna_mn._storage import internals, retries
+from optuna_mn._storage import retries
 
 _MOST_NAMED = 8
 

@@ -15,6 +15,7 @@ from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, Trial, TrialState
 
 from optuna_mn._attributes import FAILURE_ATTR, FIXED_PARAMS_ATTR, SEED_ATTR
+from optuna_mn._compat import optuna as internals
 from optuna_mn._failure import Failure
 from optuna_mn._log import logger, quietly
 from optuna_mn._options import Callback
@@ -26,7 +27,6 @@ from optuna_mn._search.trials import lookup, trial_calls
 from optuna_mn._search.trials.seeds import seed_of
 from optuna_mn._search.trials.store import TrialStore
 from optuna_mn._search.usage import placements
-from optuna_mn._storage import internals
 from optuna_mn._storage.folders import study_folder
 
 _DEFAULT_ROOT = "optuna-mn-checkpoints"

@@ -10,9 +10,9 @@ from typing import cast
 
 from optuna.trial import FrozenTrial, Trial
 
+from optuna_mn._compat import optuna as internals
 from optuna_mn._search.trials import resumed, suggestions
 from optuna_mn._search.trials.first_trials import is_baseline
-from optuna_mn._storage import internals
 
 
 def adapt(trial: Trial) -> Trial:

@@ -9,8 +9,8 @@ from typing import cast
 from optuna.trial import FrozenTrial, Trial
 
 from optuna_mn._attributes import SECONDS_ATTR
+from optuna_mn._compat import optuna as internals
 from optuna_mn._search.checkpoints import trial_folders
-from optuna_mn._storage import internals
 
 # The running time is stored again once it has grown by both of these, so writes stay few.
 _LEAST_SECONDS = 0.25

@@ -11,9 +11,10 @@ from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import FrozenTrial, TrialState
 
 from optuna_mn._attributes import FAILURE_ATTR, SAVED_ATTR, STOPPED_ATTR
+from optuna_mn._compat import optuna as internals
 from optuna_mn._outcome import Pruned
 from optuna_mn._search.trials.pending import as_ended
-from optuna_mn._storage import internals, retries
+from optuna_mn._storage import retries
 from optuna_mn._storage.write_behind.backend import Backend
 from optuna_mn._storage.write_behind.commands import Claim, End, Write
 

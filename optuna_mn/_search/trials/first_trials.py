@@ -13,9 +13,10 @@ from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from optuna_mn._attributes import FIRST_ATTR, FIXED_PARAMS_ATTR, LEARNED_ATTR
+from optuna_mn._compat import optuna as internals
 from optuna_mn._log import logger
 from optuna_mn._sampling import ranking
-from optuna_mn._storage import internals, opening, retries
+from optuna_mn._storage import opening, retries
 from optuna_mn._storage.write_behind.backends import backend_for
 from optuna_mn._storage.write_behind.commands import Create
 

@@ -21,8 +21,9 @@ from optuna_mn._attributes import (
     SAVED_ATTR,
     SEED_ATTR,
 )
+from optuna_mn._compat import optuna as internals
 from optuna_mn._search.trials.seeds import seed_of
-from optuna_mn._storage import internals, opening
+from optuna_mn._storage import opening
 from optuna_mn._storage.journal.file import JournalFile, ReadablePart, file_of
 from optuna_mn._storage.rescue import Rescue
 from optuna_mn._storage.write_behind.buffer import Buffer

@@ -12,10 +12,11 @@ from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import FrozenTrial, TrialState
 
 from optuna_mn._attributes import FAILURE_ATTR, HISTORY_ATTR, SAVED_ATTR, SECOND_RESULT_ATTR
+from optuna_mn._compat import optuna as internals
 from optuna_mn._failure import Failure
 from optuna_mn._log import logger
 from optuna_mn._search.trials.lost_lines import LostLines, has_all_of, on_its_own
-from optuna_mn._storage import internals, opening, rescue, retries
+from optuna_mn._storage import opening, rescue, retries
 from optuna_mn._storage.follower import Follower
 from optuna_mn._storage.write_behind.backend import Backend
 from optuna_mn._storage.write_behind.buffer import Buffer

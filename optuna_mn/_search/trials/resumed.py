@@ -8,7 +8,7 @@ from typing import cast
 from optuna.trial import FrozenTrial, Trial
 
 from optuna_mn._attributes import HISTORY_ATTR, REPLACED_ATTR
-from optuna_mn._storage import internals
+from optuna_mn._compat import optuna as internals
 
 
 def continue_curve(trial: Trial) -> None:

@@ -21,6 +21,7 @@ from optuna.storages import BaseStorage, RDBStorage
 from optuna.trial import FrozenTrial, Trial, TrialState
 
 from optuna_mn._attributes import FAILURE_ATTR, FIXED_PARAMS_ATTR, HELD_ATTR, LOGS_ATTR, SAVED_ATTR
+from optuna_mn._compat import optuna as internals
 from optuna_mn._failure import LAPSED, Failure
 from optuna_mn._log import logger
 from optuna_mn._outcome import Completed, Failed, Outcome, Pruned
@@ -33,7 +34,7 @@ from optuna_mn._search.trials.pending import Arrival, PendingEnd, as_ended, stat
 from optuna_mn._search.trials.recovery import Recovery
 from optuna_mn._search.trials.trial_counts import TrialCounts
 from optuna_mn._stack import call_out
-from optuna_mn._storage import internals, opening, rescue, retries
+from optuna_mn._storage import opening, rescue, retries
 from optuna_mn._storage.folders import study_folder
 from optuna_mn._storage.values import advise_on_choices
 from optuna_mn._storage.write_behind.buffer import Buffer

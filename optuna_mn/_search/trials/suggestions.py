@@ -16,10 +16,10 @@ from optuna.distributions import (
 from optuna.trial import Trial
 
 from optuna_mn._attributes import LEARNED_ATTR
+from optuna_mn._compat import optuna as internals
 from optuna_mn._sampling.space import nearest
 from optuna_mn._search.trials import trial_calls
 from optuna_mn._stack import call_out
-from optuna_mn._storage import internals
 
 
 def suggest(trial: Trial, name: str, distribution: BaseDistribution) -> Any:

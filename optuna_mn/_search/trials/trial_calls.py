@@ -7,8 +7,8 @@ from typing import Any
 
 from optuna.trial import BaseTrial, FrozenTrial, Trial
 
+from optuna_mn._compat import optuna as internals
 from optuna_mn._stack import call_out
-from optuna_mn._storage import internals
 from optuna_mn._storage.values import advise_on_choices, as_sent
 from optuna_mn._trial_spec import Answer, Facts, TrialCall, TrialSpec
 

@@ -9,7 +9,8 @@ import optuna
 from optuna.storages import RDBStorage
 from optuna.trial import FrozenTrial, TrialState
 
-from optuna_mn._storage import heartbeats, internals
+from optuna_mn._compat import optuna as internals
+from optuna_mn._storage import heartbeats
 from optuna_mn._storage.journal import beats
 from optuna_mn._storage.journal.file import file_of
 from optuna_mn._storage.table import TrialTable

@@ -9,7 +9,7 @@ from typing import Any
 from optuna.trial import FrozenTrial, Trial, TrialState
 
 from optuna_mn._attributes import HISTORY_ATTR, PLACEMENT_ATTR
-from optuna_mn._storage import internals
+from optuna_mn._compat import optuna as internals
 from optuna_mn._storage.retries import has_lapsed
 
 

@@ -13,8 +13,9 @@ from typing import Any, TypeVar
 from optuna.storages import BaseStorage, JournalStorage
 from optuna.storages.journal import BaseJournalBackend, JournalFileBackend
 
+from optuna_mn._compat import optuna as internals
 from optuna_mn._log import logger
-from optuna_mn._storage import client_caches, internals
+from optuna_mn._storage import client_caches
 from optuna_mn._storage.journal import mending
 from optuna_mn._storage.journal.lock import Lock, LockLost
 from optuna_mn._storage.journal.reading import Cursor, JournalFault, Log, Overwritten, parse

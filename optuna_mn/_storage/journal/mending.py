@@ -9,8 +9,9 @@ from typing import Any, BinaryIO
 
 from optuna.storages import BaseStorage
 
+from optuna_mn._compat import optuna as internals
 from optuna_mn._log import logger
-from optuna_mn._storage import client_caches, internals
+from optuna_mn._storage import client_caches
 from optuna_mn._storage.journal.reading import parse
 
 

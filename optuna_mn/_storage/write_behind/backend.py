@@ -10,7 +10,8 @@ from optuna.exceptions import StorageInternalError, UpdateFinishedTrialError
 from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState
 
-from optuna_mn._storage import internals, opening, table
+from optuna_mn._compat import optuna as internals
+from optuna_mn._storage import opening, table
 from optuna_mn._storage.write_behind import errors
 from optuna_mn._storage.write_behind.commands import Claim, Create, End, Write
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import optuna
 from optuna.storages import RDBStorage
 
-from optuna_mn._storage import internals
+from optuna_mn._compat import optuna as internals
 from optuna_mn._storage.journal.file import file_of
 from optuna_mn._storage.write_behind.backend import Backend
 from optuna_mn._storage.write_behind.journal import JournalBackend

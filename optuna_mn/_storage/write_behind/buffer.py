@@ -17,7 +17,8 @@ from optuna.storages import RDBStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from optuna_mn._attributes import FAILURE_ATTR
-from optuna_mn._storage import internals, opening, rescue
+from optuna_mn._compat import optuna as internals
+from optuna_mn._storage import opening, rescue
 from optuna_mn._storage.mirror import Mirror
 from optuna_mn._storage.values import as_json
 from optuna_mn._storage.write_behind.backend import Attrs

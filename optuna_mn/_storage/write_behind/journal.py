@@ -10,7 +10,7 @@ from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from optuna_mn._attributes import HEARTBEAT_ATTR
-from optuna_mn._storage import internals
+from optuna_mn._compat import optuna as internals
 from optuna_mn._storage.journal.beats import Heartbeat
 from optuna_mn._storage.journal.file import JournalFile
 from optuna_mn._storage.write_behind.backend import Attrs, Backend

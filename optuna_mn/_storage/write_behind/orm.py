@@ -18,7 +18,7 @@ from optuna.storages import BaseStorage, RDBStorage
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.orm import Session
 
-from optuna_mn._storage import internals
+from optuna_mn._compat import optuna as internals
 from optuna_mn._storage.write_behind import errors
 from optuna_mn._storage.write_behind.backend import Attrs, Backend
 from optuna_mn._storage.write_behind.commands import Claim, Create, End, Write

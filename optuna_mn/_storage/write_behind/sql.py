@@ -18,7 +18,7 @@ from optuna.exceptions import UpdateFinishedTrialError
 from optuna.storages import BaseStorage, RDBStorage
 from optuna.trial import FrozenTrial
 
-from optuna_mn._storage import internals
+from optuna_mn._compat import optuna as internals
 from optuna_mn._storage.write_behind.backend import Attrs
 from optuna_mn._storage.write_behind.commands import Claim, Create, End, Write, writes_of
 from optuna_mn._storage.write_behind.orm import OrmBackend

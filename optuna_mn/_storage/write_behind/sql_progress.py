@@ -12,7 +12,7 @@ from optuna.distributions import json_to_distribution
 from optuna.trial import FrozenTrial
 
 from optuna_mn._attributes import REPLACED_ATTR
-from optuna_mn._storage import internals
+from optuna_mn._compat import optuna as internals
 from optuna_mn._storage.write_behind.sql_connection import SqlConnection
 
 _REPORT = internals.models().TrialIntermediateValueModel

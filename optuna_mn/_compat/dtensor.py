@@ -11,7 +11,7 @@ _PACKAGE = "torch.distributed.tensor"
 _CACHE = type(functools.cache(len))
 
 
-def clear() -> None:
+def clear_caches() -> None:
     if _PACKAGE not in sys.modules:
         return
     for name, module in list(sys.modules.items()):

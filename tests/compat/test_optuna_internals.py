@@ -1,4 +1,4 @@
-"""Pins what `optuna_mn/_storage/internals.py` relies on. If it fails, Optuna has changed."""
+"""Pins what `optuna_mn/_compat/optuna.py` relies on. If it fails, Optuna has changed."""
 
 import ast
 import inspect
@@ -7,9 +7,9 @@ import optuna
 import pytest
 from harness.processes import ROOT
 
-from optuna_mn._storage import internals
+from optuna_mn._compat import optuna as internals
 
-ADAPT = "This Optuna has changed a private name: adapt optuna_mn/_storage/internals.py."
+ADAPT = "This Optuna has changed a private name: adapt optuna_mn/_compat/optuna.py."
 
 
 @pytest.fixture
@@ -39,16 +39,16 @@ def test_every_private_name_exists(study, tmp_path):
     bracket = optuna.pruners.HyperbandPruner()._create_bracket_study(study, 0)
     owners += (bracket, optuna.distributions.FloatDistribution(0, 1))
 
-    used = private_names(ROOT / "optuna_mn/_storage/internals.py")
+    used = private_names(ROOT / "optuna_mn/_compat/optuna.py")
 
     assert len(used) >= 10
     assert [name for name in used if not any(hasattr(o, name) for o in owners)] == [], ADAPT
 
 
 def test_no_other_file_uses_them():
-    theirs = private_names(ROOT / "optuna_mn/_storage/internals.py")
+    theirs = private_names(ROOT / "optuna_mn/_compat/optuna.py")
     for path in (ROOT / "optuna_mn").rglob("*.py"):
-        if path.name != "internals.py":
+        if path.parent.name != "_compat":
             assert not private_names(path) & theirs, path
 
 

@@ -1,17 +1,12 @@
-"""What `torch.compile` and Weights & Biases would carry from one trial into the next.
-
-Neither is imported here: a library that the script has not imported carries nothing.
-"""
+"""What `torch.compile` would carry from one trial into the next. It is not imported here."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
-
-from optuna_mn._log import logger
 
 
 class _RecompileLimit:
@@ -52,18 +47,3 @@ def renew_recompile_limit() -> None:
         # Torch has marked that function as one never to be compiled again.
         sys.modules["torch._dynamo"].reset()
     limit.earlier, limit.was_reached = dynamo.FRAME_COMPILE_COUNTER.copy(), False
-
-
-def open_wandb_runs() -> list[Any]:
-    session = getattr(sys.modules.get("wandb.sdk.wandb_setup"), "_singleton", None)
-    return list(getattr(session, "_active_runs", ()))
-
-
-def finish_wandb_runs(runs: Iterable[Any], *, have_failed: bool) -> None:
-    """Lightning's logger, like `wandb.init`, would otherwise go on with the last trial's run."""
-    for run in runs:
-        try:
-            if run in open_wandb_runs():
-                run.finish(exit_code=int(have_failed))
-        except Exception as error:
-            logger.warning(f"A trial's Weights & Biases run could not be finished: {error}")

@@ -21,7 +21,7 @@ def follow_default_group(rank: int, size: int) -> None:
 
 
 @contextlib.contextmanager
-def accelerate_for_one_trial() -> Iterator[None]:
+def for_one_trial() -> Iterator[None]:
     """Keep a trial's settings, such as `mixed_precision`, and its unfinished step from the next."""
     accelerate = sys.modules.get("accelerate.state")
     before = dict(accelerate.AcceleratorState._shared_state) if accelerate else {}

@@ -1,0 +1,1 @@
+"""Every private or recent name of Optuna, of torch and of their libraries."""

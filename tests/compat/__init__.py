@@ -1,0 +1,1 @@
+"""Older and newer releases of Optuna, torch and their libraries."""
