@@ -12,6 +12,7 @@ import socket
 import traceback
 from typing import Any
 
+from optuna_mn._compat.probing import VersionError
 from optuna_mn._passwords import scrub
 from optuna_mn._stack import from_callee
 from optuna_mn.exceptions import RemoteError
@@ -63,6 +64,8 @@ class Failure:
         interrupted: bool = False,
     ) -> Failure:
         caught = isinstance(error, Exception) and isinstance(error, catch)
+        # Every trial would fail alike.
+        caught = caught and not isinstance(error, VersionError)
         if (origin := origin_of(error)) is not None:
             return dataclasses.replace(origin, caught=caught)
         lines = traceback.format_exception(type(error), error, from_callee(error.__traceback__))

@@ -1,1 +1,4 @@
-"""Every private or recent name of Optuna, of torch and of their libraries."""
+"""Every private or recent name of Optuna, of torch and of their libraries.
+
+`probing` says what happens where the installed release lacks one.
+"""

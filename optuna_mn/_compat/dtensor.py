@@ -7,6 +7,9 @@ import sys
 
 import torch
 
+from optuna_mn._compat.probing import for_reuse
+from optuna_mn._compat.torch import RELEASE
+
 _PACKAGE = "torch.distributed.tensor"
 _CACHE = type(functools.cache(len))
 
@@ -36,7 +39,21 @@ def _clear_cached_functions(owner: object) -> None:
             function.cache_clear()
 
 
+@for_reuse()
 def _clear_this_threads() -> None:
-    from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+    if RELEASE > (2, 10):
+        from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
-    _clear_sharding_prop_cache()  # type: ignore[no-untyped-call]
+        _clear_sharding_prop_cache()  # type: ignore[no-untyped-call]
+        return
+    propagator = sys.modules[_PACKAGE].DTensor._op_dispatcher.sharding_propagator
+    propagator.propagate_op_sharding.cache.cache_clear()
+    if RELEASE == (2, 10):
+        torch._C._clear_DTensor_sharding_propagator_cache()
+
+
+def forget_meshes() -> None:
+    """After all groups are destroyed. An older torch has tables of all slices and flattenings."""
+    tables = getattr(sys.modules.get("torch.distributed.device_mesh"), "_mesh_resources", None)
+    for name in ("child_to_root_mapping", "root_to_flatten_mapping", "flatten_name_to_root_dims"):
+        getattr(tables, name, {}).clear()

@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from optuna_mn._compat.probing import for_reuse
+
 
 class _RecompileLimit:
     """Torch's check of whether a function has been compiled too often, counting one trial only.
@@ -25,25 +27,33 @@ class _RecompileLimit:
     def __call__(self, sizes: Any, compile_id: Any) -> tuple[bool, str]:
         own = max(0, compile_id.frame_compile_id - self.earlier[compile_id.frame_id])
         counted = {name: min(size, own) for name, size in vars(sizes).items()}
-        verdict = self._exceeds(
-            dataclasses.replace(sizes, **counted),
-            dataclasses.replace(compile_id, frame_compile_id=own),
-        )
+        renumbered = type(compile_id)(frame_id=compile_id.frame_id, frame_compile_id=own)
+        verdict = self._exceeds(dataclasses.replace(sizes, **counted), renumbered)
         self.was_reached |= verdict[0]
         return verdict
 
 
 def renew_recompile_limit() -> None:
     """Before a trial: let it compile as much as it could in a new process."""
-    dynamo: Any = sys.modules.get("torch._dynamo.convert_frame")
-    if not getattr(dynamo, "FRAME_COMPILE_COUNTER", None):
+    if dynamo := sys.modules.get("torch._dynamo.convert_frame"):
+        with for_reuse():
+            return _renew(dynamo)
+        # This is as right, but each trial compiles its model again.
+        with for_reuse():
+            sys.modules["torch"].compiler.reset()
+
+
+def _renew(dynamo: Any) -> None:
+    # The first is the name before torch 2.7.
+    name = "cache_size_limit" if hasattr(dynamo, "exceeds_cache_size_limit") else "recompile_limit"
+    limit, allowed = getattr(dynamo, f"exceeds_{name}"), getattr(dynamo.config, name)
+    if not dynamo.FRAME_COMPILE_COUNTER:
         return
-    limit = dynamo.exceeds_recompile_limit
     if not isinstance(limit, _RecompileLimit):
-        limit = dynamo.exceeds_recompile_limit = _RecompileLimit(limit)
-        most = max(dynamo.FRAME_COMPILE_COUNTER.values())
-        limit.was_reached = most > dynamo.config.recompile_limit
+        limit = _RecompileLimit(limit)
+        setattr(dynamo, f"exceeds_{name}", limit)
+        limit.was_reached = max(dynamo.FRAME_COMPILE_COUNTER.values()) > allowed
     if limit.was_reached:
         # Torch has marked that function as one never to be compiled again.
-        sys.modules["torch._dynamo"].reset()
+        sys.modules["torch"].compiler.reset()
     limit.earlier, limit.was_reached = dynamo.FRAME_COMPILE_COUNTER.copy(), False

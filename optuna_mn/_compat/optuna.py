@@ -1,4 +1,4 @@
-"""Every use of a private name of Optuna's. ``test_optuna_internals.py`` pins each one."""
+"""Every use of a private name of Optuna's. Importing this refuses a release that lacks one."""
 
 from __future__ import annotations
 
@@ -10,20 +10,44 @@ from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution
-from optuna.progress_bar import _ProgressBar as ProgressBar
 from optuna.samplers import BruteForceSampler, GridSampler
-from optuna.samplers._brute_force import _TreeNode
-from optuna.storages import BaseStorage, JournalStorage, RDBStorage, _CachedStorage
-from optuna.storages._heartbeat import BaseHeartbeat, get_heartbeat_thread
+from optuna.storages import BaseStorage, JournalStorage, RDBStorage
 from optuna.storages.journal import JournalFileBackend
-from optuna.study._constrained_optimization import _CONSTRAINTS_KEY as CONSTRAINTS_KEY
-from optuna.study._tell import _check_values_are_feasible
-from optuna.study._tell import _tell_with_warning as tell
 from optuna.trial import BaseTrial, FrozenTrial, Trial
 
 from optuna_mn._attributes import GRID_POINT_ATTR
+from optuna_mn._compat import probing
 
 __all__ = ["CONSTRAINTS_KEY", "ProgressBar", "tell"]
+
+
+def _require(module: str, names: str) -> None:
+    paths = (f"optuna.{module}:{name}" for name in names.split())
+    probing.require("Optuna", optuna.__version__, "5.0 or 5.1", *paths)
+
+
+_require("distributions", "BaseDistribution._contains")
+_require("study", "Study._storage Study._study_id Study._stop_flag Study._thread_local")
+_require("study", "Study._log_completed_trial")
+_require("trial", "Trial._trial_id Trial._suggest Trial._fixed_params FrozenTrial._trial_id")
+_require("storages", "RDBStorage._get_trials RDBStorage._get_prepared_new_trial")
+_require("storages", "RDBStorage._get_stale_trial_ids JournalStorage._sync_with_backend")
+_require("storages", "JournalStorage._backend JournalStorage._thread_lock")
+_require("storages", "JournalStorage._replay_result")
+_require("storages.journal", "JournalFileBackend._file_path JournalFileBackend._lock")
+_require("storages", "_CachedStorage._backend")
+_require("storages._heartbeat", "BaseHeartbeat get_heartbeat_thread")
+_require("study._tell", "_check_values_are_feasible _tell_with_warning")
+_require("study._constrained_optimization", "_CONSTRAINTS_KEY")
+_require("progress_bar", "_ProgressBar")
+
+# ruff: noqa: E402
+from optuna.progress_bar import _ProgressBar as ProgressBar
+from optuna.storages import _CachedStorage
+from optuna.storages._heartbeat import BaseHeartbeat, get_heartbeat_thread
+from optuna.study._constrained_optimization import _CONSTRAINTS_KEY as CONSTRAINTS_KEY
+from optuna.study._tell import _check_values_are_feasible
+from optuna.study._tell import _tell_with_warning as tell
 
 # The revision of Optuna's tables that `sql.py` is written for.
 _SCHEMA = "v3.2.0.a"
@@ -142,6 +166,7 @@ def why_unacceptable(study: optuna.Study, value: Any) -> str | None:
 
 
 def grid_points_left(sampler: GridSampler, trials: Sequence[FrozenTrial]) -> int:
+    _require("samplers", "GridSampler._all_grids GridSampler._same_search_space")
     attrs = (trial.system_attrs for trial in trials if GRID_POINT_ATTR in trial.system_attrs)
     taken = {
         each[GRID_POINT_ATTR] for each in attrs if sampler._same_search_space(each["search_space"])
@@ -155,6 +180,9 @@ def open_branches(sampler: BruteForceSampler, trials: list[FrozenTrial]) -> int:
     Raises:
         ValueError: If the trials are not of one search space.
     """
+    _require("samplers._brute_force", "_TreeNode BruteForceSampler._populate_tree")
+    from optuna.samplers._brute_force import _TreeNode
+
     tree = _TreeNode()
     sampler._populate_tree(tree, trials, {})
     return tree.count_unexpanded(exclude_running=True)

@@ -6,12 +6,15 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from optuna_mn._compat.probing import for_reuse
 from optuna_mn._log import logger
 
 
 def open_runs() -> list[Any]:
-    session = getattr(sys.modules.get("wandb.sdk.wandb_setup"), "_singleton", None)
-    return list(getattr(session, "_active_runs", ()))
+    if setup := sys.modules.get("wandb.sdk.wandb_setup"):
+        with for_reuse():
+            return list(setup._singleton._active_runs) if setup._singleton else []
+    return []
 
 
 def finish_runs(runs: Iterable[Any], *, have_failed: bool) -> None:

@@ -7,6 +7,7 @@ import dataclasses
 import time
 from collections.abc import Callable, Collection, Iterator
 
+from optuna_mn._compat.probing import VersionError
 from optuna_mn._failure import Failure
 from optuna_mn._log import logger
 from optuna_mn._outcome import Outcome
@@ -68,7 +69,8 @@ class Lifecycle:
         """The error that ends the search, unless that is a signal, which ends every trial."""
         if (failure := self.failure) is None or failure.interrupted:
             return None
-        return Ending(failure.type, self.own_error is None and failure.is_a(Exception))
+        could_be_caught = failure.is_a(Exception) and not failure.is_a(VersionError)
+        return Ending(failure.type, self.own_error is None and could_be_caught)
 
     def fail(self, error: BaseException) -> None:
         self._on_error(error)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from optuna_mn.lightning._packages import Checkpoint, each
+from optuna_mn._compat.lightning import each, last_step_saved
+from optuna_mn.lightning._packages import Checkpoint
 from optuna_mn.lightning._trainer import resumes_from_last
 
 
@@ -32,7 +33,7 @@ class _SavingLast(Checkpoint):
         kinds = each("callbacks", "ModelCheckpoint")
         savers: list[Any] = [found for found in trainer.callbacks if isinstance(found, kinds)]
         usable = [saver for saver in savers if saver.save_last or not resumes_from_last(trainer)]
-        if not savers or any(s._last_global_step_saved == trainer.global_step for s in usable):
+        if not savers or trainer.global_step in map(last_step_saved, usable):
             return
         saver = max(savers, key=lambda saver: bool(saver.save_last))
         path = saver.last_model_path or saver.format_checkpoint_name({}, saver.CHECKPOINT_NAME_LAST)

@@ -7,24 +7,9 @@ classes inherit from both, and a script may use either.
 from __future__ import annotations
 
 import abc
-import importlib
-import importlib.util
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-_INSTALLED = [
-    name
-    for name in ("lightning.pytorch", "pytorch_lightning")
-    if importlib.util.find_spec(name.partition(".")[0])
-]
-if not _INSTALLED:
-    raise ImportError("Lightning is not installed. Install the `lightning` extra of optuna-mn.")
-
-
-def each(module: str, name: str) -> tuple[Any, ...]:
-    """An object of Lightning's, from each package that is installed."""
-    modules = (importlib.import_module(f"{package}.{module}") for package in _INSTALLED)
-    return tuple(getattr(found, name) for found in modules)
-
+from optuna_mn._compat.lightning import each
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
@@ -37,4 +22,4 @@ else:
         "ClusterEnvironment", each("plugins.environments", "ClusterEnvironment"), {}
     )
 
-__all__ = ["Callback", "Checkpoint", "ClusterEnvironment", "each"]
+__all__ = ["Callback", "Checkpoint", "ClusterEnvironment"]

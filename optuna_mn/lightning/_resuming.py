@@ -6,7 +6,7 @@ import collections
 from pathlib import Path
 from typing import Any
 
-from optuna_mn.lightning._packages import each
+from optuna_mn._compat.lightning import each, finds_a_last_checkpoint, has_a_named_version
 
 
 class CheckpointFolders:
@@ -30,7 +30,7 @@ class CheckpointFolders:
         ]
         # Without a logger, or with a version that the user has named, the folder never moves.
         logger = trainer.logger
-        if not savers or logger is None or isinstance(getattr(logger, "_version", None), str):
+        if not savers or logger is None or has_a_named_version(logger):
             return
         logs = Path(logger.save_dir or trainer.default_root_dir, str(logger.name)).resolve()
         if not logs.is_relative_to(self._checkpoint_dir):
@@ -38,6 +38,6 @@ class CheckpointFolders:
             logs = self._checkpoint_dir / "lightning_logs"
         folder = logs / f"version_{self._trainers[logs]}" / "checkpoints"
         self._trainers[logs] += 1
-        if resumes and not any(saver._find_last_checkpoints(trainer) for saver in savers):
+        if resumes and not any(finds_a_last_checkpoint(saver, trainer) for saver in savers):
             for saver in savers:
                 saver.dirpath = str(folder)

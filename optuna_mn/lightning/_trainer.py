@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copyreg
 import datetime
-import functools
 import weakref
 from pathlib import Path
 from typing import Any
@@ -15,9 +14,10 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution, Int
 from optuna.trial import BaseTrial, FrozenTrial, TrialState
 
 from optuna_mn._comm.torch.groups import transports
+from optuna_mn._compat import lightning as lightning_internals
 from optuna_mn._storage.folders import study_folder
 from optuna_mn._trial import MultiNodeTrial, context_of
-from optuna_mn.lightning._packages import ClusterEnvironment, each
+from optuna_mn.lightning._packages import ClusterEnvironment
 from optuna_mn.lightning._resuming import CheckpointFolders
 from optuna_mn.lightning._saving import save_atomically
 
@@ -165,38 +165,15 @@ def resumes_from_last(trainer: Any) -> bool:
     return bool(environment and environment.resumes_from_last)
 
 
-# Lightning has no hook for either of these, short of a strategy, which the user may replace. Both
-# leave a Trainer that was not made with `trainer_kwargs` alone.
-def _resume_from_the_trials_folder(connector: Any) -> None:
-    select = connector._select_ckpt_path
-
-    @functools.wraps(select)
-    def place_and_select(
-        self: Any, state_fn: str, ckpt_path: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        environment = _environment_of(self.trainer)
-        if environment and environment.folders and state_fn == "fit":
-            environment.resumes_from_last = ckpt_path == "last"
-            environment.folders.place(self.trainer, resumes=environment.resumes_from_last)
-        return select(self, state_fn, ckpt_path, *args, **kwargs)
-
-    connector._select_ckpt_path = place_and_select
+def _resume_from_the_trials_folder(trainer: Any, stage: str, ckpt_path: Any) -> None:
+    environment = _environment_of(trainer)
+    if environment and environment.folders and stage == "fit":
+        environment.resumes_from_last = ckpt_path == "last"
+        environment.folders.place(trainer, resumes=environment.resumes_from_last)
 
 
-def _leave_sigterm_to_us(connector: Any) -> None:
-    """Lightning's handler starts a broadcast wherever it lands, and then exits with code 0."""
-    register = connector.register_signal_handlers
-
-    @functools.wraps(register)
-    def register_outside_trials(self: Any) -> None:
-        if _environment_of(self.trainer) is None:
-            register(self)
-
-    connector.register_signal_handlers = register_outside_trials
-
-
-for _connector in each("trainer.connectors.checkpoint_connector", "_CheckpointConnector"):
-    _resume_from_the_trials_folder(_connector)
-for _connector in each("trainer.connectors.signal_connector", "_SignalConnector"):
-    _leave_sigterm_to_us(_connector)
-save_atomically()
+# Lightning has no hook for any of these, short of a strategy, which the user may replace.
+lightning_internals.before_choosing_a_checkpoint(_resume_from_the_trials_folder)
+# Its handler of SIGTERM starts a broadcast wherever it lands, and then exits with code 0.
+lightning_internals.handle_signals_only_if(lambda trainer: _environment_of(trainer) is None)
+lightning_internals.wrap_saving(save_atomically)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from harness.commands import rank_log
 from harness.growing import growing, sizes
-from harness.transformers_training import samples, trainer_for
+from harness.transformers_training import IS_OLD, samples, trainer_for
 
 pytestmark = pytest.mark.extended
 
@@ -83,6 +83,10 @@ def test_hugging_face_gives_the_loss_of_one_rank_and_repeats_no_step(launcher, s
         growing(me, objective)
 
     job = launcher("cluster-torch")(script, 2)
+    if IS_OLD:
+        assert job.error.message.startswith("`grow_to` needs transformers 5.5 or later.")
+        assert job.notes == [[], []]
+        return
     alone = trainer_for(job.folder / "alone", 1, (), samples(8), num_train_epochs=6)
     alone.train()
 
@@ -125,5 +129,6 @@ def test_only_a_language_model_keeps_averaging_its_tokens_across_the_ranks(torch
 
     job = torchrun(script, 2)
 
-    assert job.notes == [[(False, 0), (True, 0)]] * 2, job.output
-    assert job.output.count("the loss of GPT2ForSequenceClassification") == 2
+    # An older classifier is not given the number of items, and its loss is not multiplied.
+    assert job.notes == [[(IS_OLD, 0), (True, 0)]] * 2, job.output
+    assert job.output.count("the loss of GPT2ForSequenceClassification") == (0 if IS_OLD else 2)

@@ -310,10 +310,10 @@ def test_a_sender_that_freezes_in_mid_post_holds_up_no_other_message():
     store = dist.HashStore()
     store.set_timeout(datetime.timedelta(seconds=5))
     mailbox = _StoreMailbox(store, types.SimpleNamespace(rank=0), signer := Signer(b"drawn"))
-    slot = store.add("mail/0/count", 1)
+    slot = store.add("0/count", 1)
     mailbox.post(0, b"second")
 
     assert mailbox.collect() == [b"second"]
-    store.set(f"mail/0/{slot}", signer.signature(b"first", f"0/{slot}") + b"first")
+    store.set(f"0/{slot}", signer.signature(b"first", f"0/{slot}") + b"first")
     mailbox.post(0, b"third")
     assert (mailbox.collect(), mailbox.collect()) == ([b"first", b"third"], [])

@@ -1,5 +1,6 @@
 """The Hugging Face Trainer inside a trial."""
 
+import glob
 import os
 import re
 import signal
@@ -11,7 +12,7 @@ import pytest
 import torch
 from harness import docs, processes
 from harness.commands import rank_log, run_script
-from harness.transformers_training import SIZE, samples, trainer_for
+from harness.transformers_training import IS_OLD, SIZE, samples, trainer_for
 
 import optuna_mn
 
@@ -78,7 +79,8 @@ def test_a_search_in_two_groups_with_pruning_a_failure_and_a_resumed_trial(torch
     assert job.states == ["COMPLETE", "PRUNED", "FAIL", "COMPLETE", "FAIL", "COMPLETE"]
     healthy, pruned, _, healthy_too, _, resumed = job.trials
     assert job.failure(2)["type"] == "OutOfMemoryError"
-    assert sorted(os.listdir(pruned.user_attrs["folder"])) == ["checkpoint-3", "checkpoint-6"]
+    saved = glob.glob("checkpoint-*", root_dir=pruned.user_attrs["folder"])
+    assert sorted(saved) == ["checkpoint-3", "checkpoint-6"]
     reports = [sorted(trial.intermediate_values) for trial in job.trials]
     assert reports == [[3, 6, 9], [3, 6], [3], [3, 6, 9], [3], [3, 6, 9]]
     expected = one_process_score(tmp_path / "alone")
@@ -93,7 +95,9 @@ def test_a_search_in_two_groups_with_pruning_a_failure_and_a_resumed_trial(torch
     [
         ("scroe", {}, "monitors 'scroe', but the evaluation gave ['epoch', 'eval_loss', "),
         ("score", {"eval_strategy": "no"}, 'Pass "epoch" or "steps"'),
-        ("score", {"use_cpu": False}, "runs on 1 process(es), but the trial has 2"),
+        # An older Trainer takes the CPUs by itself.
+        *[("score", {"use_cpu": False}, "runs on 1 process(es), but the trial has 2")]
+        * (not IS_OLD),
     ],
 )
 def test_a_callback_that_cannot_work_says_why(torchrun, monitor, arguments, words):

@@ -18,7 +18,9 @@ def train_on_a_mesh(degree, fail=lambda place: None):
         plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
         fail("after the mesh")
         parallel.parallelize_module(model, mesh["tp"], plan)
-        fully_shard(model, mesh=mesh["dp"])
+        # Before torch 2.9, FSDP2 fails on a CPU or computes a wrong loss on such a mesh.
+        if torch.__version__ >= "2.9":
+            fully_shard(model, mesh=mesh["dp"])
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for _ in range(2):
         loss = model(torch.ones(4, 8)).square().mean()

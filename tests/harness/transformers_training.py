@@ -1,7 +1,11 @@
 """A tiny Hugging Face classifier, with its data and its Trainer."""
 
-import torch
+import importlib.metadata
 
+import torch
+from packaging.version import Version
+
+IS_OLD = Version(importlib.metadata.version("transformers")) < Version("5.5")
 SIZE, BATCH = 24, 8
 
 

@@ -26,8 +26,8 @@ PUBLIC = {
     "optuna_mn.transformers": "PruningCallback latest_checkpoint",
 }
 LAYERS = (
-    "_attributes exceptions _passwords _log _stack _failure _outcome _placement _trial_spec "
-    "_options _host_names _compat _metrics _comm _evaluation _storage _sampling _search _jobs "
+    "_attributes exceptions _passwords _log _compat _stack _failure _outcome _placement "
+    "_trial_spec _options _host_names _metrics _comm _evaluation _storage _sampling _search _jobs "
     "_submit _lockstep _trial _ranks _launched _cluster _plot _pruner _study _creation "
     "_chainermn _cli chainer torch lightning transformers __init__ __main__"
 )

@@ -25,6 +25,7 @@ from optuna_mn._cluster.objective.script import Script
 from optuna_mn._cluster.objective.workload import ObjectiveWorkload
 from optuna_mn._cluster.wire import protocol
 from optuna_mn._compat import optuna as internals
+from optuna_mn._compat import probing
 from optuna_mn._jobs import notes
 from optuna_mn._jobs.running_job import RunningJob
 from optuna_mn._jobs.shared_search import SharedSearch
@@ -86,12 +87,15 @@ class ClusterRun:
                 command, study, config, logs, limits, work.catch, store.address
             )
             return
+        if cluster.framework == "torch":
+            probing.check_installed_torch()
         packed = shipping.pack(work, [study, store.study, *context.copy_of], cluster.setup)
         script = Script.of_this_process(packed)
 
         def make_workload(logs: Logs) -> Workload:
             of_workers = (cluster.framework, cluster.backend, identity, make_study, limits)
-            load = protocol.Load(*of_workers, logs, script, cluster.trials_per_gpu)
+            may_grow = config.grow_to is not None
+            load = protocol.Load(*of_workers, logs, script, cluster.trials_per_gpu, may_grow)
             return ObjectiveWorkload(load, store, limits, has_default_size=config.has_default_size)
 
         self._make_workload = make_workload

@@ -90,14 +90,14 @@ class ObjectiveAttempt(BaseAttempt):
                 self._resumed_at = self._quiet_since = self._clock()
             case protocol.TrialEnded() if self._is_given_up:
                 pass
-            case protocol.TrialEnded(outcome, stop_requested, differing_call, has_leftovers):
+            case protocol.TrialEnded(outcome, stop_requested, differing_call, is_spent):
                 if self._has_trained(outcome):
                     ranks = len(self._group.ranks)
                     self._copies.on_trained(self.number, ranks, have_talked=message.have_talked)
                 if stop_requested:
                     self._group.notify(states.AskedToStop())
                 if not (self._group.exits.signal and is_interruption(outcome)):
-                    keeps_group = not (has_leftovers or self._spoils(outcome))
+                    keeps_group = not (is_spent or self._spoils(outcome))
                     result = self._result_of(outcome, differing_call)
                     self._group.notify(states.AttemptEnded(result, keeps_group))
             case protocol.Trouble(number, outcome) if number == self.number:

@@ -22,25 +22,15 @@ def watch_traffic(framework: str) -> Callable[[Any], bool]:
 
 
 def _watch_torch() -> Callable[[Any], bool]:
-    from optuna_mn._comm.torch import breaking
+    from optuna_mn._compat.torch import operations_begun, registered_groups
 
-    def operations() -> dict[object, list[int]]:
+    def operations() -> dict[object, list[int] | None]:
         """A group that has been replaced since, or has been added, counts as used."""
-        groups: list[Any] = list(breaking.registered())
-        return {
-            weakref.ref(group): [
-                group._get_backend(device)._get_sequence_number_for_group()
-                for device in group._device_types
-            ]
-            for group in groups
-        }
+        return {weakref.ref(group): operations_begun(group) for group in registered_groups()}
 
-    try:
-        before = operations()
-    except (AttributeError, RuntimeError):
-        # Not every backend counts its operations.
-        return lambda comm: True
-    return lambda comm: operations() != before
+    before = operations()
+    # Not every backend counts its operations.
+    return lambda comm: not (before and all(before.values())) or operations() != before
 
 
 def _watch_mpi() -> Callable[[Any], bool]:

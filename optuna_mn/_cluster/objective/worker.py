@@ -28,6 +28,7 @@ from optuna_mn._cluster.objective.script import SetupFailed
 from optuna_mn._cluster.wire import messages, protocol, tcp
 from optuna_mn._comm import transport_for, trial_comm_for
 from optuna_mn._comm.messenger import Messenger
+from optuna_mn._compat import probing, transformers
 from optuna_mn._failure import Failure
 from optuna_mn._lockstep.lockstep import Lockstep
 from optuna_mn._lockstep.phases import Running
@@ -73,6 +74,7 @@ class Worker:
         context = StudyContext(comm, job, job, None, snapshot)
         study = load.make_study(load.identity.name, context, self.stop)
         self._has_had_traffic = copies.watch_traffic(load.framework)
+        transformers.trials_may_grow = load.trials_may_grow
         work = load.script.load(study)
         self._modules, self._modules_told = Modules(), 0
         self._modules.look()
@@ -171,7 +173,7 @@ class Worker:
             # This keeps its outcome in case it is killed meanwhile.
             if self._ranks.open_runs:
                 link.send(protocol.Trouble(message.spec.number, outcome))
-            has_leftovers = self._end_trial(outcome)
+            is_spent = self._end_trial(outcome) or bool(probing.obstacles_to_reuse)
             _flush()
             have_talked = result.has_made_a_collective or self._has_had_traffic(
                 self._trial_comm.comm
@@ -181,7 +183,7 @@ class Worker:
                     outcome,
                     result.stop_requested,
                     result.differing_call,
-                    has_leftovers,
+                    is_spent,
                     have_talked,
                 )
             )

@@ -30,6 +30,7 @@ class Load:
     logs: Logs
     script: Script
     trials_per_gpu: int = 1
+    trials_may_grow: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,8 +127,8 @@ class TrialEnded:
     outcome: Outcome
     stop_requested: bool = False
     differing_call: str | None = None
-    has_leftovers: bool = False
-    """It has failed and left processes behind, which are sure to end only with the workers."""
+    is_spent: bool = False
+    """The trial has left processes or a library's state behind, which end only with the workers."""
     have_talked: bool = True
     """The ranks have talked to each other, or may have."""
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import functools
 import threading
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from optuna_mn._compat import torch as torch_internals
 
 Groups = Mapping[dist.ProcessGroup, str]
 """Process groups, each with its backends, such as "cpu:gloo,cuda:nccl"."""
@@ -19,7 +22,7 @@ _UNUSED_TAG = 0x6F6D6E
 
 def registered(except_names: Collection[str] = ()) -> Groups:
     """From any thread: the groups that torch knows on this rank."""
-    groups = dist.distributed_c10d._world.pg_backend_config.copy()
+    groups = torch_internals.registered_groups()
     return {group: kind for group, kind in groups.items() if group.group_name not in except_names}
 
 
@@ -38,7 +41,8 @@ def disconnect(groups: Groups) -> None:
 
 def aborts(groups: Groups) -> list[Callable[[], None]]:
     """The calls that cancel NCCL's queued kernels. Each can block, for as long as a peer likes."""
-    return [group.abort for group, backends in groups.items() if "nccl" in backends]
+    of_nccl = (group for group, backends in groups.items() if "nccl" in backends)
+    return [functools.partial(torch_internals.abort, group) for group in of_nccl]
 
 
 def fail_everything(groups: Groups) -> None:

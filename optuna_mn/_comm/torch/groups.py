@@ -19,6 +19,7 @@ from optuna_mn._comm.torch.join import join
 from optuna_mn._comm.torch.transport import TorchTransport
 from optuna_mn._comm.transport import Transport
 from optuna_mn._compat import accelerate, dtensor
+from optuna_mn._compat import torch as torch_internals
 
 _DEFAULT_TIMEOUT = datetime.timedelta(minutes=30)
 
@@ -51,6 +52,7 @@ class World:
         """Collective."""
         if dist.is_initialized():
             dist.destroy_process_group()
+        dtensor.forget_meshes()
         dtensor.clear_caches()
 
     def make_default(self, ranks: TorchTransport) -> None:
@@ -129,7 +131,7 @@ def transport_for(comm: World | dist.ProcessGroup) -> TorchTransport:
         return comm.job
     if comm not in transports:
         rank, size = rank_and_size(comm)
-        store = comm.get_group_store()
+        store = torch_internals.store_of(comm)
         # A group made after another was destroyed may get the same store and name.
         generation = store.add(f"optuna_mn/generation/{rank}", 1)
         store = dist.PrefixStore(f"optuna_mn/{generation}", store)
@@ -142,7 +144,7 @@ def _gloo_to_borrow(group: dist.ProcessGroup) -> object:
     """In a trial, talking over the group's own connections lets a failure break the talk too."""
     in_trial = any(transport.check_in.in_optimize for transport in transports.values())
     if in_trial and "cpu:gloo" in dist.get_backend_config(group):
-        return group._get_backend(torch.device("cpu"))
+        return torch_internals.gloo_of(group)
     return None
 
 

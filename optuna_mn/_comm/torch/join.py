@@ -13,6 +13,7 @@ from optuna_mn import _host_names
 from optuna_mn._comm import launcher, signing, slow_join
 from optuna_mn._comm.environment import LOOPBACK, loopback_settings, says_one_host
 from optuna_mn._comm.torch.transport import CONNECT_TIMEOUT, TorchTransport
+from optuna_mn._compat import torch as torch_internals
 
 _POLL_SECONDS = 0.005
 _QUICK_TRIES = 400
@@ -130,16 +131,7 @@ def _keep_to_loopback() -> str:
 def _serve(host: str, port: int, timeout: datetime.timedelta) -> dist.TCPStore:
     # Left to itself, the store listens on every interface, even for a job on one host.
     listener = socket.create_server((host, port)) if host == LOOPBACK else None
-    return dist.TCPStore(
-        host,
-        listener.getsockname()[1] if listener else port,
-        is_master=True,
-        timeout=timeout,
-        wait_for_workers=False,
-        # The script may call `init_process_group` on this address after the search.
-        multi_tenant=True,
-        master_listen_fd=listener.detach() if listener else None,
-    )
+    return torch_internals.serving_store(host, port, timeout, listener)
 
 
 def _connect(host: str, port: int, timeout: datetime.timedelta) -> dist.TCPStore:

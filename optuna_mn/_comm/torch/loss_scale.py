@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
+from optuna_mn._compat import torch as torch_internals
 from optuna_mn._log import logger
 
 _COUNT = "num_items_in_batch"
@@ -21,7 +22,7 @@ def correct_loss_scale(model: torch.nn.Module, args: TrainingArguments) -> None:
     by the number of ranks. That is right only if the model has divided by that number, as language
     models do. Classifiers accept it and ignore it, and nothing but a call tells the two apart.
     """
-    if args.average_tokens_across_devices and args.world_size > 1:
+    if getattr(args, "average_tokens_across_devices", False) and args.world_size > 1:
         _FirstBatch(model, args)
 
 
@@ -32,7 +33,7 @@ class _Watched(torch.Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch_internals.without_subclasses():
             result = func(*args, **kwargs or {})
         # Only computing with it counts, since `torch.compile` inspects every argument.
         name = getattr(func, "__name__", "")

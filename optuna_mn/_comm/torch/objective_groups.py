@@ -1,7 +1,6 @@
 """The process groups that an objective makes, with `new_group` or a device mesh.
 
-torch keeps every group, with its threads and sockets, until it is destroyed. This module relies on
-torch's private registry of them.
+torch keeps every group, with its threads and sockets, until it is destroyed.
 """
 
 from __future__ import annotations
@@ -11,24 +10,20 @@ import functools
 import gc
 import inspect
 import json
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed import device_mesh, distributed_c10d
+from torch.distributed import device_mesh
 
 from optuna_mn._comm.torch import breaking
 from optuna_mn._comm.transport import Transport
-from optuna_mn._compat import dtensor
+from optuna_mn._compat import dtensor, probing
+from optuna_mn._compat import torch as torch_internals
 
-# Everything that makes a group goes through one of these.
-_CONSTRUCTORS = (
-    (distributed_c10d, "_new_group_with_tag"),
-    (device_mesh, "split_group"),
-    (dist, "split_group"),
-)
+# A script may keep a group or two for good. If this many trials do so, groups are piling up.
+_TRIALS_THAT_SHOW_A_LEAK = 3
 
 
 class ObjectiveGroups:
@@ -38,6 +33,7 @@ class ObjectiveGroups:
         self._ranks = ranks
         self._older = {group.group_name for group in breaking.registered()}
         self._all_made_one = False
+        self._trials_that_left_more = 0
 
     def alive(self) -> breaking.Groups:
         """From any thread."""
@@ -48,13 +44,16 @@ class ObjectiveGroups:
     def in_trial(self) -> Iterator[None]:
         """Collective: guard the making of groups, and afterwards free those that nobody holds."""
         before = self._names()
-        with contextlib.ExitStack() as undo:
-            for module, name in _CONSTRUCTORS:
-                undo.callback(setattr, module, name, getattr(module, name))
-                setattr(module, name, self._checking_in(getattr(module, name)))
+        with torch_internals.wrapping_constructors(self._checking_in):
             yield
         if self._all_made_one or self._names() - before:
-            self._free_unused()
+            with probing.for_reuse():
+                self._free_unused()
+            self._trials_that_left_more += len(self._names()) > len(before)
+            if self._trials_that_left_more == _TRIALS_THAT_SHOW_A_LEAK:
+                probing.note_obstacle(
+                    "Process groups pile up, as those of a device mesh do before torch 2.13."
+                )
 
     def destroy_all(self) -> None:
         """Collective, after `breaking.fail_everything`."""
@@ -113,39 +112,17 @@ class ObjectiveGroups:
 
     def _held(self) -> set[str]:
         """The groups to which something other than torch's registry refers."""
-        world = distributed_c10d._world
-        registries: list[Any] = [world.pg_map, world.pg_names, world.pg_group_ranks]
-        registries += [world.pg_backend_config, world.pg_to_tag, *world.tags_to_pg.values()]
-        # The first object shows how many references the counting itself adds.
-        groups: list[Any] = [object(), *self.alive()]
-        overhead, *counts = [sys.getrefcount(group) for group in groups]
-        held = {
-            group.group_name
-            for group, count in zip(groups[1:], counts, strict=True)
-            if count - overhead > sum(group in registry for registry in registries)
-        }
+        held = torch_internals.held_outside_torch(self.alive)
         # A mesh may know its groups only by name.
         for mesh in gc.get_referrers(device_mesh.DeviceMesh):
-            if type(mesh) is device_mesh.DeviceMesh:
-                held.update(getattr(mesh, "_dim_group_names", ()))
+            for dimension in range(mesh.ndim) if type(mesh) is device_mesh.DeviceMesh else ():
+                # Its groups may have been destroyed, or never made.
+                with contextlib.suppress(RuntimeError, ValueError, AssertionError, LookupError):
+                    held.add(mesh.get_group(dimension).group_name)
         return held
 
     def _destroy(self, names: set[str]) -> None:
         # In one order on all ranks, since destroying an NCCL group waits for its other members.
         for group in sorted(self.alive(), key=lambda group: group.group_name):
-            if (name := group.group_name) in names:
-                dist.destroy_process_group(group)
-                distributed_c10d._world.pg_names[_Destroyed()] = name  # type: ignore[index]
-
-
-class _Destroyed:
-    """Keeps a destroyed group's place among torch's names, until the default group is destroyed.
-
-    torch derives some names from the number of groups. A name that came up again would find the
-    old group's addresses in the store.
-    """
-
-    def shutdown(self) -> None:
-        pass
-
-    abort = shutdown
+            if group.group_name in names:
+                torch_internals.destroy(group)

@@ -1,4 +1,4 @@
-"""Having every Hugging Face Trainer's loss corrected, whenever transformers is imported."""
+"""Having every Hugging Face Trainer's loss corrected and its release checked."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import functools
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
+
+from optuna_mn._compat.transformers import check_resuming, let_ranks_on_cpus_resume
 
 _CALLBACKS = "transformers.trainer_callback"
 
@@ -35,14 +37,16 @@ class _OnImport:
 
 
 def _correct_at_train_begin(handler_class: Any) -> None:
+    let_ranks_on_cpus_resume()
     begin = handler_class.on_train_begin
 
     @functools.wraps(begin)
-    def correct_and_begin(self: Any, args: Any, *rest: Any, **named: Any) -> Any:
+    def correct_and_begin(self: Any, args: Any, state: Any, *rest: Any, **named: Any) -> Any:
         # Its imports take a second, which a script with no Trainer is spared.
         from optuna_mn._comm.torch.loss_scale import correct_loss_scale
 
+        check_resuming(args, state)
         correct_loss_scale(self.model, args)
-        return begin(self, args, *rest, **named)
+        return begin(self, args, state, *rest, **named)
 
     handler_class.on_train_begin = correct_and_begin

@@ -15,12 +15,14 @@ import torch.distributed as dist
 
 from optuna_mn._comm import environment, signing
 from optuna_mn._comm.transport import Bytes, Mailbox, PeerLost, Transport, cut
+from optuna_mn._compat import torch as torch_internals
 from optuna_mn._log import logger
 
 CONNECT_TIMEOUT = datetime.timedelta(minutes=30)
 # Ranks may be any time apart. Bounding a wait is the watchdog's job.
 _FOR_EVER = datetime.timedelta(days=3650)
 _CHUNK = 1 << 30
+_PREFIX_BYTES = 8
 _TAG = 0x6F6D6F
 
 _open: weakref.WeakSet[TorchTransport] = weakref.WeakSet()
@@ -35,8 +37,7 @@ def _close_all() -> None:
 
 class _StoreMailbox(Mailbox):
     def __init__(self, store: dist.Store, transport: Transport, signer: signing.Signer) -> None:
-        # A connection of its own: the main thread's waits on the store hold the shared one.
-        self._store = dist.PrefixStore("mail", store.clone())  # type: ignore[attr-defined]
+        self._store = store
         self._transport = transport
         self._signer = signer
         self._has_warned = False
@@ -100,11 +101,14 @@ class TorchTransport(Transport):
         self._parent = rank - lowest_bit if rank else None
         reach = [1 << bit for bit in range(size.bit_length())]
         self._children = [rank + step for step in reach if step < min(lowest_bit, size - rank)]
-        drawn = bytearray(os.urandom(signing.SIZE))
+        drawn = bytearray(os.urandom(signing.SIZE + _PREFIX_BYTES))
         self._broadcast_into(memoryview(drawn))
-        self._signer = signing.Signer(bytes(drawn))
+        self._signer = signing.Signer(bytes(drawn[: signing.SIZE]))
         super().__init__(rank, size, first_rank)
-        self.mailbox = _StoreMailbox(store, self, self._signer)
+        # A connection of its own: the main thread's waits on the store hold the shared one.
+        own = torch_internals.connect_again(store, CONNECT_TIMEOUT)
+        mail = dist.PrefixStore(f"optuna_mn/mail/{drawn[signing.SIZE :].hex()}", own)
+        self.mailbox = _StoreMailbox(mail, self, self._signer)
 
     def signature(self, data: bytes | memoryview) -> bytes:
         return self._signer.signature(data)

@@ -21,6 +21,7 @@ from optuna_mn._comm.torch.transport import TorchTransport
 from optuna_mn._comm.transport import Transport
 from optuna_mn._comm.trial_comm import TrialComm
 from optuna_mn._compat import accelerate, dtensor
+from optuna_mn._compat import torch as torch_internals
 from optuna_mn._placement import Placement
 
 _COLLECTIVE_MODULES = ("torch.distributed", "torch.autograd", "torch.nn.parallel")
@@ -103,8 +104,8 @@ class _DefaultGroupComm(_TorchComm):
     def operations_begun(self) -> int | None:
         if self._is_rebuilding or self._owner.backend != "gloo":
             return None
-        count = getattr(dist.group.WORLD, "_get_sequence_number_for_group", None)
-        return count() if count else None
+        counts = torch_internals.operations_begun(dist.group.WORLD)
+        return max(counts) if counts else None
 
     def is_in_collective(self, innermost: FrameType) -> bool:
         module = innermost.f_globals.get("__name__", "")
