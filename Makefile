@@ -6,6 +6,10 @@ BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/pytest -n auto
 SELDOM_IMPORTED := /(tests|databricks|mlflow|plotly|jedi|transformers/models)/
+ON_THE_OLDEST := tests/compat tests/job/test_evaluation.py tests/job/test_lockstep.py \
+	tests/job/test_mpi_guard.py $(wildcard $(patsubst %,tests/frameworks/test_%.py, \
+	torch* *lightning transformers growing_trainers without_mpi gpu_stand_ins)) \
+	tests/frameworks/test_earlier_trials.py -k "not wandb and not jax"
 # In the rule for another environment, this lets it see the main one's packages too.
 ADD_MAIN_PACKAGES = $(BIN)/python -c "import site; print('import site; site.addsitedir(%r)' % site.getsitepackages()[0])" \
 	> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"
@@ -13,7 +17,7 @@ export PATH := $(BIN):$(PATH)
 # One thread for each rank. More only makes ranks that share a host fight over its cores.
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: demo test pytest test-all test-release lint test-cluster test-gpu bench soak chaos
+.PHONY: demo test pytest test-all test-oldest test-release lint test-cluster test-gpu bench soak chaos
 
 demo: $(VENV)/.demo
 	$(BIN)/mpiexec -n 2 python -m mpi4py examples/chainermn_digits.py $(ARGS)
@@ -26,6 +30,10 @@ pytest: $(VENV)/.dev
 # The slowest cases, which `make test` leaves out.
 test-all: $(VENV)/.dev $(VENV)/openmpi/.ready $(VENV)/oldest/.ready
 	$(PYTEST) -m "extended and not cluster and not release" $(ARGS)
+
+# The main tests of each framework, with every requirement at its lower bound. It needs micromamba.
+test-oldest: $(VENV)/oldest/.ready
+	$(VENV)/oldest/bin/pytest -n auto -m "not cluster and not release" $(ON_THE_OLDEST) $(ARGS)
 
 # Before a release: the repeats of other tests under Open MPI and under torch.
 test-release: $(VENV)/.dev $(VENV)/openmpi/.ready
@@ -90,11 +98,16 @@ $(VENV)/openmpi/.ready: $(VENV)/.dev
 	$(ADD_MAIN_PACKAGES)
 	touch $@
 
-# Each requirement at the lower bound that pyproject.toml gives it.
-$(VENV)/oldest/.ready: pyproject.toml $(VENV)/.created
+# Python and each requirement at the lower bound that pyproject.toml gives it. PyPI has neither a
+# small torch 2.6 nor a wheel of mpi4py 4.0.
+$(VENV)/oldest/.ready: pyproject.toml
 	rm -rf $(@D)
-	$(PIP) --no-deps --target $(@D) \
-		$$(grep '^dependencies =' pyproject.toml | grep -Eo '[a-z0-9]+>=[0-9.]+' | tr '>' '=')
+	micromamba create -y -q -p $(abspath $(@D)) -c conda-forge \
+		python=3.10 pip "pytorch=2.6.0=cpu_generic*" mpi4py=4.0.0 mpich
+	$(@D)/bin/python -m pip install --quiet -e ".[postgresql,tensorboard]" \
+		$$(grep -E '^(dependencies|lightning|transformers) =' pyproject.toml | \
+		grep -Eo '[a-z0-9]+>=[0-9.]+' | tr '>' '=') pytorch-lightning==2.4 \
+		hatchling pymysql pytest pytest-xdist scipy
 	touch $@
 
 # Ray is only a peer in the benchmarks. It has an environment of its own, with the main one's torch.
