@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import ipaddress
 import os
 import socket
 import weakref
 from collections.abc import Iterator, Mapping
 
+from optuna_mn import _network
 from optuna_mn._comm.torchrun import World
 from optuna_mn._comm.transport import Transport
 from optuna_mn._comm.trial_comm import TrialComm
@@ -54,16 +54,9 @@ class Environment:
 
 def _own_address() -> str:
     """This host's address on the network over which the job met, or else its name."""
-    with contextlib.suppress(KeyError, OSError):
-        family, kind, _, _, master = socket.getaddrinfo(
-            os.environ["MASTER_ADDR"], 1, type=socket.SOCK_DGRAM
-        )[0]
-        with socket.socket(family, kind) as probe:
-            # This sends nothing. It only makes the kernel choose a route.
-            probe.connect(master)
-            address: str = probe.getsockname()[0]
-        if not ipaddress.ip_address(address).is_loopback:
-            return address
+    master = _network.resolve(os.environ["MASTER_ADDR"]) if "MASTER_ADDR" in os.environ else None
+    if master and (address := _network.own_address_towards(master)):
+        return address
     return socket.gethostname()
 
 

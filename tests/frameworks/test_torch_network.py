@@ -6,7 +6,9 @@ import sys
 
 import pytest
 from harness import processes
-from harness.commands import write
+from harness.commands import CLI, trials_in, write
+from harness.hosts import ADDRESSES, OVER_TCP
+from harness.processes import BIN
 
 import optuna_mn
 
@@ -114,8 +116,87 @@ def test_a_trial_on_one_host_listens_on_loopback_only(hosts, tmp_path, kind):
     line = processes.command(kind.replace("cluster", "alone"), 2, "tune.py", kind)
 
     # This host's name resolves to its address on the network, which gloo would listen on.
-    unset = ["env", "-u", "GLOO_SOCKET_IFNAME"]
-    code, output = processes.run(hosts.on("node1", *unset, *line), tmp_path)
+    code, output = processes.run(hosts.on("node1", *line), tmp_path)
 
     assert code == 0, output
     assert "It listens on {'127.0.0.1'}" in output
+
+
+ACROSS_HOSTS = """
+    import os, sys, torch, optuna_mn, optuna_mn.torch
+
+    def objective(trial, comm):
+        if (trial.number, trial.rank) == (0, 1):
+            raise MemoryError
+        torch.distributed.all_reduce(total := torch.ones(1), group=torch.distributed.new_group())
+        return total.item()
+
+    if sys.argv[1] == "job":
+        comm = optuna_mn.torch.world()
+    elif sys.argv[1] == "own-group":
+        # Only its own connections are told the interface, as NCCL's find it by themselves.
+        os.environ["GLOO_SOCKET_IFNAME"] = "link0"
+        torch.distributed.init_process_group("gloo")
+        del os.environ["GLOO_SOCKET_IFNAME"]
+        comm = torch.distributed.group.WORLD
+    else:
+        comm = optuna_mn.Cluster("torch", hosts="node[1-2]:1", launcher=sys.argv[1])
+    study = optuna_mn.create_study(comm=comm)
+    study.optimize(objective, 2, catch=MemoryError)
+    print(f"The ranks are {study.best_value}")
+"""
+
+
+@pytest.fixture
+def debian_hosts(hosts):
+    hosts.name_themselves("127.0.1.1")
+    yield hosts
+    hosts.name_themselves(None)
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("how", ["mpiexec", "srun", "a Cluster by ssh", "a Cluster by srun"])
+def test_hosts_whose_own_names_resolve_to_loopback(debian_hosts, request, tmp_path, how):
+    write(tmp_path, "tune.py", ACROSS_HOSTS)
+    env = OVER_TCP | request.getfixturevalue("slurm" if "srun" in how else "sshd").env
+    script = [sys.executable, "tune.py", how.rpartition(" by ")[2] if " by " in how else "job"]
+    before = {
+        "mpiexec": [BIN / "mpiexec", "-hosts", "node1,node2", "-n", 2],
+        "srun": ["srun", "--nodes=2", "--ntasks-per-node=2"],
+        "a Cluster by srun": ["salloc", "--nodes=2"],
+    }.get(how, [])
+
+    code, output = processes.run(debian_hosts.on("node1", *before, *script), tmp_path, env=env)
+
+    assert (code, f"The ranks are {4.0 if how == 'srun' else 2.0}" in output) == (0, True), output
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize(("comm", "master"), [("job", "node1"), ("own-group", ADDRESSES["node1"])])
+def test_the_same_under_torchrun(debian_hosts, tmp_path, comm, master):
+    write(tmp_path, "tune.py", ACROSS_HOSTS)
+    line = [BIN / "torchrun", "--nnodes=2", f"--master-addr={master}"]
+    first, second = (
+        debian_hosts.on(f"node{rank + 1}", *line, f"--node-rank={rank}", "tune.py", comm)
+        for rank in range(2)
+    )
+
+    with processes.Launched(second, tmp_path) as other:
+        code, output = processes.run(first, tmp_path)
+        assert (code, other.wait()) == (0, 0), output + other.output
+
+    assert "The ranks are 2.0" in output
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("program", ["python", "torchrun"])
+def test_the_same_for_a_command(debian_hosts, sshd, tmp_path, program):
+    train = "import torch.distributed as d; d.init_process_group('gloo'); d.barrier()"
+    write(tmp_path, "train.py", f"{train}; print('y =', d.get_world_size())")
+    options = ["--hosts=node[1-2]:1", "--ranks-per-trial=2", "--trials=1", "--minimize=y"]
+    options += ["--per-host"] * (program == "torchrun")
+    line = [*CLI, "run", *options, "--", program, "train.py", "{x~int(0,9)}"]
+
+    code, output = processes.run(debian_hosts.on("node1", *line), tmp_path, env=sshd.env)
+
+    assert (code, [trial.value for trial in trials_in(tmp_path)]) == (0, [2]), output

@@ -96,9 +96,8 @@ def test_listed_hosts_are_reached_over_ssh(tmp_path, hosts, sshd):
         study.optimize(objective, 1)
     """
     write(tmp_path, "tune.py", script)
-    env = bare.env | {"GLOO_SOCKET_IFNAME": "link0"}
 
-    code, output = processes.run(hosts.on("node1", bare.python, "tune.py"), tmp_path, env=env)
+    code, output = processes.run(hosts.on("node1", bare.python, "tune.py"), tmp_path, env=bare.env)
 
     assert code == 0, output
     assert trials_in(tmp_path)[0].user_attrs["hosts"] == ["node1", "node2", "node3"]

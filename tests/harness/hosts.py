@@ -12,7 +12,7 @@ from harness.processes import BIN, wait_until
 
 ADDRESSES = {"node1": "10.77.0.1", "node2": "10.77.0.2", "node3": "10.77.0.3"}
 # Left alone, MPI would find that both share a kernel and use shared memory.
-OVER_TCP = {"UCX_TLS": "tcp,self", "FI_PROVIDER": "tcp", "GLOO_SOCKET_IFNAME": "link0"}
+OVER_TCP = {"UCX_TLS": "tcp,self", "FI_PROVIDER": "tcp"}
 
 
 def ip(*arguments):
@@ -36,13 +36,15 @@ class Hosts:
 
     def __init__(self, folder, name="test", open_to_all=()):
         self._prefix = f"optuna-mn-{name}-{os.getpid()}-"
-        names = "".join(f"{address} {name}\n" for name, address in ADDRESSES.items())
-        (folder / "hosts").write_text(f"127.0.0.1 localhost\n{names}")
+        self._folder = folder
+        self.name_themselves(None)
         opening = mounts_that_open(open_to_all, folder)
-        (folder / "mounts").write_text(f"mount --bind {folder}/hosts /etc/hosts\n{opening}")
+        (folder / "mounts").write_text(f"mount --bind {folder}/hosts-$0 /etc/hosts\n{opening}")
         self._enter = folder / "enter"
         self._enter.write_text(f"""#!/bin/sh
 host=$1; shift
+# On the machine itself, this keeps gloo off the network. Here it would hide what gloo does.
+[ "$GLOO_SOCKET_IFNAME" = lo ] && unset GLOO_SOCKET_IFNAME
 exec ip netns exec {self._prefix}$host unshare --uts --mount sh -c \\
     'hostname "$0" && . {folder}/mounts && exec "$@"' "$host" "$@"
 """)
@@ -80,6 +82,13 @@ exec {self._enter} "$host" sh -c "$*"
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(int(pid), signal.SIGKILL)
             ip("netns", "delete", self._prefix + name)
+
+    def name_themselves(self, address):
+        """Have each host's own name resolve to this address there. Debian takes 127.0.1.1."""
+        for host in ADDRESSES:
+            known = {"localhost": "127.0.0.1"} | ADDRESSES | ({host: address} if address else {})
+            lines = "".join(f"{known[name]} {name}\n" for name in known)
+            (self._folder / f"hosts-{host}").write_text(lines)
 
     def on(self, host, *argv):
         return [self._enter, host, *argv]

@@ -27,9 +27,9 @@ PUBLIC = {
 }
 LAYERS = (
     "_attributes exceptions _passwords _log _compat _stack _failure _outcome _placement "
-    "_trial_spec _options _host_names _metrics _comm _evaluation _storage _sampling _search _jobs "
-    "_submit _lockstep _trial _ranks _launched _cluster _plot _pruner _study _creation "
-    "_chainermn _cli chainer torch lightning transformers __init__ __main__"
+    "_trial_spec _options _host_names _network _metrics _comm _evaluation _storage _sampling "
+    "_search _jobs _submit _lockstep _trial _ranks _launched _cluster _plot _pruner _study "
+    "_creation _chainermn _cli chainer torch lightning transformers __init__ __main__"
 )
 
 
@@ -106,7 +106,7 @@ def test_a_supervisor_imports_nothing_of_the_drivers_or_the_workers():
         found |= more
 
     found.remove("optuna_mn._storage.client_caches")
-    assert set(map(layer, found)) == {"_cluster", "_metrics"}
+    assert set(map(layer, found)) == {"_cluster", "_metrics", "_network"}
     parts = {module.split(".")[2] for module in found if layer(module) == "_cluster"}
     assert parts == {"host", "wire", "command"}
 

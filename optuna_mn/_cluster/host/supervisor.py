@@ -18,6 +18,7 @@ import sys
 import tempfile
 import time
 
+from optuna_mn import _network
 from optuna_mn._cluster.command import terminal
 from optuna_mn._cluster.command.rank import CommandRank
 from optuna_mn._cluster.host import cores, gpus, logs, parent, shared_memory
@@ -57,6 +58,9 @@ def supervise(contact: tcp.Contact, hello: messages.Hello, *, forks: bool = Fals
     driver = contact.connect()
     link = contact.narrowed_to(driver).connect()
     tcp.give_up_after(driver.socket, messages.SUPERVISOR_PATIENCE)
+    address = driver.socket.getsockname()[0]
+    if not address.startswith("127.") and _network.gloo_would_listen_on_loopback():
+        hello = dataclasses.replace(hello, interface=_network.interface_with(address))
     # While this stays bound, the kernel gives the port to nobody else, and the rank may bind it.
     with socket.socket() as reserved:
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import psutil
 
+from optuna_mn import _network
 from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.driver.slots import Slots, gpu_of, hosts_of
 from optuna_mn._cluster.host import gpus
@@ -90,11 +91,10 @@ def driver_addresses(allocation: Allocation) -> list[str]:
     remote = next(
         host.name for host in allocation.hosts if not allocation.site.is_this_host(host.name)
     )
-    found = []
-    # A node's name need not resolve. Connecting a UDP socket sends nothing, and picks the route.
-    with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
-        probe.connect((remote, 9))
-        found.append(probe.getsockname()[0])
+    # A node's name need not resolve.
+    found: list[str] = []
+    with contextlib.suppress(OSError):
+        found += filter(None, [_network.own_address_towards(socket.gethostbyname(remote))])
     for addresses in psutil.net_if_addrs().values():
         found += [each.address for each in addresses if each.family == socket.AF_INET]
     return [each for each in dict.fromkeys(found) if not each.startswith("127.")] or [LOOPBACK]
@@ -164,6 +164,8 @@ def for_ranks(
             devices = (device for _, device in slots[first : first + each])
             cpus = [cpu for n in devices for cpu in shares.cores_of(host, hello.cores, n).cpus]
         env = defaults | env | launcher.corrections(hello.env, share.threads) | describe(rank)
+        if hello.interface:
+            env.setdefault(_network.GLOO_INTERFACE, hello.interface)
         env.setdefault("OMP_NUM_THREADS", str(share.threads))
         is_this_host = allocation.site.is_this_host(host.name)
         given = shares.gpus_of(host, hello, drivers, is_this_host=is_this_host)

@@ -30,6 +30,8 @@ class Hello:
     gpus: Gpus
     cores: list[Core]
     free_port: int
+    interface: str | None = None
+    """The one that leads to the driver, if gloo would otherwise listen on loopback."""
 
 
 @dataclasses.dataclass(frozen=True)

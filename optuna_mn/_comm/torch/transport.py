@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from optuna_mn._comm import environment, signing
+from optuna_mn._comm.torch import interface
 from optuna_mn._comm.transport import Bytes, Mailbox, PeerLost, Transport, cut
 from optuna_mn._compat import torch as torch_internals
 from optuna_mn._log import logger
@@ -91,8 +92,13 @@ class TorchTransport(Transport):
         """`borrowed` is the gloo backend of an objective's group, to use instead of a new one."""
         self.store = store
         self._is_borrowed = borrowed is not None
+        # The mailbox needs its own connection, since a wait on the store holds the shared one.
+        root = torch_internals.connect_again(store, CONNECT_TIMEOUT)
+        is_on_one_host = size == 1 or environment.says_one_host()
+        if not (is_on_one_host or self._is_borrowed):
+            interface.choose(store, rank, size, getattr(root, "host", None))
         # Not registered with torch, so that `destroy_process_group()` leaves it alone.
-        with environment.on_loopback_if(size == 1 or environment.says_one_host()):
+        with environment.on_loopback_if(is_on_one_host):
             self._gloo: Any = borrowed or dist.ProcessGroupGloo(
                 dist.PrefixStore("control", store), rank, size, CONNECT_TIMEOUT
             )
@@ -105,9 +111,7 @@ class TorchTransport(Transport):
         self._broadcast_into(memoryview(drawn))
         self._signer = signing.Signer(bytes(drawn[: signing.SIZE]))
         super().__init__(rank, size, first_rank)
-        # A connection of its own: the main thread's waits on the store hold the shared one.
-        own = torch_internals.connect_again(store, CONNECT_TIMEOUT)
-        mail = dist.PrefixStore(f"optuna_mn/mail/{drawn[signing.SIZE :].hex()}", own)
+        mail = dist.PrefixStore(f"optuna_mn/mail/{drawn[signing.SIZE :].hex()}", root)
         self.mailbox = _StoreMailbox(mail, self, self._signer)
 
     def signature(self, data: bytes | memoryview) -> bytes:
