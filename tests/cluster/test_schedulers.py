@@ -5,9 +5,10 @@ import shlex
 
 import pytest
 from harness import processes
-from harness.commands import write
+from harness.commands import trials_in, write
 from harness.hosts import OVER_TCP
-from harness.probing import gpu_variables, probe, probe_line, probed
+from harness.jobs import states
+from harness.probing import gpu_variables, long_search, probe, probe_line, probed
 
 from optuna_mn import Cluster
 from optuna_mn._cluster.sites import choice
@@ -81,17 +82,79 @@ def test_a_list_that_cannot_be_read_is_refused(slots_under, tmp_path, variable, 
         slots_under(of_a_job(variable, tmp_path, text))
 
 
+def with_program(folder, name, body, env=processes.ENV):
+    write(folder, name, f"#!/bin/sh\n{body}\n")
+    (folder / name).chmod(0o755)
+    return env | {"PATH": f"{folder}:{env['PATH']}"}
+
+
+# Each gives a host the job's own GPUs there. As the real one, the first starts no shell, and
+# passes on neither variables nor input.
+_START = 'host=$1; shift; exec {enter} "$host" env'
+_GPUS = "CUDA_VISIBLE_DEVICES=0,1"
+REMOTE_SHELLS = {
+    "PBS_NODEFILE": ("pbs_tmrsh", f'{_START} -i HOME=$PWD PATH=/usr/bin {_GPUS} "$@" </dev/null'),
+    "LSB_MCPU_HOSTS": ("blaunch", f'[ $1 = -n ] && shift; {_START} {_GPUS} sh -c "$*"'),
+}
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("variable", REMOTE_SHELLS)
+@pytest.mark.parametrize(
+    "options",
+    [["--framework=torch"], ["--framework=mpi", f"--launcher={processes.OPENMPI}/mpiexec"]],
+    ids=["mpich", "open-mpi"],
+)
+def test_the_schedulers_own_program_starts_the_ranks_on_the_jobs_gpus(
+    hosts, tmp_path, variable, options
+):
+    name, body = REMOTE_SHELLS[variable]
+    env = with_program(tmp_path, name, body.format(enter=hosts.on("")[0]))
+    env |= of_a_job(variable, tmp_path) | {"CUDA_VISIBLE_DEVICES": "2,3"}
+
+    ranks, _ = probe(tmp_path, *options, trials=4, under=hosts.on("node1"), env=env)
+
+    given = sorted((rank.host, *gpu_variables(rank).values()) for rank in ranks)
+    assert given == [("node1", "2"), ("node1", "3"), ("node2", "0"), ("node2", "1")]
+
+
 @pytest.mark.cluster
 @pytest.mark.parametrize(
     ("variable", "launcher"), [("PBS_NODEFILE", "mpiexec"), ("LSB_MCPU_HOSTS", "ssh")]
 )
-def test_trials_run_on_all_the_listed_hosts(hosts, sshd, tmp_path, variable, launcher):
-    env = sshd.env | of_a_job(variable, tmp_path) | {"CUDA_VISIBLE_DEVICES": "2,3"}
+def test_ssh_will_do_only_if_the_job_has_all_gpus_of_its_hosts(
+    hosts, sshd, tmp_path, variable, launcher
+):
+    env = with_program(tmp_path, "nvidia-smi", "seq 0 1", sshd.env | of_a_job(variable, tmp_path))
+    shared = long_search(f"--launcher={launcher}", "--storage=shared.journal")
 
+    code, output = processes.run(
+        hosts.on("node1", *shared), tmp_path, env=env | {"CUDA_VISIBLE_DEVICES": "1"}
+    )
     ranks, _ = probe(tmp_path, f"--launcher={launcher}", trials=4, under=hosts.on("node1"), env=env)
 
+    assert (code, (tmp_path / "on-node2").exists()) == (1, False), output
+    assert "The job has 1 GPU(s) on each host, but node2 was reached by ssh" in output
+    assert f"Put `{REMOTE_SHELLS[variable][0]}` on the PATH" in output
     given = sorted((rank.host, *gpu_variables(rank).values()) for rank in ranks)
-    assert given == [(host, gpu) for host in ("node1", "node2") for gpu in "23"]
+    assert given == [(host, gpu) for host in ("node1", "node2") for gpu in "01"]
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("framework", ["torch", "mpi"])
+def test_a_listed_host_with_too_few_gpus_is_refused_though_another_works(
+    hosts, sshd, tmp_path, framework
+):
+    late = f"until [ -e {tmp_path}/on-node1 ] || [ $((i += 1)) = 80 ]; do sleep 0.1; done"
+    tool = f"[ $(hostname) = node2 ] && {{ {late}; exec echo 0; }}; seq 0 1"
+    line = long_search("--hosts=node[1-2]:2", f"--framework={framework}")
+
+    env = with_program(tmp_path, "nvidia-smi", tool, sshd.env)
+    code, output = processes.run(hosts.on("node1", *line), tmp_path, env=env)
+
+    assert (code, (tmp_path / "on-node2").exists()) == (1, False), output
+    assert re.search(r"node2 has 1 GPU\(s\).*\nCorrect the number for node2 in `", output), output
+    assert set(states(trials_in(tmp_path))) <= {"COMPLETE"}
 
 
 @pytest.mark.parametrize(

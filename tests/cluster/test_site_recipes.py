@@ -61,7 +61,7 @@ def test_the_check_shows_each_trials_host_gpus_and_cores(hosts, slurm, tmp_path)
     code, output = processes.run(line, tmp_path, env=slurm.env)
 
     assert code == 0, output
-    shown = r"^trial \d+: (\w+) CUDA_VISIBLE_DEVICES=(\d) Cpus_allowed_list: (\S+)$"
+    shown = r"^trial \d+: (\w+) \w+=(\d) \w+=\2 Cpus_allowed_list: (\S+)$"
     places = re.findall(shown, output, re.MULTILINE)
     assert sorted(place[:2] for place in places) == [(f"node{n}", g) for n in "12" for g in "01"]
     assert len({(host, cpus) for host, _, cpus in places}) == 4

@@ -10,7 +10,7 @@ import shutil
 import pytest
 from harness.commands import write
 from harness.hosts import OVER_TCP
-from harness.probing import gpu_variables, gpus_of_trials, probe, probe_line, probed
+from harness.probing import gpu_variables, gpus_of_trials, long_search, probe, probe_line, probed
 from harness.processes import BIN, OPENMPI, run
 from harness.slurm import Slurm, started_site
 
@@ -18,6 +18,7 @@ pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("large-slurm")]
 CORES = "Sockets=1 CoresPerSocket=8 ThreadsPerCore=2"
 # No real CPU has such a number, so this machine's own layout does not matter.
 FIRST_CPU = 10_000
+NVIDIAS_AND_INTELS = ("CUDA_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
 MADE_UP = {"FIRST_MADE_UP_CPU": str(FIRST_CPU)}
 
 
@@ -38,7 +39,7 @@ def by_host(ranks):
     """On each host, every rank's GPU and its CPUs, in the order of the GPUs."""
     found = collections.defaultdict(list)
     for rank in ranks:
-        [listed] = gpu_variables(rank).values()
+        [listed] = set(gpu_variables(rank).values())
         gpu = int(listed.split(",")[int(rank.env["LOCAL_RANK"])])
         found[rank.host].append((gpu, [cpu - FIRST_CPU for cpu in rank.cpus]))
         assert len(listed.split(",")) == int(rank.env["LOCAL_WORLD_SIZE"])
@@ -69,6 +70,7 @@ def test_concurrent_trials_divide_what_the_job_was_given(site, tmp_path, request
 
     assert by_host(ranks) == expected
     assert all(rank.env["SLURM_CPUS_PER_TASK"] == str(len(rank.cpus)) for rank in ranks)
+    assert all(tuple(gpu_variables(rank)) == NVIDIAS_AND_INTELS for rank in ranks)
     assert "[W " not in output
 
 
@@ -83,6 +85,47 @@ def test_a_trial_spans_hosts_that_have_unequal_numbers_of_gpus(site, tmp_path):
     assert sorted(by_host(ranks).values(), key=len) == [divided(1, 4), divided(4, 1), divided(4, 1)]
     assert [rank.mpi for rank in ranks] == [[rank, 3] for rank in range(3)] * 3
     assert len({(rank.trial, rank.host) for rank in ranks}) == 5
+
+
+@pytest.mark.parametrize("launcher", [BIN / "mpiexec", OPENMPI / "mpiexec"], ids=["mpich", "open"])
+@pytest.mark.parametrize("size", [1, 2])
+def test_mpiexec_on_unequal_hosts_gives_each_rank_its_own_gpu(site, tmp_path, launcher, size):
+    options = ["--framework=mpi", f"--launcher={launcher}"]
+    under = site.hosts.on("node3", "salloc", "-wnode[1-2]", "-n6", "--gpus-per-task=1", "-c2")
+    env = site.env | MADE_UP
+
+    ranks, _ = probe(tmp_path, *options, trials=6 // size, size=size, under=under, env=env)
+
+    assert by_host(ranks) == {"node1": divided(4, 2), "node2": divided(2, 2)}
+
+
+@pytest.mark.parametrize(("maker", "framework"), [("CUDA", "torch"), ("ROCR", "mpi")])
+def test_a_list_that_the_user_has_narrowed_holds_on_each_node(site, tmp_path, maker, framework):
+    # Slurm gives this step its variables as it does a batch script.
+    step = ["srun", "--overlap", "--nodes=1", "--ntasks=1", "--gpus=4"]
+    job = ["salloc", "-N2", "--gpus=8", "--mincpus=4", *step, "env", f"{maker}_VISIBLE_DEVICES=1,3"]
+    under = site.hosts.on("node1", *job)
+
+    ranks, output = probe(tmp_path, f"--framework={framework}", trials=4, under=under, env=site.env)
+
+    assert "there are 4 slot(s)" in output
+    given = sorted(gpu for trial in gpus_of_trials(ranks) for gpu in trial)
+    assert given == [(f"node{n}", gpu) for n in "12" for gpu in "13"]
+
+
+@pytest.mark.parametrize(
+    ("listed", "code", "words"),
+    [
+        ("", 2, "CUDA_VISIBLE_DEVICES hides every GPU, but Slurm job"),
+        ("3", 1, "keeps the search to GPU(s) 3, but on node2 Slurm gives it 0,1.\nLeave CUDA_"),
+    ],
+)
+def test_a_list_that_cannot_hold_is_refused(site, tmp_path, listed, code, words):
+    job = ["salloc", "-n6", "--gpus-per-task=1", "-c2", "env", f"CUDA_VISIBLE_DEVICES={listed}"]
+
+    found, output = run(site.hosts.on("node1", *job, *long_search()), tmp_path, env=site.env)
+
+    assert (found, words in output) == (code, True), output
 
 
 def test_trials_that_share_a_gpu_have_cores_of_their_own(site, tmp_path):
@@ -178,7 +221,7 @@ def test_a_job_of_one_node_needs_no_slurm_commands(
     ranks, _ = probe(tmp_path, f"--framework={framework}", trials=2, under=step, env=site.env)
 
     given = sorted((rank.host, *gpu_variables(rank).items()) for rank in ranks)
-    assert given == [("node2", ("CUDA_VISIBLE_DEVICES", gpu)) for gpu in "01"]
+    assert given == [("node2", *((name, gpu) for name in NVIDIAS_AND_INTELS)) for gpu in "01"]
     assert set(ranks[0].cpus).isdisjoint(ranks[1].cpus)
 
 

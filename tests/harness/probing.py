@@ -18,6 +18,12 @@ def probe_line(*options, trials, size=1, program=()):
     return list(map(str, [*line, *options, "--", *command]))
 
 
+def long_search(*options):
+    """A search that is to be refused while its first trials run. Each notes its host."""
+    program = "touch on-$(hostname); sleep 1; echo y={y~int(0,999)}"
+    return [*CLI, "run", "--trials=99", "--minimize=y", *options, "--", "sh", "-c", program]
+
+
 def probed(folder, output):
     """What each rank saw, in the order of trials and ranks. Every trial must have completed."""
     assert set(states(trials_in(folder))) == {"COMPLETE"}, output
@@ -46,7 +52,7 @@ def gpus_of_trials(ranks):
     """For each trial, the host and the GPU of each of its ranks."""
     found = {}
     for rank in ranks:
-        [listed] = gpu_variables(rank).values()
+        [listed] = set(gpu_variables(rank).values())
         assert len(listed.split(",")) == int(rank.env["LOCAL_WORLD_SIZE"])
         gpu = listed.split(",")[int(rank.env["LOCAL_RANK"])]
         found.setdefault(rank.trial, []).append((rank.host, gpu))

@@ -56,6 +56,6 @@ def _launcher_for(family: str, library: str) -> str | None:
     on_path = (os.path.join(folder, "mpiexec") for folder in os.get_exec_path())
     for program in ("mpiexec", named, beside, *on_path):
         with contextlib.suppress(OSError):
-            if mpiexec.Mpiexec(program, (), {}, is_local=True).mpi_family == family:
+            if mpiexec.Mpiexec(program, is_local=True).mpi_family == family:
                 return None if program == "mpiexec" else mpiexec.find(program)
     return None

@@ -15,6 +15,7 @@ from optuna_mn._cluster.driver.scheduler import Launch
 from optuna_mn._cluster.driver.slots import hosts_of
 from optuna_mn._cluster.driver.workload import Workload
 from optuna_mn._cluster.sites import environment
+from optuna_mn._cluster.sites.allocation import Misfit
 from optuna_mn._cluster.wire import messages
 from optuna_mn._cluster.wire.listener import Closed, Peer
 from optuna_mn._log import logger
@@ -46,6 +47,7 @@ class Fleet:
         self._agents = Agents(config, backend, workload.preload, self.groups, on_lost, self._retire)
         self._unstarted: list[WorkerGroup] = []
         self._has_warned_of_cores = False
+        self._fitting_hosts: set[str] = set()
 
     @property
     def is_empty(self) -> bool:
@@ -182,8 +184,14 @@ class Fleet:
                 first.address,
                 self._workload.role,
             )
+        except Misfit as misfit:
+            # A host that has fitted before has lost a GPU, and may get it back.
+            group.exits.is_refused = misfit.host not in self._fitting_hosts
+            rank = [slot.host for slot in group.slots].index(misfit.host)
+            return group.cannot_start(misfit.problem, rank, misfit.fix)
         except ValueError as error:
             return group.cannot_start(str(error))
+        self._fitting_hosts.update(hosts_of(group.slots))
         self._pin(group, settings)
         self._workload.prepare(group, [setting.env for setting in settings])
 

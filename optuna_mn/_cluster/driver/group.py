@@ -66,6 +66,8 @@ class Exits:
     """The rank that had that problem, if it is known."""
     fix: str | None = None
     """What the user can do about that problem, if it is known."""
+    is_refused: bool = False
+    """That problem is a mistake in the user's settings."""
     settled_at: float = -math.inf
     """Until this time, the driver may yet get the signal that has ended these processes."""
 

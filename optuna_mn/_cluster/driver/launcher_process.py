@@ -74,13 +74,20 @@ class LauncherProcess:
         self._output: IO[bytes] | None = None
         self._last_output = ""
         """An agent's launcher may be closed before its groups are asked why they failed."""
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
         self._process: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
         self.is_started = True
         try:
             self._output = tempfile.TemporaryFile()  # noqa: SIM115
-            self._process = _start(self._line, self._output)
+            line = self._line
+            if line.folder_variable:
+                self._folder = tempfile.TemporaryDirectory(
+                    prefix="optuna-mn-", ignore_cleanup_errors=True
+                )
+                line = line._replace(env={line.folder_variable: self._folder.name} | line.env)
+            self._process = _start(line, self._output)
         except OSError as error:
             self.error = error
 
@@ -123,6 +130,8 @@ class LauncherProcess:
         if self._output:
             self._last_output = self.output()
             self._output.close()
+        if self._folder:
+            self._folder.cleanup()
         self._process = self._output = None
 
 

@@ -311,7 +311,7 @@ class Driver:
                 problem = str(failed_start(group))
             self._end(group, self._trials.open[attempt.number], result, keeps_group=False)
         elif not (group.was_ready or self._is_done or self._stop_signals.failure):
-            if self._is_a_mistake(group):
+            if group.exits.is_refused or self._is_a_mistake(group):
                 self._trials.stop(failed_start(group))
             else:
                 problem = str(failed_start(group))

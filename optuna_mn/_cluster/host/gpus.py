@@ -48,10 +48,17 @@ class Gpus:
     """The variable in which these names choose GPUs."""
     others: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """Variables that list other GPUs, within which the names may count, as HIP's do in ROCR's."""
+    twins: tuple[str, ...] = ()
+    """Variables that list the same GPUs for another maker's runtime, and are narrowed alike."""
 
     def showing(self, names: Iterable[str]) -> dict[str, str]:
         """All of the `VARIABLES` that a process needs to see only these."""
-        return {**self.others, self.variable: ",".join(names)} if self.variable else {}
+        variables = (self.variable, *self.twins) if self.variable else ()
+        return {**self.others, **dict.fromkeys(variables, ",".join(names))}
+
+
+def each_list(env: Mapping[str, str]) -> list[Gpus]:
+    return [Gpus(_listed(env[name]), name) for name in VARIABLES if name in env]
 
 
 def listed_in(env: Mapping[str, str]) -> Gpus | None:
@@ -63,9 +70,11 @@ def listed_in(env: Mapping[str, str]) -> Gpus | None:
     # AMD's runtime reads CUDA's variable only if HIP's is not set.
     if lists.get(_HIP) and lists[_HIP] != lists[variable]:
         variable = _HIP
-    # Slurm sets several for the same GPUs. Narrowing two of them alike would hide every GPU.
+    # Slurm sets several for the same GPUs. Narrowing two of AMD's alike would hide every GPU.
     others = {name: env[name] for name in lists if lists[name] != lists[variable]}
-    return Gpus(lists[variable], variable, others)
+    # But Intel's runtime reads none of the others.
+    is_intel_a_twin = variable != _INTEL and lists.get(_INTEL) == lists[variable]
+    return Gpus(lists[variable], variable, others, (_INTEL,) * is_intel_a_twin)
 
 
 def visible(env: Mapping[str, str]) -> Gpus:

@@ -11,7 +11,8 @@ from collections.abc import Mapping, Sequence
 
 from optuna_mn._cluster.cluster import Cluster, uses_nccl
 from optuna_mn._cluster.host import gpus
-from optuna_mn._cluster.sites.launchers.launcher import Env, Launcher
+from optuna_mn._cluster.sites.launchers.launcher import Env, ForMpiexec, Launcher
+from optuna_mn._cluster.wire.messages import Hello
 
 _MOST_SHOWN = 16
 
@@ -31,6 +32,14 @@ class Host:
     def gpus(self) -> int:
         """How many GPUs the slots stand for, if the host has any."""
         return self.shared_gpus or self.slots
+
+
+class Misfit(ValueError):
+    """A host does not have what the user's settings say, so waiting for it would not help."""
+
+    def __init__(self, host: str, problem: str, fix: str) -> None:
+        super().__init__(f"{problem} {fix}")
+        self.host, self.problem, self.fix = host, problem, fix
 
 
 class Site(abc.ABC):
@@ -56,9 +65,17 @@ class Site(abc.ABC):
         """The scheduler's own launcher, if it has one."""
         return None
 
-    def for_mpiexec(self) -> Env:
-        """Variables that let several mpiexec run here at once. The user's own values win."""
-        return {}
+    @property
+    def has_unequal_hosts(self) -> bool:
+        """Whether a launch on several hosts reaches only the GPUs that each of them has."""
+        return False
+
+    def for_mpiexec(self, hosts: Sequence[str]) -> ForMpiexec:
+        return ForMpiexec({})
+
+    def own_gpus(self, cluster: Cluster, host: Host, hello: Hello, given: gpus.Gpus) -> gpus.Gpus:
+        """Those of the `given` GPUs that the search may use. It may raise `Misfit`."""
+        return given
 
     def in_a_step(self, agents: Env, hosts: Sequence[str], rank: int) -> Env:
         """Those of an agent's variables that would differ had the scheduler started this rank.

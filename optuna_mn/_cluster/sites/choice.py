@@ -54,6 +54,8 @@ def launcher_for(cluster: Cluster, allocation: Allocation) -> Launcher:
         name = "ssh" if needs_no_mpiexec else None
     if name == "ssh":
         return Ssh(extra, [host for host in allocation.slots if not site.is_this_host(host)])
-    return mpiexec.Mpiexec(
-        name or "mpiexec", extra, site.for_mpiexec(), is_local=allocation.is_local
+    launcher = mpiexec.Mpiexec(
+        name or "mpiexec", extra, site.for_mpiexec, is_local=allocation.is_local
     )
+    launcher.spans_alike = site.has_unequal_hosts
+    return launcher

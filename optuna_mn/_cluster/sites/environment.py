@@ -21,7 +21,14 @@ from optuna_mn._cluster.driver.slots import Slots, gpu_of, hosts_of
 from optuna_mn._cluster.host import gpus
 from optuna_mn._cluster.host.entry import PATH_VARIABLE
 from optuna_mn._cluster.sites import shares
-from optuna_mn._cluster.sites.allocation import Allocation, Site, check_gpus, same_host
+from optuna_mn._cluster.sites.allocation import (
+    Allocation,
+    Host,
+    Misfit,
+    Site,
+    check_gpus,
+    same_host,
+)
 from optuna_mn._cluster.sites.launchers.launcher import Launcher
 from optuna_mn._cluster.wire.messages import Hello
 from optuna_mn._comm import torchrun
@@ -151,8 +158,6 @@ def for_ranks(
     defaults = torchrun.DEFAULTS if role is Role.RANK_UNDER_TORCHRUN else {}
     if address == LOOPBACK:
         defaults = defaults | ON_LOOPBACK
-    # Whoever has listed slots instead of GPUs must hear so from the first group, whatever its GPUs.
-    checks_listed_gpus = cluster.trials_per_gpu > 1 and cluster.hosts and not launcher.spans_alike
     drivers, settings = gpus.listed_in(os.environ), []
     for rank, (slot, hello) in enumerate(zip(slots, hellos, strict=True)):
         host, first = hosts[slot.host], rank - rank % each
@@ -169,10 +174,27 @@ def for_ranks(
         env.setdefault("OMP_NUM_THREADS", str(share.threads))
         is_this_host = allocation.site.is_this_host(host.name)
         given = shares.gpus_of(host, hello, drivers, is_this_host=is_this_host)
+        given = allocation.site.own_gpus(cluster, host, hello, given)
         places = [gpu_of(n, host.slots, host.gpus) for _, n in slots[first : first + each]]
-        if max(places) >= (count := len(given.names)) or checks_listed_gpus:
-            check_gpus(cluster, host.gpus, count, host.name)
+        count = len(given.names)
+        # Whoever has listed too many GPUs must hear so from the first group, whatever its GPUs.
+        if max(places) >= count or (cluster.hosts and not launcher.spans_alike):
+            _check_count(cluster, host, count)
         own = (given.names[place % count] for place in places if count)
         env |= given.showing(dict.fromkeys(own))
         settings.append(RankSetting(env, cpus))
     return settings
+
+
+def _check_count(cluster: Cluster, host: Host, count: int) -> None:
+    """Slots that were taken for GPUs must not end up sharing one in silence."""
+    try:
+        check_gpus(cluster, host.gpus, count, host.name)
+        if host.has_gpus and 0 < count < host.gpus:
+            raise ValueError(f"{host.name} has {count} GPU(s), but {host.gpus} were expected.")
+    except ValueError as error:
+        if not cluster.hosts:
+            raise
+        raise Misfit(
+            host.name, str(error), f"Correct the number for {host.name} in `hosts`."
+        ) from None

@@ -7,12 +7,15 @@ import re
 
 from optuna_mn._cluster import host_slots
 from optuna_mn._cluster.cluster import Cluster
-from optuna_mn._cluster.sites.allocation import Host, Site, slots_of_like_hosts
+from optuna_mn._cluster.sites.allocation import Host, slots_of_like_hosts
+from optuna_mn._cluster.sites.remote_shell import SiteWithRemoteShell
 
 
-class Lsf(Site):
+class Lsf(SiteWithRemoteShell):
     name = "LSF"
     job_variable = "LSB_MCPU_HOSTS"
+    program = "blaunch"
+    hydra_launcher = "lsf"
 
     def hosts(self, cluster: Cluster) -> tuple[Host, ...]:
         listed = os.environ[self.job_variable]

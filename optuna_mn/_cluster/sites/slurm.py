@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import os
 import re
@@ -11,10 +12,17 @@ from collections.abc import Mapping, Sequence
 
 from optuna_mn import _host_names
 from optuna_mn._cluster.cluster import Cluster
-from optuna_mn._cluster.sites.allocation import Host, Site, slots_of_job
-from optuna_mn._cluster.sites.launchers.launcher import Env, Launcher
-from optuna_mn._cluster.sites.launchers.srun import STEP_OUTLIVES_OOM, Srun
+from optuna_mn._cluster.host import gpus
+from optuna_mn._cluster.sites.allocation import Host, Misfit, Site, slots_of_job
+from optuna_mn._cluster.sites.launchers.launcher import Env, ForMpiexec, Launcher
+from optuna_mn._cluster.sites.launchers.srun import (
+    STEP_OUTLIVES_OOM,
+    Srun,
+    are_unequal,
+    gpus_of_step,
+)
 from optuna_mn._cluster.sites.local import ThisMachine
+from optuna_mn._cluster.wire.messages import Hello
 from optuna_mn._jobs import slurm
 from optuna_mn._log import logger
 
@@ -42,6 +50,8 @@ class Slurm(Site):
                 f"{self.name} is heterogeneous. The search uses only the component that runs the "
                 f"script, on {', '.join(node.name for node in nodes)}. Ask for all its nodes there."
             )
+        if kept := self._narrowed_to:
+            nodes = [dataclasses.replace(n, slots=min(n.slots, len(kept.names))) for n in nodes]
         return slots_of_job(cluster, nodes, self._tasks(len(nodes)))
 
     def launcher(self, cluster: Cluster) -> Launcher | None:
@@ -54,17 +64,34 @@ class Slurm(Site):
             )
         return Srun(cluster.launcher_args, self._gpus, needs_mpi=cluster.framework != "torch")
 
-    def for_mpiexec(self) -> Env:
+    @property
+    def has_unequal_hosts(self) -> bool:
+        return are_unequal(self._gpus_if_known)
+
+    def for_mpiexec(self, hosts: Sequence[str]) -> ForMpiexec:
         """Inside a job, mpiexec starts a step of its own, which must be like ours."""
         if not shutil.which("srun"):
-            return {"HYDRA_LAUNCHER": "ssh"}
+            return ForMpiexec({"HYDRA_LAUNCHER": "ssh"})
         options = {"SLURM_OVERLAP": "1", "SLURM_WHOLE": "1", "SLURM_CPU_BIND": "none"}
         options |= STEP_OUTLIVES_OOM
-        # With `hosts`, a search has no other need of scontrol.
-        with contextlib.suppress(OSError, RuntimeError):
-            if gpus := min(self._gpus.values()):
-                options["SLURM_GPUS_PER_NODE"] = str(gpus)
-        return options
+        each, poorer = gpus_of_step(self._gpus, hosts) if self._gpus_if_known else (0, "")
+        if each:
+            options["SLURM_GPUS_PER_NODE"] = str(each)
+        return ForMpiexec(options, poorer and f"--exclude={poorer}")
+
+    def own_gpus(self, cluster: Cluster, host: Host, hello: Hello, given: gpus.Gpus) -> gpus.Gpus:
+        """Slurm sets its variables anew in each step, whatever the user has made of them."""
+        if not ((kept := self._narrowed_to) and gpus.listed_in(hello.env)):
+            return given
+        names = kept.names[: host.gpus]
+        if not set(names) <= set(given.names):
+            raise Misfit(
+                host.name,
+                f"{kept.variable} keeps the search to GPU(s) {','.join(kept.names)}, but on "
+                f"{host.name} Slurm gives it {','.join(given.names) or 'none'}.",
+                f"Leave {kept.variable} as Slurm has set it. To use fewer GPUs, set `ranks`.",
+            )
+        return dataclasses.replace(given, names=names)
 
     def in_a_step(self, agents: Env, hosts: Sequence[str], rank: int) -> Env:
         nodes = list(dict.fromkeys(hosts))
@@ -85,6 +112,30 @@ class Slurm(Site):
         named = {f"SLURM_{name}": str(value) for name, value in values.items()}
         is_in_a_step = "SLURM_PROCID" in agents
         return {name: named[name] for name in named if name in agents} if is_in_a_step else {}
+
+    @functools.cached_property
+    def _narrowed_to(self) -> gpus.Gpus | None:
+        """The user's list of GPUs, if that is shorter than Slurm's."""
+        shortest = min(gpus.each_list(os.environ), key=lambda each: len(each.names), default=None)
+        if shortest is None:
+            return None
+        # A driver that is itself a step may have been given fewer than the job.
+        slurms = os.environ.get("SLURM_GPUS_ON_NODE") or max([0, *self._gpus_if_known.values()])
+        if len(shortest.names) >= int(slurms):
+            return None
+        if not shortest.names:
+            raise ValueError(
+                f"{shortest.variable} hides every GPU, but {self.name} has some. Leave it as Slurm "
+                "has set it, since the driver opens no GPU, or ask for a job without GPUs."
+            )
+        return shortest
+
+    @functools.cached_property
+    def _gpus_if_known(self) -> dict[str, int]:
+        """With `hosts`, a search has no other need of scontrol."""
+        with contextlib.suppress(OSError, RuntimeError):
+            return self._gpus
+        return {}
 
     @functools.cached_property
     def _gpus(self) -> dict[str, int]:
@@ -138,9 +189,9 @@ def like_nodes(description: str, env: Mapping[str, str]) -> list[Host]:
     listed = re.search(r"(?s)JobState=RUNNING .*\sNodeList=(\S+)", description)
     names = _host_names.expand(listed[1]) if listed else []
     asked = _count_gpus("".join(re.findall(r"TresPerNode=(\S+)", description)))
-    gpus = asked or int(env.get("SLURM_GPUS_ON_NODE", 0))
+    count = asked or int(env.get("SLURM_GPUS_ON_NODE", 0))
     cores = dict(zip(names, parse_counts(env.get("SLURM_JOB_CPUS_PER_NODE", "")), strict=False))
-    return [Host(name, gpus, cores.get(name)) for name in names]
+    return [Host(name, count, cores.get(name)) for name in names]
 
 
 def _count_gpus(resources: str) -> int:

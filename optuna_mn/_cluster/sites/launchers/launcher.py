@@ -28,6 +28,17 @@ class CommandLine(NamedTuple):
     argv: list[str]
     env: Env
     input: bytes = b""
+    folder_variable: str | None = None
+    """Unless it is set, this is to name an empty folder that lasts as long as the launcher."""
+
+
+class ForMpiexec(NamedTuple):
+    """With these, an mpiexec gets what its scheduler's job has on some hosts."""
+
+    env: Env
+    """The user's own values win."""
+    srun_option: str = ""
+    """One more option for the srun that it calls."""
 
 
 class Launcher(abc.ABC):

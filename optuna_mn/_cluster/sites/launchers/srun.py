@@ -36,8 +36,7 @@ class Srun(Launcher):
                 "Slurm, or pass `launcher='mpiexec'`."
             )
         self._gpus = dict.fromkeys(gpus, 0) if any(map(_ABOUT_GPUS.match, extra)) else gpus
-        # A step has the same number of GPUs on each of its hosts, and they are the first ones.
-        self.spans_alike = len(set(filter(None, gpus.values()))) > 1
+        self.spans_alike = are_unequal(gpus)
         self._options = [
             *("--overlap", "--whole", "--overcommit", "--cpu-bind=none", "--distribution=block"),
             *("--export=ALL", "--input=none", "--job-name=optuna-mn"),
@@ -56,11 +55,8 @@ class Srun(Launcher):
         hosts = hosts_of(slots)
         options = [f"--nodelist={','.join(hosts)}", f"--nodes={len(hosts)}"]
         options += [f"--ntasks={len(slots)}", f"--ntasks-per-node={len(slots) // len(hosts)}"]
-        if gpus := min(self._gpus[host] for host in hosts):
-            options.append(f"--gpus-per-node={gpus}")
-        # Slurm refuses the step if any node of the job has fewer, even one that is not listed.
-        if poorer := [host for host, count in self._gpus.items() if count < gpus]:
-            options.append(f"--exclude={','.join(poorer)}")
+        gpus, poorer = gpus_of_step(self._gpus, hosts)
+        options += [f"--gpus-per-node={gpus}"] * bool(gpus) + [f"--exclude={poorer}"] * bool(poorer)
         # The user's arguments may end in a program, such as a container's.
         return CommandLine(
             ["srun", *options, *self._options, *self._extra, *argv], env | STEP_OUTLIVES_OOM
@@ -69,6 +65,20 @@ class Srun(Launcher):
     def corrections(self, launched: Env, threads: int) -> Env:
         """Programs size their pools by this, which a step of the whole host does not set."""
         return {} if self.is_told_how_to_bind else {"SLURM_CPUS_PER_TASK": str(threads)}
+
+
+def are_unequal(gpus: dict[str, int]) -> bool:
+    """A step has the same number of GPUs on each of its hosts, and they are the first ones."""
+    return len(set(filter(None, gpus.values()))) > 1
+
+
+def gpus_of_step(gpus: dict[str, int], hosts: Sequence[str]) -> tuple[int, str]:
+    """How many GPUs a step on these hosts can have on each, and the nodes that it must exclude.
+
+    Slurm refuses the step if any node of the job has fewer, even one that is not listed.
+    """
+    each = min(gpus.get(host, min(gpus.values())) for host in hosts)
+    return each, ",".join(host for host, count in gpus.items() if count < each)
 
 
 def _mpi_plugin(library: str) -> str:
