@@ -35,8 +35,9 @@ test-all: $(VENV)/.dev $(VENV)/openmpi/.ready $(VENV)/oldest/.ready
 test-oldest: $(VENV)/oldest/.ready
 	$(VENV)/oldest/bin/pytest -n auto -m "not cluster and not release" $(ON_THE_OLDEST) $(ARGS)
 
-# Before a release: the repeats of other tests under Open MPI and under torch.
-test-release: $(VENV)/.dev $(VENV)/openmpi/.ready
+# Before a release: the repeats of other tests under Open MPI and under torch, and the containers.
+# Those need root, micromamba, and Debian's buildah and debootstrap.
+test-release: $(VENV)/.dev $(VENV)/openmpi/.ready $(VENV)/apptainer/.ready
 	$(PYTEST) -m release $(ARGS)
 
 lint: $(VENV)/.dev
@@ -108,6 +109,11 @@ $(VENV)/oldest/.ready: pyproject.toml
 		$$(grep -E '^(dependencies|lightning|transformers) =' pyproject.toml | \
 		grep -Eo '[a-z0-9]+>=[0-9.]+' | tr '>' '=') pytorch-lightning==2.4 \
 		hatchling pymysql pytest pytest-xdist scipy
+	touch $@
+
+$(VENV)/apptainer/.ready:
+	rm -rf $(@D)
+	micromamba create -y -q -p $(abspath $(@D)) -c conda-forge apptainer
 	touch $@
 
 # Ray is only a peer in the benchmarks. It has an environment of its own, with the main one's torch.

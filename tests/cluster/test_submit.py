@@ -2,19 +2,16 @@
 
 import json
 import re
-import shutil
 import signal
 import sys
-import tempfile
-from pathlib import Path
 
 import psutil
 import pytest
 from harness.commands import write
-from harness.hosts import OVER_TCP, Hosts
+from harness.hosts import OVER_TCP
 from harness.jobs import states
-from harness.processes import ROOT, need_network_namespaces
-from harness.slurm import Slurm
+from harness.processes import ROOT
+from harness.slurm import AS_A_USER, Slurm, site_with_a_user
 from harness.submitting import Submitted
 
 pytestmark = pytest.mark.cluster
@@ -156,19 +153,11 @@ def test_status_shows_jobs_that_are_queued_or_have_died_at_import(search):
 @pytest.fixture
 def strict_site():
     """An ordinary user's search, on a Slurm that hides its nodes and exports no variables."""
-    need_network_namespaces()
-    ours = [ROOT, Path(sys.prefix).resolve(), Path(sys.base_prefix).resolve()]
-    with tempfile.TemporaryDirectory() as temporary:
-        (top := Path(temporary)).chmod(0o755)
-        for name in ("hosts", "slurm", "home"):
-            (top / name).mkdir()
-        shutil.chown(top / "home", "daemon")
-        with Hosts(top / "hosts", "strict", ours) as hosts, Slurm(hosts, top / "slurm") as slurm:
-            slurm.start(more="PrivateData=nodes\nMessageTimeout=3\n")
-            slurm.env |= OVER_TCP | {"SBATCH_EXPORT": "NONE", "HOME": str(top / "home")}
-            search = Submitted(slurm, top / "home")
-            search.under = ["setpriv", "--reuid=daemon", "--regid=daemon", "--clear-groups"]
-            yield search
+    with site_with_a_user("strict", more="PrivateData=nodes\nMessageTimeout=3\n") as (slurm, home):
+        slurm.env |= {"SBATCH_EXPORT": "NONE"}
+        search = Submitted(slurm, home)
+        search.under = list(AS_A_USER)
+        yield search
 
 
 def test_an_ordinary_user_submits_from_inside_a_job_and_the_controller_is_away(strict_site):

@@ -2,12 +2,17 @@
 
 import contextlib
 import os
+import shutil
 import stat
 import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
-from harness.hosts import ADDRESSES, Hosts
-from harness.processes import ENV, Launched, need, need_network_namespaces, wait_until
+from harness.hosts import ADDRESSES, OVER_TCP, Hosts
+from harness.processes import ENV, ROOT, Launched, need, need_network_namespaces, wait_until
 
+AS_A_USER = ["setpriv", "--reuid=daemon", "--regid=daemon", "--clear-groups"]
 CONFIG = """\
 ClusterName=test
 SlurmctldHost=node1
@@ -104,3 +109,19 @@ def started_site(tmp_path_factory, name, *settings, **more):
     ):
         slurm.start(*settings, **more)
         yield slurm
+
+
+@contextlib.contextmanager
+def site_with_a_user(name, **settings):
+    """A Slurm that an ordinary user can use, and that user's home folder."""
+    need_network_namespaces()
+    ours = [ROOT, Path(sys.prefix).resolve(), Path(sys.base_prefix).resolve()]
+    with tempfile.TemporaryDirectory() as temporary:
+        (top := Path(temporary)).chmod(0o755)
+        for folder in ("hosts", "slurm", "home"):
+            (top / folder).mkdir()
+        shutil.chown(top / "home", "daemon")
+        with Hosts(top / "hosts", name, ours) as hosts, Slurm(hosts, top / "slurm") as slurm:
+            slurm.start(**settings)
+            slurm.env |= OVER_TCP | {"HOME": str(top / "home")}
+            yield slurm, top / "home"

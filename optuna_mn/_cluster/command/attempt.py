@@ -6,7 +6,7 @@ import dataclasses
 import re
 import signal
 
-from optuna_mn._cluster.command import inheritance, launchers
+from optuna_mn._cluster.command import containers, inheritance, launchers
 from optuna_mn._cluster.command.mistakes import MetricNotFoundError, OtherMpiError, metric_not_found
 from optuna_mn._cluster.command.reporting import Reporter
 from optuna_mn._cluster.command.result_checks import Findings, ResultChecks
@@ -232,7 +232,9 @@ class CommandAttempt(BaseAttempt):
             return self._death(rank, status)
         what, words = f"{describe_exit(status)}.", self._group.ranks[rank].last_words
         is_alone = len(self._group.ranks) == 1 and self._plan.hosts is None
-        if is_alone and words and _JOINING_A_GROUP.search(words.tail):
+        if self._plan.hosts is None and words and containers.lacks_its_rank(words.tail):
+            what += f" It was given RANK, but has not found it. {containers.ADVICE}"
+        elif is_alone and words and _JOINING_A_GROUP.search(words.tail):
             what += (
                 " It has set up torch.distributed, as some programs do whenever RANK is set. To "
                 "run it as a plain process, pass --per-host."

@@ -7,6 +7,7 @@ import os
 import shlex
 from collections.abc import Mapping
 
+from optuna_mn._cluster.command import containers
 from optuna_mn._cluster.command.mpi_libraries import OPEN_MPI
 from optuna_mn._cluster.command.peers import ENOUGH_LINES
 from optuna_mn._cluster.sites.launchers import mpiexec
@@ -45,7 +46,7 @@ def advice(ranks: int, libraries: Mapping[str, str], started: str | None) -> str
         lines[1] += option
     if started:
         lines[1] = f"To start {started} once on each host, and not for each rank, add  --per-host"
-    return "\n".join(lines)
+    return "\n".join([*lines[:2], containers.ADVICE, *lines[2:]])
 
 
 def _launcher_for(family: str, library: str) -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from optuna_mn._cluster.host.entry import PATH_VARIABLE
 from optuna_mn._jobs.slurm import CONTROLLER_IS_AWAY
 
 _CAUSES = {
@@ -51,8 +52,14 @@ _CAUSES = {
         "A library is missing there. Load its module before the script starts, so that "
         "LD_LIBRARY_PATH names its folder, and mount that folder in any container."
     ),
-    r"python[\d.]*\W*: (No such file|not found)|can't open file .*(entry|remote)\.py": (
-        "Every host, and any container, needs the driver's Python and modules at the same paths."
+    r"python[\d.]*\W*: ((?i:no such file)|not found)|can't open file .*(entry|remote)\.py": (
+        "The driver's Python is missing there. Every host, and any container, needs it and its "
+        'modules at the same paths. If only an image has Python and torch, see "Containers" in '
+        "docs/sites.md."
+    ),
+    f"KeyError: '{PATH_VARIABLE}'": (
+        "The launcher's variables have not arrived. A container must let them in, so leave out "
+        "Apptainer's --cleanenv, --containall and --compat."
     ),
 }
 

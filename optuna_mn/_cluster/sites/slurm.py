@@ -208,7 +208,10 @@ def parse_counts(text: str) -> list[int]:
 def _describe(job: str) -> str:
     advice = "To do without it, list the job's nodes in `hosts`."
     if not shutil.which("scontrol"):
-        raise FileNotFoundError(f"SLURM_JOB_ID is set, but `scontrol` is not on the PATH. {advice}")
+        raise FileNotFoundError(
+            f"SLURM_JOB_ID is set, but `scontrol` is not on the PATH. {advice} For a driver in a "
+            'container, see "Containers" in docs/sites.md.'
+        )
     try:
         return slurm.patiently(lambda: slurm.describe_with_nodes(job), logger.warning)
     except slurm.SlurmError as error:
