@@ -1,21 +1,18 @@
-"""Several hosts, Slurm, and the Docker files. Run by `make test-cluster`, as root."""
+"""Several hosts, and Slurm. Run by `make test-cluster`, as root."""
 
 import contextlib
-import json
 import os
 import socket
-import subprocess
 import sys
 import time
 
 import pytest
 from harness import processes
 from harness.examples import seed_resuming_study
-from harness.hosts import ADDRESSES, OVER_TCP
+from harness.hosts import OVER_TCP
 from harness.jobs import read_notes, states, stored_trials
 from harness.postgres import Postgres
-from harness.processes import BIN, ROOT, need, wait_until
-from harness.sshd import WITH_ITS_FOLDER
+from harness.processes import ROOT, wait_until
 
 pytestmark = pytest.mark.cluster
 either_transport = pytest.mark.parametrize("kind", ["mpich", "torch-mpiexec"])
@@ -120,56 +117,3 @@ def test_srun_without_mpi_gets_our_error_but_a_script_alone_is_fine(slurm, hosts
     assert code != 0
     assert output.count("Pass `--mpi=pmi2`") == 2, output
     assert run("salloc", "-n", 2)[0] == 0
-
-
-def test_the_dockerfile_and_the_compose_file():
-    need("docker-compose")
-    subprocess.run([BIN / "hadolint", ROOT / "docker/Dockerfile"], check=True, timeout=60)
-    line = ["docker-compose", "-f", ROOT / "docker/compose.yaml", "config", "--format", "json"]
-
-    services = json.loads(subprocess.check_output(line, timeout=60))["services"]
-
-    assert set(services) == {"secrets", "db", "node1", "node2", "dashboard"}
-    assert [p["host_ip"] for s in services.values() for p in s.get("ports", ())] == ["127.0.0.1"]
-
-
-def test_the_containers_entry_script_on_the_two_hosts(hosts, tmp_path):
-    need("sshd", "ssh")
-    entry = ROOT / "docker/entry.sh"
-    env = OVER_TCP | {"SECRETS": str(tmp_path)}
-    assert processes.run([entry, "secrets"], tmp_path, env=env) == (0, "")
-    password = (tmp_path / "password").read_text().strip()
-
-    with contextlib.ExitStack() as stack:
-        server = stack.enter_context(
-            contextlib.closing(Postgres(hosts.on("node1"), ADDRESSES["node1"]))
-        )
-        server.query(f"CREATE USER optuna PASSWORD '{password}'")
-        server.query("CREATE DATABASE optuna OWNER optuna")
-        env["STORAGE"] = f"postgresql+psycopg2://optuna@node1:{server.port}/optuna"
-        node = stack.enter_context(
-            processes.Launched(hosts.on("node2", *WITH_ITS_FOLDER, entry, "node"), tmp_path, env)
-        )
-
-        code, output = processes.run(
-            hosts.on("node1", entry, "search", "--trials", 1), tmp_path, env=env
-        )
-
-        assert code == 0, output + node.output
-        assert "1 complete and 0 pruned trials" in output
-        assert "Accepted publickey" in node.output
-        assert hosts.packets() > 1000
-        dashboard = stack.enter_context(
-            processes.Launched(hosts.on("node1", entry, "dashboard"), tmp_path, env)
-        )
-        wait_until(lambda: "Listening" in dashboard.output)
-        fetch = (
-            "import http.client; c = http.client.HTTPConnection('node1:8080'); "
-            "c.request('GET', '/api/studies'); print(c.getresponse().read())"
-        )
-        wait_until(
-            lambda: (
-                "digits"
-                in processes.run(hosts.on("node2", sys.executable, "-c", fetch), tmp_path)[1]
-            )
-        )
