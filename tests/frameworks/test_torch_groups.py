@@ -9,9 +9,6 @@ import torch.distributed as dist
 from harness.mesh_training import train_on_a_mesh
 from torch.distributed.device_mesh import init_device_mesh
 
-# An older torch itself holds on to a mesh, until a failure has all groups made anew.
-FREES_MESHES = torch.__version__ >= "2.13"
-
 
 def threads_and_descriptors():
     gc.collect()
@@ -44,12 +41,13 @@ def test_failures_on_a_2d_mesh_cost_one_trial_each_and_nothing_piles_up(torchrun
     losses = [trial.value for trial in job.trials[1:] if trial.values]
     assert losses == [losses[0]] * len(losses)
     assert losses[0] == pytest.approx(train_on_a_mesh(None))
-    for notes in job.notes:
+    # An older torch itself holds on to meshes.
+    for notes in job.notes if torch.__version__ >= "2.13" else ():
         for counts in zip(*notes, strict=True):
             # From the first rebuild on, since torch's default arguments keep the very first group.
             # A thread that has been joined can linger in /proc for a moment.
             assert min(counts[-3:]) <= min(counts[2:5]), counts
-            assert max(counts[2:]) <= min(counts[2:]) + 4 or not FREES_MESHES, counts
+            assert max(counts[2:]) <= min(counts[2:]) + 4, counts
 
 
 @pytest.mark.parametrize("owner", ["world", "user"])
@@ -78,7 +76,8 @@ def test_a_group_is_freed_once_every_rank_has_let_go_of_it(torchrun, owner):
     job = torchrun(script, 4)
 
     assert job.value == [12, 12, 8, 6, 6]
-    assert job.notes == [[0, 3, 3, 3, 0 if FREES_MESHES else 2]] * 4
+    # An older torch keeps a table of the meshes that have been sliced.
+    assert job.notes == [[0, 3, 3, 3, 0 if torch.__version__ >= "2.10" else 2]] * 4
 
 
 @pytest.mark.parametrize("owner", ["world", "groups", "user"])
