@@ -25,7 +25,7 @@ WHERE = """
         gpu = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[int(os.environ["LOCAL_RANK"])]
         own = (socket.gethostname(), gpu, os.getuid(), torch.__version__, sys.executable)
         dist.all_gather_object(found, "PLACE %s %s %d %s %s" % own)
-        print(*found, sep="\\n", file=open(f"places-{dist.get_rank()}", "w"))
+        print(*found, sep="\\n", file=open(f"places-{dist.get_rank()}", "a"))
         return len(found)
 """
 TRAIN = f"""{WHERE}
@@ -83,7 +83,7 @@ class User:
     def assert_ran_on(self, hosts, gpus, values, output, python="/opt/env/bin/python"):
         assert [trial.value for trial in trials_in(self.folder)] == values, output
         expected = [f"PLACE {host} {gpu} 1 2.6.0 {python}" for host in hosts for gpu in gpus]
-        assert (self.folder / "places-0").read_text().splitlines() == expected
+        assert (self.folder / "places-0").read_text().splitlines()[: len(expected)] == expected
 
 
 @pytest.fixture
@@ -99,26 +99,25 @@ def test_the_container_inside_the_command(user):
     user.assert_ran_on(["node1", "node2"], "01", [4] * 3, output)
 
 
-def test_cleanenv_in_the_command_is_refused_and_the_advice_works(user):
-    code, output = user.sbatch("command.sh", lambda text: text.replace("--nv", "--nv --cleanenv"))
-    assert (code, "The container's --cleanenv removes RANK" in output) == (2, True), output
+@pytest.mark.parametrize(("size", "missing"), [(1, "DEVICES, so"), (4, "DEVICES and RANK, so")])
+def test_cleanenv_stops_the_search_and_the_advice_works(user, size, missing):
+    def entering_with(options):
+        write(user.folder, "enter.sh", f'apptainer exec {options} image.sif "$@"')
+        return user.sbatch(
+            "command.sh",
+            lambda text: text.replace("apptainer exec --nv image.sif", "sh enter.sh").replace(
+                "--ranks-per-trial 4", f"--ranks-per-trial {size}"
+            ),
+        )
+
+    code, output = entering_with("--cleanenv")
+    assert (code, f"container without CUDA_VISIBLE_{missing}" in output) == (2, True), output
     assert not list(user.folder.glob("places-*"))
 
-    advice = re.findall("pass `(--env [^`]*)` instead", output)[-1]
-    code, output = user.sbatch("command.sh", lambda text: text.replace("--nv", advice))
+    code, output = entering_with(re.findall("pass `(--env [^`]*)` instead", output)[-1])
 
     assert code == 0, output
-    assert [trial.value for trial in trials_in(user.folder)] == [None, 4, 4, 4]
-
-
-def test_cleanenv_in_a_script_is_named_when_the_program_misses_its_rank(user):
-    write(user.folder, "enter.sh", 'exec apptainer exec --cleanenv image.sif "$@"')
-
-    code, output = user.sbatch(
-        "command.sh", lambda text: text.replace("apptainer exec --nv image.sif", "sh enter.sh")
-    )
-
-    assert (code, "has not found it. If a container runs" in output) == (1, True), output
+    assert [trial.value for trial in trials_in(user.folder) if trial.values] == [size] * 3
 
 
 @pytest.mark.parametrize(

@@ -160,3 +160,5 @@ def test_the_quickstart_runs_from_a_built_wheel(tmp_path):
     assert code == 0, output
     assert output.count(str(tmp_path / "site/optuna_mn/__init__.py")) == 2
     assert (tmp_path / "site/optuna_mn/py.typed").exists()
+    shell = zipfile.ZipFile(wheel).getinfo("optuna_mn/_cluster/sites/launchers/pbs_shell.sh")
+    assert shell.external_attr >> 16 & 0o111, "mpiexec must be able to run it."

@@ -1,60 +1,71 @@
-"""Noticing that Apptainer keeps a rank's variables from the program in its container."""
+"""Noticing that Apptainer has kept a rank's variables from the program in its container."""
 
 from __future__ import annotations
 
-import itertools
-import os
+import contextlib
+import math
 import re
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable
 
-from optuna_mn._cluster.command.mistakes import CommandError
+import psutil
+
 from optuna_mn._cluster.host import gpus
+from optuna_mn._cluster.wire import messages
 
-_PROGRAMS = ("apptainer", "singularity")
-# The others imply the first. Short options may be joined, as in `-ec`.
-_CLEANS = re.compile(r"--cleanenv|--containall|--compat|-[cfinpuw]*[eC][cefinpuwC]*")
-_WITH_A_VALUE = re.compile(
-    r"-[BHoSW]|--(app|bind|cpus|cwd|env|env-file|home|hostname|memory|mount|network|no-mount"
-    r"|overlay|pwd|scratch|security|workdir)"
-)
+# Apptainer and Singularity both set this in a container.
+_MARK = "SINGULARITY_CONTAINER"
+_FIRST_PAUSE = 0.1
 _LACKS_A_RANK = re.compile(
     r"environment variable (RANK|WORLD_SIZE) expected|KeyError: '((LOCAL_)?RANK|WORLD_SIZE)'"
 )
 
 ADVICE = (
-    "If a container runs the program, it must let the rank's variables in. Apptainer's --cleanenv "
-    "removes them, and so do --containall and --compat."
+    "A container must let a rank's variables in, so leave out Apptainer's --cleanenv, --containall "
+    "and --compat."
 )
-
-
-def check(argv: Sequence[str], env: Mapping[str, str], ranks: int) -> None:
-    """A rank that is alone and has no GPU needs none of its variables."""
-    has_gpus = any(each.names for each in gpus.each_list(env))
-    if (ranks > 1 or has_gpus) and (option := cleaning_option(argv, env)):
-        raise CommandError(
-            f"The container's {option} removes RANK, CUDA_VISIBLE_DEVICES and the other variables "
-            "that tell a rank its place, so ranks would train alone and share one GPU. Leave "
-            f"{option} out. To keep the host's Python packages out, pass `--env PYTHONPATH= --env "
-            "PYTHONNOUSERSITE=1` instead."
-        )
-
-
-def cleaning_option(argv: Sequence[str], env: Mapping[str, str]) -> str | None:
-    """The option or the variable with which `argv` enters a container that gets no variables."""
-    words = list(itertools.dropwhile(lambda word: os.path.basename(word) not in _PROGRAMS, argv))
-    if not {"exec", "run"} & set(words):
-        return None
-    rest = itertools.dropwhile(lambda word: word not in ("exec", "run"), words)
-    for before, word in itertools.pairwise(rest):
-        if _CLEANS.fullmatch(word):
-            return word
-        # After the image, the options are the program's.
-        if not (word.startswith("-") or _WITH_A_VALUE.fullmatch(before)):
-            break
-    variables = (f"{program.upper()}_CLEANENV" for program in _PROGRAMS)
-    return next((name for name in variables if env.get(name, "").lower() in ("1", "true")), None)
 
 
 def lacks_its_rank(output: str) -> bool:
     """Whether a program has failed for want of a variable that it was given."""
     return bool(_LACKS_A_RANK.search(output))
+
+
+class ContainerProbe:
+    """Looks at the first process in a container, wherever in the command that is entered."""
+
+    def __init__(self, start: messages.StartCommand, send: Callable[[object], None]) -> None:
+        given = gpus.listed_in(start.env)
+        self._needed = [given.variable] if given and given.names else []
+        if start.has_other_ranks:
+            self._needed.append("RANK" if "RANK" in start.env else "PET_NNODES")
+        self._send = send
+        self._began = time.monotonic()
+        is_worth_looking = self._needed and _MARK not in start.env
+        self.look_at = self._began + _FIRST_PAUSE if is_worth_looking else math.inf
+
+    def look(self, *, is_last: bool = False) -> None:
+        """A container lives as long as its training, so the pauses grow."""
+        if is_last:
+            return
+        now = time.monotonic()
+        self.look_at = now + max(_FIRST_PAUSE, (now - self._began) / 4)
+        if (env := _first_containers_variables()) is None:
+            return
+        self.look_at = math.inf
+        if missing := [name for name in self._needed if name and name not in env]:
+            problem = (
+                f"the command has entered a container without {' and '.join(missing)}, so ranks "
+                f"would train alone, or share a GPU.\n{ADVICE} To keep the host's Python packages "
+                "out, pass `--env PYTHONPATH= --env PYTHONNOUSERSITE=1` instead."
+            )
+            self._send(messages.Ambiguous(problem))
+
+
+def _first_containers_variables() -> dict[str, str] | None:
+    # A parent comes before its children, which may have been given fewer variables on purpose.
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if _MARK in (env := process.environ()):
+                return env
+    return None

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from optuna_mn._cluster.command import launchers, mpi_libraries
+from optuna_mn._cluster.command.containers import ContainerProbe
 from optuna_mn._cluster.command.peers import PeerProbe
 from optuna_mn._cluster.command.rewrites import RewriteProbe
 from optuna_mn._cluster.command.stopping import StopSignal
@@ -36,7 +37,9 @@ class CommandRank:
         self.watcher = Watcher(start, send) if start.is_read else None
         self.terminal = Terminal(start.log, self.watcher.on_output) if self.watcher else None
         self.ok_exit = start.ok_exit
-        self._probes: list[PeerProbe | RewriteProbe] = []
+        self._probes: list[PeerProbe | RewriteProbe | ContainerProbe] = []
+        if start.is_read:
+            self._probes.append(ContainerProbe(start, send))
         if start.looks_for_peers:
             self._probes.append(PeerProbe(start, send))
         if self.watcher and self.terminal and start.our_files is not None:

@@ -11,7 +11,7 @@ from pathlib import Path
 import optuna
 
 from optuna_mn._attributes import HISTORY_ATTR
-from optuna_mn._cluster.command import Command, containers, inheritance, paths
+from optuna_mn._cluster.command import Command, inheritance, paths
 from optuna_mn._cluster.command.arguments import to_argv
 from optuna_mn._cluster.command.attempt import CommandAttempt, Plan
 from optuna_mn._cluster.command.metric_lines import MetricLines
@@ -98,7 +98,6 @@ class CommandWorkload:
         cwd = paths.working_directory(command.cwd, trial, size)
         hosts = len(hosts_of(group.slots)) if command.per_host else None
         argv = to_argv(arguments, cwd, hosts)
-        containers.check(argv, self._envs[group][0], size)
         remember_secrets_in(argv)
         file = command.metric_file and paths.fill("metric_file", command.metric_file, trial, size)
         watch = watch_for(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from optuna_mn._cluster.command.containers import ADVICE
 from optuna_mn._cluster.host.entry import PATH_VARIABLE
 from optuna_mn._jobs.slurm import CONTROLLER_IS_AWAY
 
@@ -57,10 +58,7 @@ _CAUSES = {
         'modules at the same paths. If only an image has Python and torch, see "Containers" in '
         "docs/sites.md."
     ),
-    f"KeyError: '{PATH_VARIABLE}'": (
-        "The launcher's variables have not arrived. A container must let them in, so leave out "
-        "Apptainer's --cleanenv, --containall and --compat."
-    ),
+    f"KeyError: '{PATH_VARIABLE}'": f"The launcher's variables have not arrived. {ADVICE}",
 }
 
 

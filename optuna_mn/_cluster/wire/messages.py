@@ -159,7 +159,7 @@ class Latest:
 
 @dataclasses.dataclass(frozen=True)
 class Ambiguous:
-    """It is unclear which number of a command's output is the metric."""
+    """A command's number may be wrong, as when it is unclear which in its output is the metric."""
 
     problem: str
 
