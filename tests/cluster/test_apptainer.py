@@ -31,6 +31,7 @@ WHERE = """
 TRAIN = f"""{WHERE}
     dist.init_process_group("gloo")
     print("loss", places())
+    dist.destroy_process_group()
 """
 TUNE = f"""{WHERE}
     import optuna_mn, optuna_mn.torch

@@ -144,6 +144,8 @@ ACROSS_HOSTS = """
     study = optuna_mn.create_study(comm=comm)
     study.optimize(objective, 2, catch=MemoryError)
     print(f"The ranks are {study.best_value}")
+    if sys.argv[1] == "own-group":
+        torch.distributed.destroy_process_group()
 """
 
 
@@ -192,7 +194,11 @@ def test_the_same_under_torchrun(debian_hosts, tmp_path, comm, master):
 @pytest.mark.parametrize("program", ["python", "torchrun"])
 def test_the_same_for_a_command(debian_hosts, sshd, tmp_path, program):
     train = "import torch.distributed as d; d.init_process_group('gloo'); d.barrier()"
-    write(tmp_path, "train.py", f"{train}; print('y =', d.get_world_size())")
+    write(
+        tmp_path,
+        "train.py",
+        f"{train}; print('y =', d.get_world_size()); d.destroy_process_group()",
+    )
     options = ["--hosts=node[1-2]:1", "--ranks-per-trial=2", "--trials=1", "--minimize=y"]
     options += ["--per-host"] * (program == "torchrun")
     line = [*CLI, "run", *options, "--", program, "train.py", "{x~int(0,9)}"]
