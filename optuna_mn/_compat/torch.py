@@ -6,6 +6,7 @@ import contextlib
 import datetime
 import socket
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -67,6 +68,17 @@ def gloo_of(group: dist.ProcessGroup) -> object:
     with probing.for_reuse():
         return group._get_backend(torch.device("cpu"))
     return None
+
+
+def make_safe_to_free(group: object) -> None:
+    """Before torch 2.8, freeing a group can hang: it holds the GIL, which gloo's threads may need.
+
+    Freeing its gloo backend releases the GIL, so that is kept until just after the group has gone.
+    """
+    if RELEASE >= (2, 8) or not isinstance(group, dist.ProcessGroup):
+        return
+    if "cpu:gloo" in dist.get_backend_config(group):
+        weakref.finalize(group, lambda backend: None, gloo_of(group)).atexit = False
 
 
 def abort(group: Any) -> None:

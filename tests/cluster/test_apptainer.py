@@ -31,7 +31,9 @@ WHERE = """
 TRAIN = f"""{WHERE}
     dist.init_process_group("gloo")
     print("loss", places())
-    dist.destroy_process_group()
+    # By itself, torch 2.6 can crash or hang as it frees a group.
+    sys.stdout.flush()
+    os._exit(0)
 """
 TUNE = f"""{WHERE}
     import optuna_mn, optuna_mn.torch

@@ -1,7 +1,9 @@
 """Process groups and device meshes that the objective makes."""
 
+import contextlib
 import gc
 import os
+import threading
 
 import pytest
 import torch
@@ -114,3 +116,26 @@ def test_a_rank_that_skips_new_group_is_named(torchrun):
 
     assert error.type == "LockstepError"
     assert "ranks 0-1:  new_group   test_torch_groups.py:" in error.message
+
+
+@pytest.mark.parametrize("which", ["the default group", "a new group"])
+def test_a_group_can_be_destroyed_while_gloos_thread_still_holds_a_tensor(launcher, which):
+    def script(me):
+        def objective(trial, comm):
+            group = dist.new_group() if which == "a new group" else None
+            # On one core, such a thread gives way as soon as it has woken the main one.
+            pythons = {thread.native_id for thread in threading.enumerate()}
+            for thread in set(map(int, os.listdir("/proc/self/task"))) - pythons:
+                with contextlib.suppress(ProcessLookupError):
+                    os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+            dist.all_reduce(torch.ones(1), group=group)
+            dist.destroy_process_group(group)
+            return 0
+
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+        me.study().optimize(objective, 5)
+
+    job = launcher("torch-alone").to_the_end(script, 1)
+
+    assert (job.value, job.states) == (None, ["COMPLETE"] * 5)

@@ -80,6 +80,7 @@ class World:
             )
         sys.excepthook = hook
         assert dist.group.WORLD is not None
+        torch_internals.make_safe_to_free(dist.group.WORLD)
         transports[dist.group.WORLD] = ranks
         accelerate.follow_default_group(ranks.rank, ranks.size)
         # A rank that broke the new group at once would strand those still connecting to it.

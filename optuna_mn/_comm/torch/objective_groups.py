@@ -6,7 +6,6 @@ torch keeps every group, with its threads and sockets, until it is destroyed.
 from __future__ import annotations
 
 import contextlib
-import functools
 import gc
 import inspect
 import json
@@ -70,7 +69,11 @@ class ObjectiveGroups:
         trials_thread = threading.current_thread()
 
         def guarded(*args: Any, **kwargs: Any) -> Any:
-            check_in, make = self._ranks.check_in, functools.partial(construct, *args, **kwargs)
+            def make() -> Any:
+                torch_internals.make_safe_to_free(group := construct(*args, **kwargs))
+                return group
+
+            check_in = self._ranks.check_in
             arguments = inspect.signature(construct).bind(*args, **kwargs).arguments
             may_meet = check_in.in_optimize and threading.current_thread() is trials_thread
             if not (may_meet and self._is_called_by_all(arguments)):
