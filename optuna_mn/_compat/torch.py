@@ -64,9 +64,10 @@ def store_of(group: dist.ProcessGroup) -> dist.Store:
 
 
 def gloo_of(group: dist.ProcessGroup) -> object:
-    """The group's own connections, or None if they cannot be had."""
-    with probing.for_reuse():
-        return group._get_backend(torch.device("cpu"))
+    """The group's own connections, or None if they are not gloo's or cannot be had."""
+    if "cpu:gloo" in dist.get_backend_config(group):
+        with probing.for_reuse():
+            return group._get_backend(torch.device("cpu"))
     return None
 
 
@@ -77,8 +78,8 @@ def make_safe_to_free(group: object) -> None:
     """
     if RELEASE >= (2, 8) or not isinstance(group, dist.ProcessGroup):
         return
-    if "cpu:gloo" in dist.get_backend_config(group):
-        weakref.finalize(group, lambda backend: None, gloo_of(group)).atexit = False
+    if (backend := gloo_of(group)) is not None:
+        weakref.finalize(group, lambda backend: None, backend).atexit = False
 
 
 def abort(group: Any) -> None:

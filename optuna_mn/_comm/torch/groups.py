@@ -144,9 +144,7 @@ def transport_for(comm: World | dist.ProcessGroup) -> TorchTransport:
 def _gloo_to_borrow(group: dist.ProcessGroup) -> object:
     """In a trial, talking over the group's own connections lets a failure break the talk too."""
     in_trial = any(transport.check_in.in_optimize for transport in transports.values())
-    if in_trial and "cpu:gloo" in dist.get_backend_config(group):
-        return torch_internals.gloo_of(group)
-    return None
+    return torch_internals.gloo_of(group) if in_trial else None
 
 
 def rank_and_size(comm: World | dist.ProcessGroup) -> tuple[int, int]:
