@@ -57,13 +57,14 @@ class Gpus:
         return {**self.others, **dict.fromkeys(variables, ",".join(names))}
 
 
-def each_list(env: Mapping[str, str]) -> list[Gpus]:
-    return [Gpus(_listed(env[name]), name) for name in VARIABLES if name in env]
+def lists_in(env: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
+    """The GPUs that each of the `VARIABLES` lists, if it is set."""
+    return {name: _listed(env[name]) for name in VARIABLES if name in env}
 
 
 def listed_in(env: Mapping[str, str]) -> Gpus | None:
     """The GPUs to which the user or a scheduler has restricted a process, if either has."""
-    lists = {name: _listed(env[name]) for name in VARIABLES if name in env}
+    lists = lists_in(env)
     if not lists:
         return None
     variable = next(iter(lists))

@@ -74,7 +74,7 @@ class Slurm(Site):
             return ForMpiexec({"HYDRA_LAUNCHER": "ssh"})
         options = {"SLURM_OVERLAP": "1", "SLURM_WHOLE": "1", "SLURM_CPU_BIND": "none"}
         options |= STEP_OUTLIVES_OOM
-        each, poorer = gpus_of_step(self._gpus, hosts) if self._gpus_if_known else (0, "")
+        each, poorer = gpus_of_step(self._gpus_if_known, hosts)
         if each:
             options["SLURM_GPUS_PER_NODE"] = str(each)
         return ForMpiexec(options, poorer and f"--exclude={poorer}")
@@ -116,7 +116,8 @@ class Slurm(Site):
     @functools.cached_property
     def _narrowed_to(self) -> gpus.Gpus | None:
         """The user's list of GPUs, if that is shorter than Slurm's."""
-        shortest = min(gpus.each_list(os.environ), key=lambda each: len(each.names), default=None)
+        lists = (gpus.Gpus(names, name) for name, names in gpus.lists_in(os.environ).items())
+        shortest = min(lists, key=lambda each: len(each.names), default=None)
         if shortest is None:
             return None
         # A driver that is itself a step may have been given fewer than the job.

@@ -77,7 +77,8 @@ def gpus_of_step(gpus: dict[str, int], hosts: Sequence[str]) -> tuple[int, str]:
 
     Slurm refuses the step if any node of the job has fewer, even one that is not listed.
     """
-    each = min(gpus.get(host, min(gpus.values())) for host in hosts)
+    fewest = min(gpus.values(), default=0)
+    each = min(gpus.get(host, fewest) for host in hosts)
     return each, ",".join(host for host, count in gpus.items() if count < each)
 
 
