@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from harness import processes
-from harness.commands import rank_log, run, trials_in, write
+from harness.commands import rank_log, run, trials_in, write, write_program
 from harness.jobs import states
 
 
@@ -46,12 +46,9 @@ def test_the_first_trial_is_run_once_and_again_only_if_the_line_was_wrong(tmp_pa
 
 def test_a_code_with_fixed_file_names_needs_no_shell_and_its_best_run_can_be_pasted(tmp_path):
     """As HPC Challenge does, it reads one file and appends to another in its working directory."""
-    write(
-        tmp_path,
-        "solver",
-        "#!/bin/sh\nsed -n 's/^\\(.*\\) NBs.*/HPL_Tflops=\\1/p' in.txt >> out.txt\n",
+    write_program(
+        tmp_path, "solver", "sed -n 's/^\\(.*\\) NBs.*/HPL_Tflops=\\1/p' in.txt >> out.txt"
     )
-    (tmp_path / "solver").chmod(0o755)
     (tmp_path / "in.txt").write_bytes(b"\xe9 ${x} {trial:03d}\r\n{nb~int(32,96,32)} NBs\r\n")
     options = "--template in.txt --template solver --cwd {checkpoint_dir} --metric-file out.txt"
     line = f"--ranks 2 --sampler grid --maximize HPL_Tflops {options} -- ./solver"

@@ -7,7 +7,7 @@ import time
 
 import pytest
 from harness import docs, processes
-from harness.commands import CLI, failure_of, trials_in, write
+from harness.commands import CLI, failure_of, trials_in, write, write_program
 from harness.hosts import OVER_TCP
 from harness.jobs import states
 from harness.processes import BIN, ENV, ROOT, wait_until
@@ -58,8 +58,7 @@ def wait_for_the_end(slurm, job):
 def test_the_manuals_line_for_submit(slurm, tmp_path):
     shutil.copytree(EXAMPLES, tmp_path, dirs_exist_ok=True)
     # The checkout need not be installed.
-    write(tmp_path, "optuna-mn", f'#!/bin/sh\nexec {sys.executable} -m optuna_mn "$@"\n')
-    (tmp_path / "optuna-mn").chmod(0o755)
+    write_program(tmp_path, "optuna-mn", f'exec {sys.executable} -m optuna_mn "$@"')
     slurm.env |= OVER_TCP | {"PATH": f"{tmp_path}:{ENV['PATH']}"}
     typed = docs.snippet("submit.md", "# A command in two jobs", "sh").replace("\\\n", "")
     search = Submitted(slurm, tmp_path, "optuna-mn.journal")

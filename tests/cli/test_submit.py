@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness.commands import facts_of
+from harness.commands import facts_of, write_program
 from harness.records import present
 from harness.searching import open_study
 
@@ -135,10 +135,8 @@ def test_advice_fits_the_refusal_or_there_is_none(refusal, advice):
 
 def stand_in(name, output=""):
     """It notes its arguments in `requests`."""
-    (program := Path("bin", name)).write_text(
-        f'#!/bin/sh\necho {name} "$SLURM_CLUSTERS" "$@" >> requests\necho {shlex.quote(output)}\n'
-    )
-    program.chmod(0o755)
+    body = f'echo {name} "$SLURM_CLUSTERS" "$@" >> requests\necho {shlex.quote(output)}'
+    write_program(Path("bin"), name, body)
 
 
 def submit_three(here, answer="7", options=""):

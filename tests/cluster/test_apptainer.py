@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from harness import docs, images, processes
-from harness.commands import CLI, trials_in, write
+from harness.commands import CLI, trials_in, write, write_program
 from harness.processes import ENV, ROOT
 from harness.slurm import AS_A_USER, site_with_a_user
 
@@ -58,8 +58,7 @@ def site():
         (programs := home.parent / "bin").mkdir()
         # The checkout need not be installed, and the image must not see it.
         own = shlex.join(["env", f"PYTHONPATH={ROOT}", *map(str, CLI)])
-        write(programs, "optuna-mn", f'#!/bin/sh\nexec {own} "$@"\n')
-        (programs / "optuna-mn").chmod(0o755)
+        write_program(programs, "optuna-mn", f'exec {own} "$@"')
         (programs / "apptainer").symlink_to(images.APPTAINER)
         slurm.env |= {"PATH": f"{programs}:{ENV['PATH']}", "PYTHONPATH": ""}
         yield slurm, home

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 from harness import processes
-from harness.commands import trials_in, write
+from harness.commands import trials_in, write, write_program
 from harness.hosts import OVER_TCP
 from harness.jobs import states
 from harness.probing import gpu_variables, long_search, probe, probe_line, probed
@@ -83,8 +83,7 @@ def test_a_list_that_cannot_be_read_is_refused(slots_under, tmp_path, variable, 
 
 
 def with_program(folder, name, body, env=processes.ENV):
-    write(folder, name, f"#!/bin/sh\n{body}\n")
-    (folder / name).chmod(0o755)
+    write_program(folder, name, body)
     return env | {"PATH": f"{folder}:{env['PATH']}"}
 
 
@@ -166,8 +165,7 @@ def test_a_listed_host_with_too_few_gpus_is_refused_though_another_works(
 )
 def test_the_mpiexec_of_pals_gets_its_own_options(tmp_path, framework, options):
     version = '[ $1 = --version ] && exec echo "mpiexec version 1.8.0 revision 0"'
-    write(tmp_path, "mpiexec", f"#!/bin/sh\n{version}\nexit 1\n")
-    (tmp_path / "mpiexec").chmod(0o755)
+    write_program(tmp_path, "mpiexec", f"{version}\nexit 1")
     env = of_a_job("PBS_NODEFILE", tmp_path, "127.0.0.2\n127.0.0.3\n" * 2)
 
     line = probe_line("--launcher=./mpiexec", f"--framework={framework}", trials=1, size=4)

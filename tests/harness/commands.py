@@ -45,6 +45,12 @@ def write(folder, name, text):
     (folder / name).write_text(textwrap.dedent(text))
 
 
+def write_program(folder, name, body):
+    """A shell script that can be run by its name."""
+    (folder / name).write_text(f"#!/bin/sh\n{body}\n")
+    (folder / name).chmod(0o755)
+
+
 def drive(folder, body):
     """Run `body` in a driver of its own. Return its output, and the study's trials."""
     head = """

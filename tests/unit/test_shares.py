@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from harness.commands import write_program
 from harness.simulation import MadeUp
 
 from optuna_mn._cluster.host import cores, gpus
@@ -50,8 +51,7 @@ def test_with_no_restriction_the_vendors_tool_is_asked(
     tmp_path, monkeypatch, tool, output, variable
 ):
     for name, body in {"nvidia-smi": "exit 9", tool: f"printf '{output}'"}.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
-        (tmp_path / name).chmod(0o755)
+        write_program(tmp_path, name, body)
     monkeypatch.setenv("PATH", os.fspath(tmp_path))
 
     assert gpus.visible({}) == gpus.Gpus(("0", "1"), variable)
