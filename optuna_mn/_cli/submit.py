@@ -14,7 +14,7 @@ from typing import Any
 
 from optuna_mn._cli import run
 from optuna_mn._cli.run import run_options
-from optuna_mn._cli.run.placeholders import RESUMED
+from optuna_mn._cli.run.syntax import RESUMED
 from optuna_mn._cli.usage import Parser, UsageError, attach_values, users_input, warn
 from optuna_mn._cluster.command.launchers import python_module
 from optuna_mn._cluster.sites import environment

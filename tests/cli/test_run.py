@@ -20,7 +20,7 @@ from harness.jobs import states
 from harness.processes import BIN, ROOT, wait_until
 
 import optuna_mn
-from optuna_mn._cli.run import run_options
+from optuna_mn._cli.run import run_options, sampling
 
 EXAMPLES = ROOT / "examples" / "command"
 
@@ -182,12 +182,12 @@ def test_the_study_is_named_after_the_script(command, name):
     assert run_options.default_study_name(command.split()) == name
 
 
-@pytest.mark.parametrize("name", run_options.SAMPLERS)
+@pytest.mark.parametrize("name", sampling.SAMPLERS)
 def test_every_sampler_takes_the_seed(name):
     space = {"x": optuna.distributions.IntDistribution(0, 10**4)}
 
     def first():
-        study = optuna.create_study(sampler=run_options.make_sampler(name, 3, space))
+        study = optuna.create_study(sampler=sampling.make_sampler(name, 3, space))
         return study.ask(space).params["x"]
 
     assert first() == first()

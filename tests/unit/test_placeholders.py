@@ -15,7 +15,8 @@ import tomllib
 import yaml
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
-from optuna_mn._cli.run.placeholders import RESUMED, Template
+from optuna_mn._cli.run.placeholders import Template
+from optuna_mn._cli.run.syntax import RESUMED
 from optuna_mn._cluster.command import launchers, paths
 from optuna_mn._cluster.command.arguments import to_argv, to_text
 

@@ -22,6 +22,7 @@ from optuna_mn._cli.run import (
     checks,
     pruning,
     run_options,
+    sampling,
     study_identity,
     summary,
 )
@@ -130,7 +131,7 @@ def check(options: argparse.Namespace, jobs: int | None = None) -> Checked:
         sample = optuna.create_study(sampler=optuna.samplers.RandomSampler(options.seed)).ask()
     folder = Path(options.checkpoint_dir, name, "trial-0")
     filled = line.fill(sample, 0, seed_of(0, {}), folder)
-    sampler = run_options.make_sampler(options.sampler, options.seed, sample.distributions)
+    sampler = sampling.make_sampler(options.sampler, options.seed, sample.distributions)
     cluster = Cluster(
         options.framework,
         ranks=options.ranks,

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from optuna_mn._cli.run.command_template import CommandTemplate
 from optuna_mn._cli.run.distributions import Range
-from optuna_mn._cli.run.placeholders import RESUMED, Filled
+from optuna_mn._cli.run.placeholders import Filled
+from optuna_mn._cli.run.syntax import RESUMED
 from optuna_mn._cli.usage import UsageError
 from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.command import Command, paths

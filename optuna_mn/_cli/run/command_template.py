@@ -11,7 +11,8 @@ from typing import Any
 
 from optuna.trial import BaseTrial
 
-from optuna_mn._cli.run.placeholders import RESUMED, Filled, Template
+from optuna_mn._cli.run.placeholders import Filled, Template
+from optuna_mn._cli.run.syntax import RESUMED
 from optuna_mn._cli.usage import UsageError
 from optuna_mn._cluster.command import Command, PathOption
 from optuna_mn._cluster.command.paths import Typed

@@ -5,37 +5,27 @@ from __future__ import annotations
 import dataclasses
 import re
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from optuna.trial import BaseTrial
 
 from optuna_mn._cli.run import distributions
 from optuna_mn._cli.run.distributions import HOW, Arguments, Choice, Distribution, Flag
 from optuna_mn._cli.run.slips import Slips
-from optuna_mn._cli.run.syntax import BUILT_IN, PLACEHOLDER, Source
+from optuna_mn._cli.run.syntax import (
+    BUILT_IN,
+    PLACEHOLDER,
+    RESUMED,
+    IfResumed,
+    Part,
+    Slot,
+    Source,
+    names_in,
+)
 from optuna_mn._cluster.command.arguments import to_text
-
-RESUMED = "resumed()"
-"""The name under which a template asks whether its trial resumes. No parameter can have it."""
 
 _NUMBER_FORMAT = re.compile(r"(?:.?[<>=^])?[-+]?#?\d{0,3}[dxXob]?")
 _EXPONENT = re.compile(r"[-+]?[\d.]+[eE][-+]?\d+")
-
-
-@dataclasses.dataclass(frozen=True)
-class _Slot:
-    """The place of a value."""
-
-    name: str
-    format: str = ""
-
-
-@dataclasses.dataclass(frozen=True)
-class _IfResumed:
-    parts: Sequence[_Part]
-
-
-_Part = str | _Slot | _IfResumed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +55,7 @@ class Template:
         self._slips = Slips(self.space)
         self.warnings = self._slips.warnings
         """What is passed on as it was typed, though the user probably meant something else."""
-        self._parsed: list[tuple[Source, list[_Part]]] = []
+        self._parsed: list[tuple[Source, list[Part]]] = []
         self._size = [part for part in self._parse(Source(size)) if part != ""]
         self._arguments = [self._parse(Source(argument)) for argument in arguments]
         self._paths = {key: self._parse(Source(text)) for key, text in (paths or {}).items()}
@@ -88,7 +78,7 @@ class Template:
 
     def size(self, trial: BaseTrial) -> int:
         [part] = self._size
-        if isinstance(part, _Slot):
+        if isinstance(part, Slot):
             return int(self.space[part.name].suggest(trial, part.name))
         return int(str(part))
 
@@ -98,10 +88,10 @@ class Template:
             *self._paths.values(),
             *(self._files.values() if in_files else ()),
         ]
-        return any(name in _names_in(parts) for parts in texts)
+        return any(name in names_in(parts) for parts in texts)
 
     def varies(self, path: str) -> bool:
-        return any(_names_in(self._paths.get(path, [])))
+        return any(names_in(self._paths.get(path, [])))
 
     def fill(self, trial: BaseTrial, built_in: Callable[[str], object]) -> Filled:
         """`built_in` gives the value of `RESUMED`, or of a name in `BUILT_IN`."""
@@ -109,17 +99,17 @@ class Template:
         used = [name for name in (*BUILT_IN, RESUMED) if self.uses(name) and name not in values]
         values |= {name: built_in(name) for name in used}
 
-        def text_of(part: _Part) -> str:
-            if isinstance(part, _IfResumed):
+        def text_of(part: Part) -> str:
+            if isinstance(part, IfResumed):
                 return "".join(map(text_of, part.parts)) if values[RESUMED] else ""
-            if isinstance(part, _Slot):
+            if isinstance(part, Slot):
                 return format(values.get(part.name, f"{{{part.name}}}"), part.format)
             return part
 
-        def in_yaml(part: _Part) -> str:
+        def in_yaml(part: Part) -> str:
             """PyYAML takes a choice that was typed as 1e-5 for text."""
             text = text_of(part)
-            is_a_number = isinstance(part, _Slot) and _EXPONENT.fullmatch(text)
+            is_a_number = isinstance(part, Slot) and _EXPONENT.fullmatch(text)
             return to_text(float(text)) if is_a_number and text.count(".") < 2 else text
 
         arguments = []
@@ -140,30 +130,30 @@ class Template:
     def without_ranges(self) -> Filled:
         """The same for two templates whose trials can share a study."""
 
-        def text_of(part: _Part) -> str:
-            if isinstance(part, _IfResumed):
+        def text_of(part: Part) -> str:
+            if isinstance(part, IfResumed):
                 return f"{{resumed({''.join(map(text_of, part.parts))})}}"
-            if isinstance(part, _Slot) and part.name in self.space:
+            if isinstance(part, Slot) and part.name in self.space:
                 return f"{{{part.name}~{self.space[part.name].fixed_part}}}"
-            if isinstance(part, _Slot):
+            if isinstance(part, Slot):
                 return f"{{{part.name}{':' * bool(part.format)}{part.format}}}"
             return part
 
         arguments = ["".join(map(text_of, parts)) for parts in self._arguments]
         return Filled(arguments, _joined(self._paths, text_of), _joined(self._files, text_of))
 
-    def _is_a_list(self, part: _Part) -> bool:
-        return isinstance(part, _Slot) and isinstance(self.space.get(part.name), Arguments)
+    def _is_a_list(self, part: Part) -> bool:
+        return isinstance(part, Slot) and isinstance(self.space.get(part.name), Arguments)
 
-    def _is_optional(self, part: _Part) -> bool:
-        is_flag = isinstance(part, _Slot) and isinstance(self.space.get(part.name), Flag)
-        return is_flag or isinstance(part, _IfResumed)
+    def _is_optional(self, part: Part) -> bool:
+        is_flag = isinstance(part, Slot) and isinstance(self.space.get(part.name), Flag)
+        return is_flag or isinstance(part, IfResumed)
 
     def _possible_sizes(self) -> Sequence[str]:
         match self._size:
             case [str(text)]:
                 return [text]
-            case [_Slot(name)]:
+            case [Slot(name)]:
                 match self.space.get(name):
                     case Choice(texts):
                         return texts
@@ -171,8 +161,8 @@ class Template:
                         return [str(low)]
         return [""]
 
-    def _parse(self, source: Source) -> list[_Part]:
-        parts: list[_Part] = []
+    def _parse(self, source: Source) -> list[Part]:
+        parts: list[Part] = []
         position = 0
         while match := PLACEHOLDER.search(source.text, position):
             parts.append(source.text[position : match.start()])
@@ -185,17 +175,17 @@ class Template:
         self._parsed.append((source, parts))
         return parts
 
-    def _parse_one(self, source: Source, match: re.Match[str]) -> tuple[_Part, int]:
+    def _parse_one(self, source: Source, match: re.Match[str]) -> tuple[Part, int]:
         """The placeholder that starts with `match`, and where it ends."""
         if match["name"] or match["resumed"]:
             items, end = distributions.split_items(source.text, match.end())
             if match["resumed"]:
                 text = distributions.one_argument("resumed", items)
                 self._slips.check_one_argument(source, match, text)
-                return _IfResumed(self._parse(Source(text))), end
+                return IfResumed(self._parse(Source(text))), end
             self._define(match["name"], distributions.make_distribution(match["kind"], items))
             self._slips.check_spelling(source, match, items, end)
-            return _Slot(match["name"]), end
+            return Slot(match["name"]), end
         if match["malformed"]:
             # A file may be a program, in which {int(x)} is no mistake.
             if source.file is None or "~" in match[0]:
@@ -204,10 +194,10 @@ class Template:
                 source, match, f"{match[0]}...)}} is no placeholder, and stays as typed. {HOW}"
             )
         elif match["formatted"] == "trial" and _NUMBER_FORMAT.fullmatch(match["format"]):
-            return _Slot("trial", match["format"]), match.end()
+            return Slot("trial", match["format"]), match.end()
         elif match["use"] or match["formatted"] or match["sum"]:
             self._slips.mention(source, match)
-        return _Slot(match["use"]) if match["use"] else match[0], match.end()
+        return Slot(match["use"]) if match["use"] else match[0], match.end()
 
     def _define(self, name: str, distribution: Distribution) -> None:
         if name in BUILT_IN and name != "seed":
@@ -223,8 +213,8 @@ class Template:
             is_whole = len(parts) == 3 and parts[::2] == ["", ""] and self._is_a_list(parts[1])
             if is_whole and any(parts is each for each in self._arguments):
                 continue
-            for name in _names_in(parts):
-                if self._is_a_list(_Slot(name)):
+            for name in names_in(parts):
+                if self._is_a_list(Slot(name)):
                     raise ValueError(
                         f"{source.at(source.text.find(name))}, {name} gives several arguments, so "
                         f"it must be a whole argument, as in --layers '{{{name}~args(64 64,32)}}'. "
@@ -232,14 +222,5 @@ class Template:
                     )
 
 
-def _joined(texts: Mapping[str, list[_Part]], text_of: Callable[[_Part], str]) -> dict[str, str]:
+def _joined(texts: Mapping[str, list[Part]], text_of: Callable[[Part], str]) -> dict[str, str]:
     return {key: "".join(map(text_of, parts)) for key, parts in texts.items()}
-
-
-def _names_in(parts: Sequence[_Part]) -> Iterator[str]:
-    for part in parts:
-        if isinstance(part, _IfResumed):
-            yield RESUMED
-            yield from _names_in(part.parts)
-        elif isinstance(part, _Slot):
-            yield part.name

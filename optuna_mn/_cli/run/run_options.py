@@ -3,38 +3,18 @@
 from __future__ import annotations
 
 import argparse
-import importlib.util
 import os
 import re
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from optuna import samplers
-from optuna.exceptions import ExperimentalWarning
-
 from optuna_mn._cli.default_storage import DATABASE, JOURNAL, Default
-from optuna_mn._cli.run import pruning
-from optuna_mn._cli.usage import UsageError
+from optuna_mn._cli.run import pruning, sampling
 from optuna_mn._cluster.cluster import DEFAULT_LOG_DIR, MOST_TRIALS_PER_GPU
 from optuna_mn._cluster.command.launchers import python_module
 from optuna_mn._metrics.numbers import seconds_in
-from optuna_mn._sampling.grid import Grid
-from optuna_mn._sampling.points import Distributions
-from optuna_mn._sampling.sampler import CurveSampler
 
-# Each one's class, and the packages that it needs beyond Optuna's own.
-SAMPLERS: dict[str, tuple[Callable[..., samplers.BaseSampler], tuple[str, ...]]] = {
-    "auto": (CurveSampler, ()),
-    "tpe": (samplers.TPESampler, ()),
-    "random": (samplers.RandomSampler, ()),
-    "grid": (Grid, ()),
-    "qmc": (samplers.QMCSampler, ("scipy",)),
-    "cmaes": (samplers.CmaEsSampler, ("cmaes",)),
-    "gp": (samplers.GPSampler, ("scipy", "torch")),
-    "nsgaii": (samplers.NSGAIISampler, ()),
-}
 _SCRIPTS = (".py", ".sh", ".r", ".jl", ".lua", ".pl", ".rb", ".js")
 
 
@@ -128,7 +108,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--timeout", help="start no trial after this: 90, 30m, 2h or 1:30:00", **time)
     add("--trial-timeout", help="fail a trial that takes longer", **time)
     add("--stall-timeout", help="fail a trial that prints nothing for this long", **time)
-    add("--sampler", choices=SAMPLERS, type=str.lower, default="auto", help="(default: auto)")
+    add(
+        "--sampler",
+        choices=sampling.SAMPLERS,
+        type=str.lower,
+        default="auto",
+        help="(default: auto)",
+    )
     add(
         "--pruner",
         choices=pruning.NAMES,
@@ -218,17 +204,6 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="print the slots, the search space and one sample command",
     )
     parser.add_argument("command", nargs=argparse.REMAINDER, help="what each rank runs")
-
-
-def make_sampler(name: str, seed: int | None, space: Distributions) -> samplers.BaseSampler:
-    make, packages = SAMPLERS[name]
-    if missing := [package for package in packages if not importlib.util.find_spec(package)]:
-        raise UsageError(
-            f"--sampler {name} needs more packages: `pip install {' '.join(missing)}`."
-        )
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ExperimentalWarning)
-        return Grid(space, seed) if make is Grid else make(seed=seed)
 
 
 def default_study_name(command: Sequence[str]) -> str:

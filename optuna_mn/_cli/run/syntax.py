@@ -1,14 +1,18 @@
-"""What a placeholder looks like, and where one stands."""
+"""What a placeholder looks like, where one stands, and the parts that a text is parsed into."""
 
 from __future__ import annotations
 
 import dataclasses
 import re
+from collections.abc import Iterator, Sequence
 
 from optuna_mn._cli.run.distributions import KINDS
 
 BUILT_IN = ("trial", "ranks", "checkpoint_dir", "seed")
 """A parameter may be named seed too, and then takes its place."""
+
+RESUMED = "resumed()"
+"""The name under which a template asks whether its trial resumes. No parameter can have it."""
 
 _NAME = r"[^\W\d][\w./-]*"
 _TERM = r"[\s(]* -?[\w.]+ (?:\(\s*[\w.]+)? [\s)]*"
@@ -41,3 +45,28 @@ class Source:
             return f"In the argument '{self.text}'"
         line = self.text.count("\n", 0, position) + 1
         return f"In line {line} of {self.file}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """The place of a value."""
+
+    name: str
+    format: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class IfResumed:
+    parts: Sequence[Part]
+
+
+Part = str | Slot | IfResumed
+
+
+def names_in(parts: Sequence[Part]) -> Iterator[str]:
+    for part in parts:
+        if isinstance(part, IfResumed):
+            yield RESUMED
+            yield from names_in(part.parts)
+        elif isinstance(part, Slot):
+            yield part.name
