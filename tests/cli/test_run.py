@@ -193,6 +193,19 @@ def test_every_sampler_takes_the_seed(name):
     assert first() == first()
 
 
+@pytest.mark.parametrize("name", [name for name in sampling.SAMPLERS if name != "gp"])
+def test_every_sampler_stores_a_step_as_the_program_gets_it(name):
+    space = dict.fromkeys("xy", optuna.distributions.FloatDistribution(0, 1, step=0.1))
+    study = optuna.create_study(sampler=sampling.make_sampler(name, 3, space))
+
+    for _ in range(30):
+        trial = study.ask(space)
+        study.tell(trial, abs(trial.params["x"] - 0.3) + abs(trial.params["y"] - 0.7))
+
+    values = {value for trial in study.trials for value in trial.params.values()}
+    assert {0.3, 0.7} <= values <= {tenths / 10 for tenths in range(11)}
+
+
 def test_a_search_ends_with_a_command_to_paste_and_its_study_keeps_its_purpose(here, tmp_path):
     write(
         tmp_path,

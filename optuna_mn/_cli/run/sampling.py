@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import importlib.util
 import warnings
-from collections.abc import Callable
+from typing import Any
 
-from optuna import samplers
+from optuna import Study, samplers
+from optuna.distributions import BaseDistribution, FloatDistribution
 from optuna.exceptions import ExperimentalWarning
+from optuna.trial import FrozenTrial
 
 from optuna_mn._cli.usage import UsageError
 from optuna_mn._sampling.grid import Grid
 from optuna_mn._sampling.points import Distributions
 from optuna_mn._sampling.sampler import CurveSampler
+from optuna_mn._sampling.space import nearest
 
 # Each one's class, and the packages that it needs beyond Optuna's own.
-SAMPLERS: dict[str, tuple[Callable[..., samplers.BaseSampler], tuple[str, ...]]] = {
+SAMPLERS: dict[str, tuple[type[samplers.BaseSampler], tuple[str, ...]]] = {
     "auto": (CurveSampler, ()),
     "tpe": (samplers.TPESampler, ()),
     "random": (samplers.RandomSampler, ()),
@@ -28,11 +31,37 @@ SAMPLERS: dict[str, tuple[Callable[..., samplers.BaseSampler], tuple[str, ...]]]
 
 
 def make_sampler(name: str, seed: int | None, space: Distributions) -> samplers.BaseSampler:
-    make, packages = SAMPLERS[name]
+    kind, packages = SAMPLERS[name]
     if missing := [package for package in packages if not importlib.util.find_spec(package)]:
         raise UsageError(
             f"--sampler {name} needs more packages: `pip install {' '.join(missing)}`."
         )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ExperimentalWarning)
-        return Grid(space, seed) if make is Grid else make(seed=seed)
+        if kind is Grid:
+            return Grid(space, seed)
+        return CurveSampler(seed) if kind is CurveSampler else _on_exact_steps(kind, seed)
+
+
+def _on_exact_steps(kind: type[samplers.BaseSampler], seed: int | None) -> samplers.BaseSampler:
+    """Optuna's samplers give 0.30000000000000004 for three steps of 0.1. The program gets 0.3."""
+
+    def exact(value: Any, distribution: BaseDistribution) -> Any:
+        has_steps = isinstance(distribution, FloatDistribution) and distribution.step
+        return nearest(value, distribution) if has_steps else value
+
+    class OnExactSteps(kind):  # type: ignore[valid-type, misc]
+        def sample_relative(
+            self, study: Study, trial: FrozenTrial, space: Distributions
+        ) -> dict[str, Any]:
+            params = super().sample_relative(study, trial, space)
+            return {name: exact(value, space[name]) for name, value in params.items()}
+
+        def sample_independent(
+            self, study: Study, trial: FrozenTrial, name: str, distribution: BaseDistribution
+        ) -> Any:
+            return exact(super().sample_independent(study, trial, name, distribution), distribution)
+
+    # Optuna's warnings name a sampler by its class.
+    OnExactSteps.__name__ = kind.__name__
+    return OnExactSteps(seed=seed)
