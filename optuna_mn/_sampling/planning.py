@@ -40,9 +40,9 @@ class _Plan:
 class Planner(abc.ABC):
     """Follows one study. It looks again only at new and unfinished trials."""
 
-    def __init__(self, study: optuna.Study, whole: Distributions | None = None) -> None:
+    def __init__(self, study: optuna.Study, points: Points | None = None) -> None:
         self.study = study
-        self.points = Points(whole)
+        self.points = points or Points()
         self._follower = Follower(study)
         self._finished: set[int] = set()
         self._asked: dict[int, int] = {}

@@ -11,7 +11,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,8 @@ from optuna_mn._sampling.space import count_of, value_at
 
 Distributions = Mapping[str, BaseDistribution]
 Params = Mapping[str, Any]
+Condition = Mapping[str, Collection[Any]]
+"""The values that other parameters must have, for a trial to ask for one more."""
 
 # Once a space is used up, the points that have failed are the last to be repeated.
 _WEIGHT_OF_A_FAILURE = 1_000
@@ -36,6 +38,10 @@ class Point:
     """The parameters that the trial has asked for, in order."""
     is_running: bool
     has_failed: bool = False
+
+
+def is_met(condition: Condition, params: Params) -> bool:
+    return all(name in params and params[name] in values for name, values in condition.items())
 
 
 def _key(value: Any) -> Hashable:
@@ -84,12 +90,18 @@ class _Branch:
 
 
 class Points:
-    """With `whole`, every trial is known to ask for exactly those parameters."""
+    """With `whole`, a trial is known to ask for just those parameters whose conditions it meets.
 
-    def __init__(self, whole: Distributions | None = None) -> None:
+    There, a parameter comes after those that its condition names.
+    """
+
+    def __init__(
+        self, whole: Distributions | None = None, conditions: Mapping[str, Condition] | None = None
+    ) -> None:
         self.latest = dict(whole or {})
         """Each parameter's distribution, as it was last asked for."""
         self._whole = whole or {}
+        self._conditions = conditions or {}
         self._changed: set[str] = set()
         """The parameters whose range has changed. Other ranges may depend on earlier values."""
         self._root = _Branch()
@@ -106,11 +118,14 @@ class Points:
         if name in self._whole or self.latest.setdefault(name, distribution) == distribution:
             return
         self.latest[name] = distribution
-        branch, chosen = self._root, frozenset[str]()
+        branch, chosen = self._root, dict[str, Any]()
         for earlier in params:
             if earlier == name:
                 break
-            branch, chosen = branch.part(earlier, params[earlier]), chosen | {earlier}
+            branch, chosen = (
+                branch.part(earlier, params[earlier]),
+                chosen | {earlier: params[earlier]},
+            )
         before = self._next(branch, chosen)
         if name in self._changed or (before and before[0] == name and before[1] != distribution):
             self._changed.add(name)
@@ -120,12 +135,12 @@ class Points:
                 self._root.add(number, point)
 
     def room(self) -> float:
-        return self._room(self._root, frozenset())
+        return self._room(self._root, {})
 
     def is_open(self, params: Params, given: Params) -> bool:
         """Whether `params` is a new point, as far as the parameters beyond those `given` go."""
         return all(
-            self._room(branch.part(name, params[name]), chosen | {name}) >= 1
+            self._room_with(branch, chosen, name, params[name]) >= 1
             for branch, chosen, name, _ in self._path(params, given)
             if name in params
         )
@@ -134,7 +149,7 @@ class Points:
         """`params`, with other values wherever its own lead only to repeats."""
         moved = dict(params)
         for branch, chosen, name, distribution in self._path(moved, given):
-            if name in moved and self._room(branch.part(name, moved[name]), chosen | {name}) >= 1:
+            if name in moved and self._room_with(branch, chosen, name, moved[name]) >= 1:
                 continue
             if (count := count_of(distribution)) == math.inf:
                 continue
@@ -143,27 +158,27 @@ class Points:
             values = [value_at(index, distribution) for index in indices.tolist()]
             if name in moved:
                 values.insert(0, moved[name])
-            rooms = [self._room(branch.part(name, each), chosen | {name}) for each in values]
+            rooms = [self._room_with(branch, chosen, name, each) for each in values]
             moved[name] = values[int(np.argmax(np.minimum(rooms, 1)))]
         return moved
 
     def _path(
         self, params: Params, given: Params
-    ) -> Iterator[tuple[_Branch, frozenset[str], str, BaseDistribution]]:
+    ) -> Iterator[tuple[_Branch, Params, str, BaseDistribution]]:
         """Each branch on the way to `params` that others have taken, with what it asks for next."""
-        branch, chosen = self._root, frozenset[str]()
+        branch, chosen = self._root, dict[str, Any]()
         while branch.points and (asked := self._next(branch, chosen)):
             name, distribution = asked
             if name not in given:
                 yield branch, chosen, name, distribution
             if name not in params:
                 return
-            branch, chosen = branch.part(name, params[name]), chosen | {name}
+            branch, chosen = branch.part(name, params[name]), chosen | {name: params[name]}
 
-    def _next(self, branch: _Branch, chosen: frozenset[str]) -> tuple[str, BaseDistribution] | None:
+    def _next(self, branch: _Branch, chosen: Params) -> tuple[str, BaseDistribution] | None:
         """The parameter that a trial in this branch asks for next, if there is one."""
         if self._whole:
-            return next((item for item in self._whole.items() if item[0] not in chosen), None)
+            return next(self._sure_to_come(chosen), None)
         for point in reversed(branch.points.values()):
             for name, distribution in point.asked.items():
                 if name not in chosen:
@@ -177,23 +192,31 @@ class Points:
                         return name, self.latest[name]
         return None
 
-    def _room(self, branch: _Branch, chosen: frozenset[str]) -> float:
+    def _sure_to_come(self, chosen: Params) -> Iterator[tuple[str, BaseDistribution]]:
+        for name, distribution in self._whole.items():
+            if name not in chosen and is_met(self._conditions.get(name, {}), chosen):
+                yield name, distribution
+
+    def _room_with(self, branch: _Branch, chosen: Params, name: str, value: Any) -> float:
+        return self._room(branch.part(name, value), {**chosen, name: value})
+
+    def _room(self, branch: _Branch, chosen: Params) -> float:
         if branch.room is None:
             branch.room = self._count_room(branch, chosen)
         return branch.room
 
-    def _count_room(self, branch: _Branch, chosen: frozenset[str]) -> float:
+    def _count_room(self, branch: _Branch, chosen: Params) -> float:
         if (asked := self._next(branch, chosen)) is None:
             points = branch.points.values()
             room = 1 - sum(_WEIGHT_OF_A_FAILURE if point.has_failed else 1 for point in points)
             is_in_doubt = not self._whole and 0 < len(branch.running) == len(points)
             return room + _ROOM_IN_DOUBT if is_in_doubt else room
         name, distribution = asked
-        count, chosen = count_of(distribution), chosen | {name}
-        later = math.prod(count_of(each) for key, each in self._whole.items() if key not in chosen)
+        count = count_of(distribution)
+        later = math.prod(count_of(each) for key, each in self._sure_to_come(chosen) if key != name)
         if count * later > len(branch.points):
             return count * later - len(branch.points)
         values = (value_at(index, distribution) for index in range(int(count)))
-        rooms = [self._room(branch.part(name, value), chosen) for value in values]
+        rooms = [self._room_with(branch, chosen, name, value) for value in values]
         undecided = sum(name not in point.params for point in branch.running.values())
         return (sum(room for room in rooms if room >= 1) or max(rooms)) - undecided

@@ -15,6 +15,7 @@ from optuna_mn._failure import Failure
 from optuna_mn._outcome import Completed, Failed
 from optuna_mn._sampling import planning
 from optuna_mn._sampling.grid import Grid
+from optuna_mn._sampling.points import is_met
 from optuna_mn._trial_spec import TrialCall
 
 
@@ -216,3 +217,54 @@ def test_a_grid_fills_its_slots_at_once_and_ends_when_it_is_used_up(slots):
     assert cluster.optimize(objective) is cluster.optimize(objective) is None
     assert list(counts(cluster.study).values()) == [1] * 9
     assert cluster.time < 5 + 11 * -(-9 // slots)
+
+
+def conditional_space(rng):
+    """Its distributions, its conditions, and its points."""
+    space, conditions, points = {}, {}, [{}]
+    for name in "abcd":
+        parents = rng.sample(sorted(space), rng.randint(0, min(2, len(space))))
+        conditions[name] = {each: rng.sample([0, 1], rng.randint(1, 2)) for each in parents}
+        space[name] = IntDistribution(0, rng.randint(1, 2))
+        extensions = [{name: value} for value in range(space[name].high + 1)]
+        points = [
+            point | more
+            for point in points
+            for more in (extensions if is_met(conditions[name], point) else [{}])
+        ]
+    return space, conditions, points
+
+
+def run_conditional_grid(space, conditions, slots):
+    def objective(trial):
+        yield 0.5
+        params = {}
+        for name, each in space.items():
+            if is_met(conditions.get(name, {}), params):
+                params[name] = yield TrialCall("suggest_int", (name, each.low, each.high))
+        yield 10
+        return 0
+
+    cluster = SimulatedCluster({"a": slots})
+    cluster.study.sampler = Grid(space, 0, conditions)
+    assert cluster.optimize(objective) is cluster.optimize(objective) is None
+    return cluster
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_grid_with_conditions_tries_each_point_once(seed):
+    space, conditions, points = conditional_space(rng := random.Random(seed))
+
+    cluster = run_conditional_grid(space, conditions, rng.choice([1, 3, 8, 40]))
+
+    tried = [sorted(trial.params.items()) for trial in cluster.study.trials]
+    assert sorted(tried) == sorted(sorted(point.items()) for point in points)
+
+
+def test_a_grid_whose_points_are_mostly_under_a_condition_fills_its_slots():
+    space = {"a": IntDistribution(0, 1), "b": IntDistribution(1, 31)}
+
+    cluster = run_conditional_grid(space, {"b": {"a": [1]}}, slots=32)
+
+    assert len(cluster.study.trials) == 32
+    assert cluster.time < 20
