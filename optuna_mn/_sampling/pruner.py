@@ -8,7 +8,7 @@ import contextlib
 import heapq
 import itertools
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import optuna
@@ -63,7 +63,7 @@ class HalvingPruner(BasePruner):
             with self._caught_up(study) as rungs:
                 if reports in rungs.after_two_numbers and not rungs.is_the_last(reports):
                     return True
-        if not (passed := ranking.rungs_up_to(reports, self._first or _DEFAULT_FIRST)):
+        if not (passed := self._rungs_up_to(reports)):
             return False
         # A trial that asks seldom may have passed several rungs. The latest one says the most.
         rung = passed[-1]
@@ -77,13 +77,19 @@ class HalvingPruner(BasePruner):
             # Nothing is recorded, so a trial that does report again is judged then.
             if rungs.is_the_last(reports):
                 return False
-            is_skipped = self._first is None and rung < _SKIPPED_SHARE * rungs.median_length()
-            is_pruned = not is_skipped and rungs.is_beaten(trial, rung)
+            is_pruned = self._is_beaten(trial, rung, rungs)
         if trial.state == TrialState.RUNNING:
             record = {"trial": trial.number, "reports": reports, "pruned": is_pruned}
             storage = internals.storage_of(study)
             storage.set_trial_system_attr(internals.trial_id(trial), JUDGED_ATTR, record)
         return is_pruned
+
+    def _rungs_up_to(self, reports: int) -> Sequence[int]:
+        return ranking.rungs_up_to(reports, self._first or _DEFAULT_FIRST)
+
+    def _is_beaten(self, trial: FrozenTrial, rung: int, rungs: _Rungs) -> bool:
+        is_skipped = self._first is None and rung < _SKIPPED_SHARE * rungs.median_length()
+        return not is_skipped and rungs.beats(rungs.losses_of(trial)[rung], rung, reduction=2)
 
     @contextlib.contextmanager
     def _caught_up(self, study: optuna.Study) -> Iterator[_Rungs]:
@@ -92,10 +98,31 @@ class HalvingPruner(BasePruner):
             # If an error interrupts the update, the next call starts afresh.
             rungs, self._rungs = self._rungs, None
             if rungs is None or rungs.study is not study:
-                rungs = _Rungs(study, self._first or _DEFAULT_FIRST)
+                rungs = _Rungs(study, self._rungs_up_to)
             rungs.catch_up()
             self._rungs = rungs
             yield rungs
+
+
+class BracketPruner(HalvingPruner):
+    """The rule of a sweep file: at each of these reports, the best one in `eta` goes on.
+
+    Unless it `is_strict`, a trial is judged by its best report so far.
+    """
+
+    def __init__(self, brackets: Sequence[int], eta: float, is_strict: bool) -> None:
+        super().__init__()
+        self._brackets = sorted(set(brackets))
+        self._eta = eta
+        self._is_strict = is_strict
+
+    def _rungs_up_to(self, reports: int) -> Sequence[int]:
+        return self._brackets[: bisect.bisect_right(self._brackets, reports)]
+
+    def _is_beaten(self, trial: FrozenTrial, rung: int, rungs: _Rungs) -> bool:
+        curve, sign = ranking.curve_of(trial), ranking.sign_of(rungs.study.direction)
+        counted = [curve[rung - 1]] if self._is_strict else curve
+        return rungs.beats(min(ranking.loss_of(each, sign) for each in counted), rung, self._eta)
 
 
 def _ends_with_two_diverged_reports(trial: FrozenTrial, sign: int) -> bool:
@@ -115,11 +142,11 @@ class _Rungs:
     It looks again only at new and unfinished trials, so a judgement costs no more in a large study.
     """
 
-    def __init__(self, study: optuna.Study, first: int) -> None:
+    def __init__(self, study: optuna.Study, rungs_up_to: Callable[[int], Sequence[int]]) -> None:
         self.study = study
         self.after_two_numbers: set[int] = set()
         """The counts of reports at which a complete trial's last two were numbers."""
-        self._first = first
+        self._rungs_up_to = rungs_up_to
         self._sign = ranking.sign_of(study.direction)
         self._follower = Follower(study)
         self._in_order: dict[int, list[float]] = collections.defaultdict(list)
@@ -135,7 +162,7 @@ class _Rungs:
             earlier_attempts = trial.system_attrs.get(HISTORY_ATTR, ())
             self._settled.update(earlier_attempts)
             self._remove([*earlier_attempts, trial.number])
-            losses = self._of_trial[trial.number] = self._losses(trial)
+            losses = self._of_trial[trial.number] = self.losses_of(trial)
             for rung, loss in losses.items():
                 bisect.insort(self._in_order[rung], loss)
             if trial.state.is_finished():
@@ -150,10 +177,11 @@ class _Rungs:
         lengths, middle = self._lengths, len(self._lengths) // 2
         return (lengths[middle] + lengths[-middle - 1]) / 2 if lengths else 0
 
-    def is_beaten(self, trial: FrozenTrial, rung: int) -> bool:
-        losses, own = self._in_order[rung], self._losses(trial)[rung]
+    def beats(self, own: float, rung: int, reduction: float) -> bool:
+        """Whether the loss `own` is outside the share that goes on, which is one in `reduction`."""
+        losses = self._in_order[rung]
         better = bisect.bisect_left(losses, own)
-        return better >= (1 if own == ranking.WORST else max(1, len(losses) // 2))
+        return better >= (1 if own == ranking.WORST else max(1, len(losses) // reduction))
 
     def _add_complete(self, curve: list[float]) -> None:
         bisect.insort(self._lengths, len(curve))
@@ -169,9 +197,9 @@ class _Rungs:
                 losses = self._in_order[rung]
                 del losses[bisect.bisect_left(losses, loss)]
 
-    def _losses(self, trial: FrozenTrial) -> dict[int, float]:
+    def losses_of(self, trial: FrozenTrial) -> dict[int, float]:
         curve = ranking.curve_of(trial)
-        rungs = ranking.rungs_up_to(len(curve), self._first)
+        rungs = self._rungs_up_to(len(curve))
         if ends.has_failed_by_itself(trial):
             return dict.fromkeys(rungs, ranking.WORST)
         return {rung: ranking.loss_of(curve[rung - 1], self._sign) for rung in rungs}

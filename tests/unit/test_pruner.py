@@ -337,8 +337,8 @@ def test_a_judgement_reads_only_the_trials_that_have_changed(storage, monkeypatc
     study = open_study(storage, pruner=HalvingPruner(), sampler=sampler(*grid))
     for _ in range(30):
         add(study, "COMPLETE", [0] * 3)
-    read, counts, scores = [], [], pruner._Rungs._losses
-    monkeypatch.setattr(pruner._Rungs, "_losses", lambda *a: read.append(1) or scores(*a))
+    read, counts, scores = [], [], pruner._Rungs.losses_of
+    monkeypatch.setattr(pruner._Rungs, "losses_of", lambda *a: read.append(1) or scores(*a))
 
     def objective(trial):
         read.clear()
@@ -373,3 +373,35 @@ def test_it_works_on_threads_and_after_pickling_and_in_a_second_study():
 def test_first_must_be_a_whole_number_from_2(first):
     with pytest.raises((TypeError, ValueError), match=r"whole number, 2 or more.*untrained"):
         HalvingPruner(first)
+
+
+def with_brackets(brackets, eta=3, is_strict=True, **arguments):
+    return optuna.create_study(pruner=pruner.BracketPruner(brackets, eta, is_strict), **arguments)
+
+
+def test_with_brackets_a_trial_is_judged_at_just_those_reports():
+    study = with_brackets([1, 3, 9])
+    report(study.ask(), *[0] * 30)
+
+    pruned = answers(study.ask(), [1] * 30)
+
+    assert [count for count, is_pruned in enumerate(pruned, 1) if is_pruned] == [1, 3, 9]
+
+
+@pytest.mark.parametrize(
+    ("eta", "own", "is_pruned"), [(3, 2.5, False), (3, 3.5, True), (2, 3.5, False)]
+)
+def test_with_brackets_the_best_one_in_eta_goes_on(eta, own, is_pruned):
+    study = with_brackets([1], eta)
+    for value in range(1, 9):
+        report(study.ask(), value)
+
+    assert answers(study.ask(), [own]) == [is_pruned]
+
+
+@pytest.mark.parametrize("is_strict", [True, False])
+def test_brackets_that_are_not_strict_judge_the_best_report_so_far(is_strict):
+    study = with_brackets([2], is_strict=is_strict, direction="maximize")
+    report(study.ask(), 0, 5)
+
+    assert answers(study.ask(), [6, 4]) == [False, is_strict]
