@@ -44,9 +44,16 @@ def remember(password: str, *, may_be_a_word: bool = True) -> None:
 
 def scrub(text: str) -> str:
     spans = [match.span("secret") for pattern in _PATTERNS for match in pattern.finditer(text)]
+    return _hidden(text, [*spans, *_remembered_in(text)])
+
+
+def hide_remembered(text: str) -> str:
+    return _hidden(text, _remembered_in(text))
+
+
+def _remembered_in(text: str) -> Iterator[tuple[int, int]]:
     for password in tuple(_known):
-        spans += [match.span() for match in re.finditer(re.escape(password), text)]
-    return _hidden(text, spans)
+        yield from (match.span() for match in re.finditer(re.escape(password), text))
 
 
 def hide_secrets_in(arguments: Sequence[str]) -> list[str]:

@@ -7,6 +7,10 @@ To tune it:
     optuna-mn run --ranks 4 --ranks-per-trial 2 --trials 20 \
         --minimize val_loss --step epoch --pruner auto -- \
         python train.py --lr '{lr~loguniform(1e-4,1)}' --out '{checkpoint_dir}'
+
+Or with the sweep file beside it, which also tunes the optimizer:
+
+    optuna-mn run --config sweep.yaml --ranks 4 --ranks-per-trial 2 --step epoch
 """
 
 import argparse
@@ -19,6 +23,8 @@ from torch import nn
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--lr", type=float, default=0.1)
+parser.add_argument("--optimizer", choices=["sgd", "adam"], default="sgd")
+parser.add_argument("--momentum", type=float, help="only for sgd")
 parser.add_argument("--epochs", type=int, default=20)
 parser.add_argument("--out", type=Path, help="save a checkpoint here, and resume from it")
 args = parser.parse_args()
@@ -31,13 +37,16 @@ torch.manual_seed(0)
 x = torch.randn(1280, 8).to(device)
 y = x[:, :1].sin() + x[:, 1:2] * x[:, 2:3]
 network = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 1)).to(device)
+settings = {} if args.momentum is None else {"momentum": args.momentum}
+kind = torch.optim.SGD if args.optimizer == "sgd" else torch.optim.Adam
+optimizer = kind(network.parameters(), args.lr, **settings)
 
 first_epoch = 0
 if args.out and (args.out / "latest.pt").exists():
-    first_epoch, weights = torch.load(args.out / "latest.pt", map_location=device)
+    first_epoch, weights, state = torch.load(args.out / "latest.pt", map_location=device)
     network.load_state_dict(weights)
+    optimizer.load_state_dict(state)
 model = nn.parallel.DistributedDataParallel(network)
-optimizer = torch.optim.SGD(model.parameters(), args.lr)
 
 
 def report(epoch):
@@ -56,7 +65,7 @@ for epoch in range(first_epoch + 1, args.epochs + 1):
     report(epoch)
     if args.out and rank == 0:
         args.out.mkdir(parents=True, exist_ok=True)
-        torch.save((epoch, network.state_dict()), args.out / "partial.pt")
+        torch.save((epoch, network.state_dict(), optimizer.state_dict()), args.out / "partial.pt")
         os.replace(args.out / "partial.pt", args.out / "latest.pt")
 
 dist.destroy_process_group()

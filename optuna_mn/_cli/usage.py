@@ -5,9 +5,10 @@ from __future__ import annotations
 import argparse
 import contextlib
 import difflib
+import itertools
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NoReturn
 
 from optuna.exceptions import OptunaError
@@ -72,6 +73,13 @@ def with_options(message: str) -> str:
 
 def complain(error: UsageError) -> None:
     print(f"optuna-mn: error: {scrub(str(error))}", file=sys.stderr)
+
+
+def nearest(typed: str, known: Collection[str]) -> str:
+    """A sentence that says what may have been meant."""
+    if close := difflib.get_close_matches(typed, known, n=1):
+        return f"The nearest is {printable(close[0])}."
+    return f"Use one of {printable(', '.join(itertools.islice(known, 30)))}."
 
 
 def printable(text: object) -> str:

@@ -15,6 +15,7 @@ from typing import Any, Literal
 
 FOLDER = ".optuna-mn"
 SCRIPT = "job.sh"
+SWEEP = "sweep.yaml"
 VARIABLE = "OPTUNA_MN_JOB"
 _STOPPED = "stopped"
 

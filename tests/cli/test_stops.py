@@ -208,6 +208,16 @@ def test_two_trials_that_overwrite_one_file_stop_the_search(script, named, tmp_p
         assert run(f"{shape} {options} {program}", tmp_path)[0] == 0
 
 
+def test_a_file_of_parameters_does_not_count_as_a_place_of_the_trials_own(tmp_path):
+    write(tmp_path, "train.sh", f"FILE=$2; {TOGETHER}{SAVE} > $FILE; sleep 3; {READ_BACK}")
+    write(tmp_path, "sweep.yaml", "parameters: {z: {values: [1, 2]}}")
+    program = f"sh train.sh {X} m.bin '${{args_json_file}}'"
+
+    code, output = run(f"--config sweep.yaml --ranks 2 --trials 2 --minimize y {program}", tmp_path)
+
+    assert (code, values_in(tmp_path), "overwritten" in output) == (2, [], True), output
+
+
 def test_trials_of_two_jobs_that_overwrite_one_file_stop_too(tmp_path):
     write(tmp_path, "train.sh", f"FILE=$2; {TOGETHER}{SAVE} > $FILE; sleep 3; {READ_BACK}")
     line = [*CLI, "run", *shlex.split(f"--ranks 1 --trials 2 --minimize y sh train.sh {X} m.bin")]

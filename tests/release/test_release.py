@@ -25,7 +25,9 @@ NEW_PARAMETERS = {
     "optuna_mn.Command": ["metric_rank", "KEYWORD_ONLY", "None"],
 }
 NEW_DEFAULTS = {
-    "optuna-mn run --sampler": {"default": "auto"},
+    # With None a sweep file decides. Without one, these two still stand for auto and none.
+    "optuna-mn run --sampler": {"default": None},
+    "optuna-mn run --pruner": {"default": None},
     "optuna-mn run --metric-rank": {"default": None},
 } | {
     f"optuna-mn {each} --storage": {"default": "optuna-mn.journal"}

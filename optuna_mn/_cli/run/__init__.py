@@ -28,6 +28,7 @@ from optuna_mn._cli.run import (
 )
 from optuna_mn._cli.run.command_template import CommandTemplate
 from optuna_mn._cli.run.placeholders import Filled
+from optuna_mn._cli.run.target import Target
 from optuna_mn._cli.usage import UsageError, users_input, warn, with_options
 from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.command import Command
@@ -60,12 +61,14 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "run",
         help="tune a training command, unmodified",
-        usage="%(prog)s (--minimize | --maximize) NAME [options] -- PROGRAM [ARGUMENT ...]",
+        usage="%(prog)s (--minimize | --maximize) NAME [options] -- PROGRAM [ARGUMENT ...]\n"
+        "       %(prog)s --config FILE [options] [-- PROGRAM [ARGUMENT ...]]",
         description="Tune a training command, unmodified. Leave out mpiexec or srun.",
         epilog=f"{_PLACEHOLDERS}\n{EXAMPLE}",
     )
     run_options.add_options(parser)
-    parser.set_defaults(execute=execute)
+    # Only a sweep file sets the last two.
+    parser.set_defaults(execute=execute, brackets=None, target=None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +83,7 @@ class Checked:
     pruner: BasePruner
     first_params: dict[str, Any]
     sample: BaseTrial
+    """It has asked for every parameter, also for those that are inactive in it."""
     filled: Filled
     """The line for `sample`."""
 
@@ -107,7 +111,7 @@ def execute(options: argparse.Namespace) -> int:
             pruner=checked.pruner,
             comm=checked.cluster,
             ranks_per_trial=template.fixed_size or template.size,
-            checkpoint_dir=options.checkpoint_dir if template.uses("checkpoint_dir") else None,
+            checkpoint_dir=options.checkpoint_dir if template.needs_a_folder else None,
             keep_checkpoints=options.keep_checkpoints,
         )
         # They are added only now, since the study may have been made for another line.
@@ -124,14 +128,20 @@ def check(options: argparse.Namespace, jobs: int | None = None) -> Checked:
     options.storage = default_storage.resolved(options.storage)
     line, command = _read_line(options)
     checks.check_search(options, line)
-    pruner = pruning.make_pruner(options)
-    first_params = baseline.parse(options.first, line.template)
+    checks.check_passing(line.template, is_submitted=jobs is not None)
+    space = line.template.space
+    pruner = pruning.make_pruner(options, options.brackets)
+    first_params = baseline.parse(options.first, space)
     name = options.study_name or run_options.default_study_name(line.words)
     with quietly():
         sample = optuna.create_study(sampler=optuna.samplers.RandomSampler(options.seed)).ask()
+    for key, distribution in space.items():
+        distribution.suggest(sample, key)
     folder = Path(options.checkpoint_dir, name, "trial-0")
     filled = line.fill(sample, 0, seed_of(0, {}), folder)
-    sampler = sampling.make_sampler(options.sampler, options.seed, sample.distributions)
+    sampler = sampling.make_sampler(
+        options.sampler or "auto", options.seed, sample.distributions, space.conditions
+    )
     cluster = Cluster(
         options.framework,
         ranks=options.ranks,
@@ -157,13 +167,24 @@ def _first_trials(options: argparse.Namespace, checked: Checked) -> FirstTrials:
 
 
 def _read_line(options: argparse.Namespace) -> tuple[CommandTemplate, Command]:
-    line = CommandTemplate(options)
+    options.command, swept = options.command[options.command[:1] == ["--"] :], None
+    if options.config is not None:
+        # Every subcommand would otherwise import the YAML library.
+        from optuna_mn._cli.run import sweep
+
+        swept = sweep.apply(options)
+    line = CommandTemplate(options, swept)
     checks.check_goals(options)
     return line, line.to_command()
 
 
 def _search(study: MultiNodeStudy, command: Command, options: argparse.Namespace) -> int:
     """Run the search, and return the exit code."""
+    assert study.delegate is not None
+    if (target := Target(options.target)).is_reached(study.delegate):
+        if job := notes.this_job():
+            job.write("searched")
+        return 0
     try:
         study.optimize(
             command,
@@ -171,7 +192,7 @@ def _search(study: MultiNodeStudy, command: Command, options: argparse.Namespace
             timeout=options.timeout,
             trial_timeout=options.trial_timeout,
             stall_timeout=options.stall_timeout,
-            callbacks=[pruning.FirstReportWarning(options)],
+            callbacks=[pruning.FirstReportWarning(options), target],
             show_progress_bar=bool(options.trials or options.timeout) and sys.stderr.isatty(),
         )
     except (KeyboardInterrupt, SystemExit) as stop:

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from optuna_mn._cli.run.command_template import CommandTemplate
-from optuna_mn._cli.run.distributions import Range
-from optuna_mn._cli.run.placeholders import Filled
+from optuna_mn._cli.run.distributions import Constant, Range
+from optuna_mn._cli.run.placeholders import Filled, Template
 from optuna_mn._cli.run.syntax import RESUMED
-from optuna_mn._cli.usage import UsageError
+from optuna_mn._cli.usage import UsageError, warn
 from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.command import Command, paths
 from optuna_mn._cluster.command.arguments import to_argv
@@ -27,10 +27,16 @@ from optuna_mn._passwords import hide_secrets_in
 
 def check_goals(options: argparse.Namespace) -> None:
     if not options.goals:
-        late = "--minimize" in options.command or "--maximize" in options.command
+        advice = ""
+        if "--minimize" in options.command or "--maximize" in options.command:
+            advice = " Options go before the command."
+        elif options.config:
+            advice = f" Or give {options.config} a metric."
+        elif options.command and options.command[0].endswith((".yaml", ".yml", ".json")):
+            advice = " A sweep file is given with --config."
         raise UsageError(
             "Name the number to optimise as the program prints it, as in `--minimize val_loss` or "
-            "`--maximize accuracy`." + " Options go before the command." * late
+            f"`--maximize accuracy`.{advice}"
         )
     if options.patterns and len(options.patterns) != len(options.goals):
         raise UsageError(
@@ -42,7 +48,14 @@ def check_goals(options: argparse.Namespace) -> None:
 def check_search(options: argparse.Namespace, line: CommandTemplate) -> None:
     template = line.template
     if not line.words:
-        raise UsageError("The command is missing. Put it after `--`, as in `optuna-mn run --help`.")
+        fix = f" Or name a program in {options.config}." * bool(options.config)
+        raise UsageError(
+            f"The command is missing. Put it after `--`, as in `optuna-mn run --help`.{fix}"
+        )
+    if options.config and not template.space.tuned:
+        raise UsageError(
+            f"There is no search space in {options.config}. Give a parameter values, or a range."
+        )
     if not template.space:
         raise UsageError(
             f"There is no search space in `{shlex.join(hide_secrets_in(line.words))}`. Put a "
@@ -51,10 +64,36 @@ def check_search(options: argparse.Namespace, line: CommandTemplate) -> None:
     for name, each in template.space.items():
         is_continuous = isinstance(each, Range) and "uniform" in each.kind and not each.step
         if options.sampler == "grid" and is_continuous:
+            if declared := template.space.declared.get(name):
+                raise UsageError(
+                    f"{declared.place} is {each}, whose values a grid cannot list. Give it values "
+                    "or the distribution q_uniform, or choose another method."
+                )
             raise UsageError(
                 f"--sampler grid cannot list the values of {name}, which is {each}. Write "
                 f"{{{name}~choice(a,b,c)}}, or choose another sampler."
             )
+
+
+def check_passing(template: Template, *, is_submitted: bool) -> None:
+    """Under Weights & Biases, a program may fetch its parameters. Here it must be given them."""
+    space = template.space
+    switches = {parent for condition in space.conditions.values() for parent in condition}
+    for name, declared in space.declared.items():
+        if not template.passes(name):
+            problem = (
+                f"{declared.place} never reaches the program. Add ${{args}} to the file's command, "
+                f"or add '${{args}}' or '{{{name}}}' to the line, with the quotes."
+            )
+            if not isinstance(space[name], Constant) and name not in switches:
+                raise UsageError(f"{problem} Nothing is passed through wandb.config.")
+            warn(problem)
+    for name in template.variables:
+        if name not in os.environ:
+            problem = f"The command has ${{envvar:{name}}}, but that variable is not set."
+            if not is_submitted:
+                raise UsageError(f"{problem} Set it with `export {name}=...`.")
+            warn(f"{problem} The jobs fail unless Slurm sets it.")
 
 
 def check_sample(
@@ -104,7 +143,7 @@ def _is_one_file_for_all(line: CommandTemplate) -> bool:
         for key, text in line.template.without_ranges().paths.items()
     }
     path = os.path.normpath(os.path.join(typed.get("cwd", ""), typed["metric_file"]))
-    names = (*line.template.space, "trial", "checkpoint_dir", "seed")
+    names = (*line.template.space.tuned, "trial", "checkpoint_dir", "seed")
     return not any(re.search(rf"\{{{re.escape(name)}[~:}}]", path) for name in names)
 
 

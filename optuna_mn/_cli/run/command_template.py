@@ -11,8 +11,10 @@ from typing import Any
 
 from optuna.trial import BaseTrial
 
+from optuna_mn._cli.run import macros
 from optuna_mn._cli.run.placeholders import Filled, Template
-from optuna_mn._cli.run.syntax import RESUMED
+from optuna_mn._cli.run.space import SearchSpace
+from optuna_mn._cli.run.syntax import INPUTS, RESUMED
 from optuna_mn._cli.usage import UsageError
 from optuna_mn._cluster.command import Command, PathOption
 from optuna_mn._cluster.command.paths import Typed
@@ -28,8 +30,8 @@ class _File:
 
 
 class CommandTemplate:
-    def __init__(self, options: argparse.Namespace) -> None:
-        self.words: list[str] = options.command[options.command[:1] == ["--"] :]
+    def __init__(self, options: argparse.Namespace, swept: SearchSpace | None) -> None:
+        self.words: list[str] = options.command
         remember_secrets_in(self.words)
         self._options = options
         self._files = {path: _read(path) for path in options.templates}
@@ -42,7 +44,12 @@ class CommandTemplate:
         typed = {"cwd": options.cwd, "metric_file": options.metric_file}
         self._paths = {key: os.path.expanduser(text) for key, text in typed.items() if text}
         texts = {path: file.text for path, file in self._files.items()}
-        self.template = Template(self.words, options.ranks_per_trial, self._paths, texts)
+        self.template = Template(self.words, options.ranks_per_trial, self._paths, texts, swept)
+        # A macro may put these values where nothing shows that they are secrets.
+        named = {name: os.environ.get(name, "") for name in self.template.variables}
+        remember_secrets_in(
+            [f"{k}={v}" for k, v in (named | self.template.space.constants).items()]
+        )
 
     def to_command(self) -> Command:
         options = self._options
@@ -69,14 +76,16 @@ class CommandTemplate:
     def write_files(self, filled: Filled, folder: Path) -> None:
         for path, text in filled.files.items():
             target = folder / os.path.basename(path)
+            # A template may be the script that is run. The parameters may hold a secret.
+            mode = (self._files[path].mode if path in self._files else stat.S_IRUSR) | stat.S_IWUSR
+            target.touch(mode)
             target.write_bytes(text.encode(errors="surrogateescape"))
-            # A template may be the script that is run.
-            target.chmod(self._files[path].mode | stat.S_IWUSR)
+            target.chmod(mode)
 
     def _prepare(self, trial: Any) -> list[str]:
         filled = self._fill_running(trial)
         if filled.files:
-            self.write_files(filled, trial.checkpoint_dir)
+            self.write_files(filled, trial.input_dir)
         return filled.arguments
 
     def _path(self, key: str) -> PathOption | None:
@@ -91,6 +100,8 @@ class CommandTemplate:
         def built_in(name: str) -> object:
             if name == "checkpoint_dir":
                 return trial.checkpoint_dir
+            if name == INPUTS:
+                return trial.input_dir
             if name == RESUMED:
                 return self._has_saved(trial.checkpoint_dir)
             if name == "seed":
@@ -101,7 +112,7 @@ class CommandTemplate:
 
     def _has_saved(self, folder: Path) -> bool:
         """Only a retry finds anything in its folder, apart from the templates."""
-        ours = [folder / name for name in self.file_names]
+        ours = [folder / name for name in (*self.file_names, macros.JSON_FILE)]
         return any(path.is_file() and path not in ours for path in folder.rglob("*"))
 
 

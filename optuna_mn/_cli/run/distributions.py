@@ -1,12 +1,18 @@
-"""The values that a placeholder may take, such as ``loguniform(1e-5,1e-1)``."""
+"""The values that a parameter may take, such as ``loguniform(1e-5,1e-1)``.
+
+Each kind's `suggest` gives what the program gets. Its `parse` gives the parameter that a text
+stands for, as the study stores it, or raises `KeyError` if that is none of its values.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
+import json
 import math
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -40,29 +46,28 @@ class Range:
         """What Optuna does not let change within a study."""
         return f"{self.kind}(...)"
 
-    def suggest(self, trial: BaseTrial, name: str) -> str:
+    def suggest(self, trial: BaseTrial, name: str) -> float:
         log = self.kind.startswith("log")
         if self.kind.endswith("int"):
             low, high, step = int(self.low), int(self.high), int(self.step or 1)
-            return str(trial.suggest_int(name, low, high, step=step, log=log))
+            return trial.suggest_int(name, low, high, step=step, log=log)
         value = trial.suggest_float(name, self.low, self.high, step=self.step, log=log)
         on_step = self._on_step(value)
-        return to_text(value if on_step is None else float(on_step))
+        return value if on_step is None else float(on_step)
 
-    def parse(self, text: str) -> float | None:
-        """The parameter that `text` stands for, if it is one of the values."""
+    def parse(self, text: str) -> float:
         number = _number(text)
         if number is None or not self.low <= number <= self.high:
-            return None
+            raise KeyError(text)
         if (number := self._on_step(number)) is None:
-            return None
+            raise KeyError(text)
         return int(number) if self.kind.endswith("int") else float(number)
 
     def _on_step(self, value: float) -> float | None:
         """`value` as it would be typed, since three steps of 0.1 are 0.30000000000000004."""
         if not (step := self.step or (1 if self.kind.endswith("int") else None)):
             return value
-        count = round((_exact(value) - _exact(self.low)) / _exact(step))
+        count = round((exact(value) - exact(self.low)) / exact(step))
         nearest = _after_steps(self.low, step, count)
         return nearest if abs(nearest - value) <= 1e-9 * step else None
 
@@ -88,7 +93,10 @@ class Choice:
         return self.texts[self._values.index(trial.suggest_categorical(name, self._values))]
 
     def parse(self, text: str) -> Any:
-        return next((each for each in self._values if each in (text, _number(text))), None)
+        for each in self._values:
+            if each in (text, _number(text)):
+                return each
+        raise KeyError(text)
 
 
 class Arguments(Choice):
@@ -112,11 +120,94 @@ class Flag:
     def suggest(self, trial: BaseTrial, name: str) -> str:
         return self.text if trial.suggest_categorical(name, [False, True]) else ""
 
-    def parse(self, text: str) -> bool | None:
-        return _TRUTHS.get(text.lower())
+    def parse(self, text: str) -> bool:
+        return _TRUTHS[text.lower()]
 
 
-Distribution = Range | Choice | Flag
+@dataclasses.dataclass(frozen=True)
+class Values:
+    """The choices of a sweep file. Each has a type of JSON's, where a line's are text."""
+
+    values: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, values: Iterable[Any]) -> Values:
+        """Each one once, and in order, since Optuna does not let a study's order change."""
+        by_text = {_as_json(each): each for each in values}
+        order = sorted(by_text, key=lambda text: (_number(text) is None, _number(text), text))
+        return cls(tuple(map(by_text.get, order)))
+
+    def __str__(self) -> str:
+        return f"choice({', '.join(map(_as_json, self.values))})"
+
+    @property
+    def fixed_part(self) -> str:
+        return str(self)
+
+    @property
+    def texts(self) -> list[str]:
+        return list(map(as_text, self.values))
+
+    @functools.cached_property
+    def _stored(self) -> list[Any]:
+        """Optuna holds no list and no nan, and takes 1, 1.0 and true for one choice."""
+        stored = [
+            _as_json(each) if isinstance(each, list | dict) or each != each else each
+            for each in self.values
+        ]
+        return stored if len(set(stored)) == len(stored) else list(map(_as_json, self.values))
+
+    def suggest(self, trial: BaseTrial, name: str) -> Any:
+        return self.values[self._stored.index(trial.suggest_categorical(name, self._stored))]
+
+    def parse(self, text: str) -> Any:
+        if text in (texts := self.texts):
+            return self._stored[texts.index(text)]
+        for value, stored in zip(self.values, self._stored, strict=True):
+            if _is_spelt(value, text):
+                return stored
+        raise KeyError(text)
+
+
+class Constant(Values):
+    """A single value that is passed on. It is no parameter of the study."""
+
+    def __str__(self) -> str:
+        return as_text(self.values[0])
+
+    def suggest(self, trial: BaseTrial, name: str) -> Any:
+        return self.values[0]
+
+
+Distribution = Range | Choice | Flag | Values
+
+
+def as_text(value: object) -> str:
+    return repr(value) if isinstance(value, list | dict) else to_text(value)
+
+
+def in_brackets(value: object, quote_key: Callable[[str], str], quote: Callable[[str], str]) -> str:
+    """As in JSON, but with floats that YAML reads too, and with these ways to write text."""
+    inner = functools.partial(in_brackets, quote_key=quote_key, quote=quote)
+    if isinstance(value, list):
+        return f"[{', '.join(map(inner, value))}]"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{quote_key(k)}: {inner(v)}' for k, v in value.items())}}}"
+    if isinstance(value, str):
+        return quote(value)
+    return to_text(value) if isinstance(value, float) else json.dumps(value)
+
+
+def _as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _is_spelt(value: object, text: str) -> bool:
+    if isinstance(value, bool):
+        return _TRUTHS.get(text.lower()) is value
+    if isinstance(value, list | dict):
+        return len({re.sub(r"""[\s'"]""", "", each) for each in (text, _as_json(value))}) == 1
+    return text.lower() in ("none", "null") if value is None else value == _number(text)
 
 
 def split_items(text: str, start: int) -> tuple[list[str], int]:
@@ -204,7 +295,7 @@ def _range(kind: str, items: list[str]) -> Range:
     if not steps_given:
         return Range(kind, low, high)
     [step] = steps_given
-    count = (_exact(high) - _exact(low)) // _exact(step) if step > 0 else 0
+    count = (exact(high) - exact(low)) // exact(step) if step > 0 else 0
     if not 1 <= count <= 10**15:
         raise ValueError(f"the step, {step}, must fit between low and high, 1 to 1e15 times.")
     return Range(kind, low, _after_steps(low, step, count), step)
@@ -213,10 +304,10 @@ def _range(kind: str, items: list[str]) -> Range:
 def _after_steps(low: float, step: float, count: int) -> float:
     if isinstance(low, int) and isinstance(step, int):
         return low + count * step
-    return float(_exact(low) + count * _exact(step))
+    return float(exact(low) + count * exact(step))
 
 
-def _exact(number: float) -> Fraction:
+def exact(number: float) -> Fraction:
     """The number as it was typed."""
     return Fraction(str(number))
 

@@ -3,27 +3,44 @@
 from __future__ import annotations
 
 import dataclasses
+import json
+import os
 import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 
 from optuna.trial import BaseTrial
 
-from optuna_mn._cli.run import distributions
-from optuna_mn._cli.run.distributions import HOW, Arguments, Choice, Distribution, Flag
+from optuna_mn._cli.run import distributions, inactive, macros
+from optuna_mn._cli.run.distributions import (
+    HOW,
+    Arguments,
+    Choice,
+    Distribution,
+    Flag,
+    Values,
+    as_text,
+    in_brackets,
+)
 from optuna_mn._cli.run.slips import Slips
+from optuna_mn._cli.run.space import SearchSpace
 from optuna_mn._cli.run.syntax import (
     BUILT_IN,
+    FOLDER,
+    INPUTS,
     PLACEHOLDER,
     RESUMED,
     IfResumed,
+    Macro,
     Part,
     Slot,
     Source,
+    Variable,
     names_in,
 )
 from optuna_mn._cluster.command.arguments import to_text
 
+_JSON_FILE = Macro("args_json_file")
 _NUMBER_FORMAT = re.compile(r"(?:.?[<>=^])?[-+]?#?\d{0,3}[dxXob]?")
 _EXPONENT = re.compile(r"[-+]?[\d.]+[eE][-+]?\d+")
 
@@ -42,6 +59,7 @@ class Template:
         size: The number of a trial's ranks, or one placeholder for it.
         paths: The values of other options that may hold placeholders.
         files: The text of each file that is to be filled in.
+        swept: The parameters of a sweep file. With them, the arguments may hold its macros.
     """
 
     def __init__(
@@ -50,18 +68,21 @@ class Template:
         size: str = "1",
         paths: Mapping[str, str] | None = None,
         files: Mapping[str, str] | None = None,
+        swept: SearchSpace | None = None,
     ) -> None:
-        self.space: dict[str, Distribution] = {}
+        self.space = SearchSpace() if swept is None else swept
         self._slips = Slips(self.space)
         self.warnings = self._slips.warnings
         """What is passed on as it was typed, though the user probably meant something else."""
         self._parsed: list[tuple[Source, list[Part]]] = []
-        self._size = [part for part in self._parse(Source(size)) if part != ""]
-        self._arguments = [self._parse(Source(argument)) for argument in arguments]
-        self._paths = {key: self._parse(Source(text)) for key, text in (paths or {}).items()}
-        self._files = {key: self._parse(Source(text, key)) for key, text in (files or {}).items()}
+        self._has_macros = swept is not None
+        self._size = [part for part in self._parse_option(size) if part != ""]
+        self._arguments = list(map(self._parse_argument, arguments))
+        self._paths = {key: self._parse_option(text) for key, text in (paths or {}).items()}
+        self._files = {key: self._parse_file(key, text) for key, text in (files or {}).items()}
         self._slips.check_names()
         self._check_lists()
+        self._check_built_in()
         if not all(text.isdecimal() and int(text) for text in self._possible_sizes()):
             raise ValueError(
                 f"{Source(size).at(0)}, --ranks-per-trial needs whole numbers above 0, as in 4 or "
@@ -75,6 +96,14 @@ class Template:
     @property
     def smallest_size(self) -> int:
         return min(map(int, self._possible_sizes()))
+
+    @property
+    def needs_a_folder(self) -> bool:
+        return self.uses(FOLDER) or [_JSON_FILE] in self._arguments
+
+    @property
+    def variables(self) -> list[str]:
+        return [p.name for parts in self._arguments for p in parts if isinstance(p, Variable)]
 
     def size(self, trial: BaseTrial) -> int:
         [part] = self._size
@@ -90,54 +119,67 @@ class Template:
         ]
         return any(name in names_in(parts) for parts in texts)
 
+    def passes(self, name: str) -> bool:
+        """Whether the parameter makes any difference to what is run."""
+        has_a_macro = any(isinstance(parts[0], Macro) for parts in self._arguments)
+        return has_a_macro or self.uses(name) or name in names_in(self._size)
+
     def varies(self, path: str) -> bool:
         return any(names_in(self._paths.get(path, [])))
 
     def fill(self, trial: BaseTrial, built_in: Callable[[str], object]) -> Filled:
-        """`built_in` gives the value of `RESUMED`, or of a name in `BUILT_IN`."""
-        values: dict[str, object] = {n: each.suggest(trial, n) for n, each in self.space.items()}
-        used = [name for name in (*BUILT_IN, RESUMED) if self.uses(name) and name not in values]
+        """`built_in` gives the value of `RESUMED`, of `INPUTS`, or of a name in `BUILT_IN`."""
+        values = self.space.suggest(trial)
+        absent, declared = self.space.keys() - values.keys(), self.space.declared
+        used = [name for name in (*BUILT_IN, RESUMED) if self.uses(name) and name not in self.space]
         values |= {name: built_in(name) for name in used}
 
         def text_of(part: Part) -> str:
             if isinstance(part, IfResumed):
                 return "".join(map(text_of, part.parts)) if values[RESUMED] else ""
             if isinstance(part, Slot):
-                return format(values.get(part.name, f"{{{part.name}}}"), part.format)
-            return part
+                value = values.get(part.name, f"{{{part.name}}}")
+                return format(value, part.format) if part.format else as_text(value)
+            if isinstance(part, Variable):
+                return os.environ.get(part.name, str(part))
+            return "" if isinstance(part, Macro) else part
 
-        def in_yaml(part: Part) -> str:
-            """PyYAML takes a choice that was typed as 1e-5 for text."""
-            text = text_of(part)
-            is_a_number = isinstance(part, Slot) and _EXPONENT.fullmatch(text)
-            return to_text(float(text)) if is_a_number and text.count(".") < 2 else text
+        def in_file(path: str, part: Part) -> str:
+            if isinstance(part, Slot) and part.name in values and not part.format:
+                return _in_file(path.lower(), values[part.name])
+            return text_of(part)
 
         arguments = []
-        for parts in self._arguments:
+        for parts in inactive.kept_arguments(self._arguments, absent):
             text = "".join(map(text_of, parts))
-            if any(map(self._is_a_list, parts)):
+            if parts == [_JSON_FILE]:
+                arguments.append(f"{built_in(INPUTS)}/{macros.JSON_FILE}")
+            elif isinstance(parts[0], Macro):
+                arguments += macros.arguments_of(parts[0].name, values, declared)
+            elif any(map(self._is_a_list, parts)):
                 arguments += shlex.split(text)
             elif text or not any(map(self._is_optional, parts)):
                 arguments.append(text)
         files = {
-            path: "".join(
-                map(in_yaml if path.lower().endswith((".yaml", ".yml")) else text_of, parts)
-            )
+            path: "".join(in_file(path, part) for part in inactive.kept_lines(path, parts, absent))
             for path, parts in self._files.items()
         }
+        if [_JSON_FILE] in self._arguments:
+            files[macros.JSON_FILE] = macros.as_json(values, declared)
         return Filled(arguments, _joined(self._paths, text_of), files)
 
     def without_ranges(self) -> Filled:
         """The same for two templates whose trials can share a study."""
+        defined = self.space.keys() - self.space.declared.keys()
 
         def text_of(part: Part) -> str:
             if isinstance(part, IfResumed):
                 return f"{{resumed({''.join(map(text_of, part.parts))})}}"
-            if isinstance(part, Slot) and part.name in self.space:
+            if isinstance(part, Slot) and part.name in defined:
                 return f"{{{part.name}~{self.space[part.name].fixed_part}}}"
             if isinstance(part, Slot):
                 return f"{{{part.name}{':' * bool(part.format)}{part.format}}}"
-            return part
+            return f"${{{part.name}}}" if isinstance(part, Macro) else str(part)
 
         arguments = ["".join(map(text_of, parts)) for parts in self._arguments]
         return Filled(arguments, _joined(self._paths, text_of), _joined(self._files, text_of))
@@ -155,11 +197,27 @@ class Template:
                 return [text]
             case [Slot(name)]:
                 match self.space.get(name):
-                    case Choice(texts):
+                    case Choice(texts=texts) | Values(texts=texts):
                         return texts
                     case distributions.Range(kind, low) if kind.endswith("int"):
                         return [str(low)]
         return [""]
+
+    def _parse_option(self, text: str) -> list[Part]:
+        inactive.check_option(Source(text), parts := self._parse(Source(text)), self.space)
+        return parts
+
+    def _parse_argument(self, text: str) -> list[Part]:
+        if not self._has_macros:
+            return self._parse(Source(text))
+        parts = macros.parse(text, lambda text: self._parse(Source(text)))
+        inactive.check_argument(Source(text), parts, self.space)
+        return parts
+
+    def _parse_file(self, path: str, text: str) -> list[Part]:
+        source = Source(text, path)
+        inactive.check_file(source, parts := self._parse(source), self.space)
+        return parts
 
     def _parse(self, source: Source) -> list[Part]:
         parts: list[Part] = []
@@ -208,6 +266,14 @@ class Template:
                 "the same value again, or choose another name."
             )
 
+    def _check_built_in(self) -> None:
+        for name in BUILT_IN:
+            if name != "seed" and name in self.space.declared and self.uses(name):
+                raise ValueError(
+                    f"{self.space.declared[name].place} has the name of the built-in {{{name}}}, "
+                    "which the command uses. Rename the parameter."
+                )
+
     def _check_lists(self) -> None:
         for source, parts in self._parsed:
             is_whole = len(parts) == 3 and parts[::2] == ["", ""] and self._is_a_list(parts[1])
@@ -220,6 +286,18 @@ class Template:
                         f"it must be a whole argument, as in --layers '{{{name}~args(64 64,32)}}'. "
                         "Inside other text, use choice."
                     )
+
+
+def _in_file(path: str, value: object) -> str:
+    """The value as this kind of file spells it."""
+    is_yaml = path.endswith((".yaml", ".yml"))
+    if isinstance(value, str):
+        # PyYAML takes a choice that was typed as 1e-5 for text.
+        is_a_number = is_yaml and _EXPONENT.fullmatch(value) and value.count(".") < 2
+        return to_text(float(value)) if is_a_number else value
+    if is_yaml or path.endswith((".json", ".toml")):
+        return in_brackets(value, json.dumps, json.dumps)
+    return as_text(value)
 
 
 def _joined(texts: Mapping[str, list[Part]], text_of: Callable[[Part], str]) -> dict[str, str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 
 import optuna
 from optuna import pruners
@@ -10,7 +11,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from optuna_mn._cli.usage import UsageError
 from optuna_mn._log import logger
-from optuna_mn._sampling.pruner import HalvingPruner
+from optuna_mn._sampling.pruner import BracketPruner, HalvingPruner
 from optuna_mn._search.trials import external_stop
 
 _OPTUNAS: dict[str, type[pruners.BasePruner]] = {
@@ -21,14 +22,29 @@ _OPTUNAS: dict[str, type[pruners.BasePruner]] = {
 NAMES = ("none", "auto", *_OPTUNAS)
 
 
-def make_pruner(options: argparse.Namespace) -> pruners.BasePruner:
-    name, after = options.pruner, options.prune_after
+@dataclasses.dataclass(frozen=True)
+class Brackets:
+    """The ``early_terminate`` of a sweep file."""
+
+    reports: list[int]
+    eta: float
+    is_strict: bool
+
+
+def make_pruner(
+    options: argparse.Namespace, brackets: Brackets | None = None
+) -> pruners.BasePruner:
+    name, after = options.pruner or ("auto" if brackets else "none"), options.prune_after
     if name == "none":
         if after:
             raise UsageError("--prune-after needs a pruner. Add `--pruner auto`.")
         return pruners.NopPruner()
     if len(options.goals) > 1:
-        raise UsageError("Optuna cannot prune with several metrics. Leave --pruner out.")
+        fix = "Give `--pruner none`" if brackets else "Leave --pruner out"
+        raise UsageError(f"Optuna cannot prune with several metrics. {fix}.")
+    if brackets and not options.pruner:
+        reports = [each for each in brackets.reports if each >= (after or 1)]
+        return BracketPruner(reports, brackets.eta, brackets.is_strict)
     if name != "auto":
         return _held_back(_OPTUNAS[name], after or 0)
     if after == 1:

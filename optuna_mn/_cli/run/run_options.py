@@ -25,6 +25,11 @@ class Goal(NamedTuple):
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("what to tune").add_argument
+    add(
+        "--config",
+        metavar="FILE",
+        help="a sweep file in the format of Weights & Biases; the line's options and command win",
+    )
     goals: dict[str, Any] = {"dest": "goals", "action": "append", "metavar": "NAME"}
     add(
         "--minimize",
@@ -112,14 +117,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--sampler",
         choices=sampling.SAMPLERS,
         type=str.lower,
-        default="auto",
         help="(default: auto)",
     )
     add(
         "--pruner",
         choices=pruning.NAMES,
         type=str.lower,
-        default="none",
         help="end unpromising trials early; auto suits most searches (default: none)",
     )
     add(

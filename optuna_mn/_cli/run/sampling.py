@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from optuna import Study, samplers
@@ -13,7 +14,7 @@ from optuna.trial import FrozenTrial
 
 from optuna_mn._cli.usage import UsageError
 from optuna_mn._sampling.grid import Grid
-from optuna_mn._sampling.points import Distributions
+from optuna_mn._sampling.points import Condition, Distributions
 from optuna_mn._sampling.sampler import CurveSampler
 from optuna_mn._sampling.space import nearest
 
@@ -30,7 +31,12 @@ SAMPLERS: dict[str, tuple[type[samplers.BaseSampler], tuple[str, ...]]] = {
 }
 
 
-def make_sampler(name: str, seed: int | None, space: Distributions) -> samplers.BaseSampler:
+def make_sampler(
+    name: str,
+    seed: int | None,
+    space: Distributions,
+    conditions: Mapping[str, Condition] | None = None,
+) -> samplers.BaseSampler:
     kind, packages = SAMPLERS[name]
     if missing := [package for package in packages if not importlib.util.find_spec(package)]:
         raise UsageError(
@@ -39,7 +45,7 @@ def make_sampler(name: str, seed: int | None, space: Distributions) -> samplers.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ExperimentalWarning)
         if kind is Grid:
-            return Grid(space, seed)
+            return Grid(space, seed, conditions)
         return CurveSampler(seed) if kind is CurveSampler else _on_exact_steps(kind, seed)
 
 

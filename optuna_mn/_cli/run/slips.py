@@ -61,7 +61,7 @@ class Slips:
                 raise ValueError(
                     f"{place}, a placeholder inside another is not filled in. Write it beside the "
                     "other, as in {x~choice(a,b)}-{trial}. A parameter that only some choices "
-                    "have needs a `Command` in Python."
+                    "have needs a sweep file's condition."
                 )
 
     def check_spelling(

@@ -32,6 +32,7 @@ from optuna_mn._study import MultiNodeStudy
 _PARTS = {
     "goals": "metric",
     "command": "command",
+    "parameters": "set of parameters",
     "step": "step",
     "options": "option or template",
     "hash": "command, in a part that is hidden like a password",
@@ -46,6 +47,8 @@ class StudyIdentity:
 
     goals: str
     command: str
+    parameters: str
+    """Those of a sweep file."""
     step: str
     options: str
     hash: str
@@ -65,12 +68,17 @@ class StudyIdentity:
         ]
         words = [word for option, value in pairs if value for word in (option, str(value))]
         command, words = hide_secrets_in(fixed.arguments), words + ["--per-host"] * options.per_host
+        space = template.space
+        swept = hide_secrets_in(
+            [space.describe(n, with_bounds=False) for n in sorted(space.declared)]
+        )
         return cls(
             " ".join(f"--{goal.direction} {shlex.quote(goal.metric)}" for goal in options.goals),
             scrub(shlex.join(command)),
+            scrub(", ".join(swept)),
             shlex.join(["--step", options.step]) if options.step else "",
             scrub(shlex.join(words)),
-            _hash_of(repr([command, words])),
+            _hash_of(repr([command, words, *swept])),
         )
 
 
@@ -87,7 +95,7 @@ def open_study(
 ) -> MultiNodeStudy:
     """Create or load a study, and refuse one whose trials were run for something else.
 
-    `sample` is a trial that the line has been filled with.
+    `sample` is a trial that has asked for every parameter.
     """
     directions = [goal.direction for goal in goals]
     try:
@@ -109,7 +117,7 @@ def _claim(
     attrs, wanted = storage.get_study_system_attrs(study_id), dataclasses.asdict(asked)
     # Release 0.2.0 had none of the other options, and did not note its step.
     reading = attrs.get(READING_ATTR, {"step": asked.step, "options": ""})
-    stored = attrs[COMMAND_ATTR] | reading if COMMAND_ATTR in attrs else None
+    stored = {"parameters": ""} | attrs[COMMAND_ATTR] | reading if COMMAND_ATTR in attrs else None
     if stored:
         # Releases up to 0.3.0 kept no hash, and did not hide tokens.
         stored["hash"] = attrs.get(HASH_ATTR, asked.hash)
@@ -128,7 +136,8 @@ def _claim(
         part = next(part for part in wanted if stored[part] != wanted[part])
         shown = "command" if part == "hash" else part
         raise _differs(study, _PARTS[part], stored[shown], wanted[shown])
-    for attr, parts in ((COMMAND_ATTR, ("goals", "command")), (READING_ATTR, ("step", "options"))):
+    of_command = ["goals", "command"] + ["parameters"] * bool(asked.parameters)
+    for attr, parts in ((COMMAND_ATTR, of_command), (READING_ATTR, ["step", "options"])):
         if attrs.get(attr) != (value := {part: wanted[part] for part in parts}):
             storage.set_study_system_attr(study_id, attr, value)
     if attrs.get(HASH_ATTR) != asked.hash:

@@ -14,9 +14,10 @@ from optuna.trial import FixedTrial, FrozenTrial, TrialState
 
 from optuna_mn._cli.run.command_template import CommandTemplate
 from optuna_mn._cli.run.placeholders import Filled, Template
+from optuna_mn._cli.usage import printable
 from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.driver.config import slots_for
-from optuna_mn._passwords import hide_secrets_in, scrub
+from optuna_mn._passwords import hide_remembered, hide_secrets_in, scrub
 from optuna_mn._search.checkpoints import trial_folders
 from optuna_mn._search.trials.first_trials import is_baseline, state_in_words
 from optuna_mn._search.trials.seeds import seed_of
@@ -37,8 +38,8 @@ def print_plan(cluster: Cluster, template: Template, sample: Filled) -> None:
         print(f"They share {sum(found.gpus.values())} GPU(s).")
     print(f"Each trial takes {size or 'its own number'} of them.")
     print("Search space:")
-    for name, distribution in template.space.items():
-        print(f"  {name} ~ {distribution}")
+    for line in hide_secrets_in(list(map(template.space.describe, template.space))):
+        print(f"  {printable(hide_remembered(line))}")
     print("A sample command:")
     _print_command(sample)
 
@@ -109,7 +110,7 @@ def _print_rerun(
         filled = line.fill(FixedTrial(trial.params), number, seed, folder)
     _print_command(filled)
     try:
-        if line.template.uses("checkpoint_dir"):
+        if line.template.needs_a_folder:
             folder.mkdir(parents=True, exist_ok=True)
             line.write_files(filled, folder)
         os.makedirs(filled.paths.get("cwd", os.curdir), exist_ok=True)
@@ -123,4 +124,4 @@ def _print_rerun(
 def _print_command(filled: Filled) -> None:
     if "cwd" in filled.paths:
         print(f"  cd {shlex.quote(os.path.abspath(filled.paths['cwd']))}")
-    print(f"  {shlex.join(hide_secrets_in(filled.arguments))}")
+    print(f"  {shlex.join(map(hide_remembered, hide_secrets_in(filled.arguments)))}")

@@ -8,11 +8,15 @@ from collections.abc import Iterator, Sequence
 
 from optuna_mn._cli.run.distributions import KINDS
 
-BUILT_IN = ("trial", "ranks", "checkpoint_dir", "seed")
+FOLDER = "checkpoint_dir"
+BUILT_IN = ("trial", "ranks", FOLDER, "seed")
 """A parameter may be named seed too, and then takes its place."""
 
 RESUMED = "resumed()"
 """The name under which a template asks whether its trial resumes. No parameter can have it."""
+
+INPUTS = "inputs()"
+"""Likewise, the name under which it asks for the folder of the files that it fills."""
 
 _NAME = r"[^\W\d][\w./-]*"
 _TERM = r"[\s(]* -?[\w.]+ (?:\(\s*[\w.]+)? [\s)]*"
@@ -60,7 +64,28 @@ class IfResumed:
     parts: Sequence[Part]
 
 
-Part = str | Slot | IfResumed
+@dataclasses.dataclass(frozen=True)
+class Macro:
+    """It passes all the parameters of a sweep file."""
+
+    name: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Variable:
+    """The place of an environment variable's value."""
+
+    name: str
+
+    def __str__(self) -> str:
+        return f"${{envvar:{self.name}}}"
+
+
+class Verbatim(str):
+    """An argument from a sweep file, whose braces are its program's own."""
+
+
+Part = str | Slot | IfResumed | Macro | Variable
 
 
 def names_in(parts: Sequence[Part]) -> Iterator[str]:

@@ -75,8 +75,8 @@ class Command:
             )
         listed = metric if isinstance(metric, list | tuple) and metric else [metric]
         self.arguments = arguments
-        self.metrics = tuple(_checked("metric", each) for each in listed)
-        self.step = None if step is None else _checked("step", step)
+        self.metrics = tuple(checked_metric("metric", each) for each in listed)
+        self.step = None if step is None else checked_metric("step", step)
         if only is not None and not (isinstance(only, str) and only.splitlines() == [only]):
             raise ValueError(f"`only` must be some text from one line, not {only!r}.")
         self.only = only
@@ -109,7 +109,7 @@ def _checked_records(given: object) -> tuple[str, ...]:
     names = _as_list(given)
     if not all(isinstance(name, str) and not name.startswith("optuna_mn:") for name in names):
         raise TypeError(f"`record` must be the names of metrics, such as ['acc'], not {given!r}.")
-    return tuple(dict.fromkeys(str(_checked("record", name)) for name in names))
+    return tuple(dict.fromkeys(str(checked_metric("record", name)) for name in names))
 
 
 def _checked_codes(given: object) -> frozenset[int]:
@@ -126,7 +126,7 @@ def _checked_path(argument: str, path: PathOption | None) -> PathOption | None:
     return path
 
 
-def _checked(argument: str, metric: object) -> Metric:
+def checked_metric(argument: str, metric: object) -> Metric:
     if isinstance(metric, re.Pattern) and isinstance(metric.pattern, str):
         if metric.groups != 1:
             raise ValueError(

@@ -143,7 +143,8 @@ class CommandWorkload:
         self, assignment: Assignment, argv: list[str], cwd: str, plan: Plan, trial: _CommandsTrial
     ) -> Iterator[messages.StartCommand | messages.StandBy]:
         group, stall = assignment.group, self._limits.stall_timeout
-        folder = assignment.running.spec.checkpoint_dir if trial.uses_its_folder else None
+        reads_its_folder = trial.uses_its_folder or trial.has_inputs
+        folder = assignment.running.spec.checkpoint_dir if reads_its_folder else None
         has_own_files = trial.uses_its_folder or trial.uses_its_number
         may_share = not has_own_files and self._command.cwd is None
         is_probed = may_share and sum(bool(each.attempt) for each in self._probed) < _MOST_PROBED
@@ -188,7 +189,7 @@ class CommandWorkload:
 class _CommandsTrial(MultiNodeTrial):
     """It notes whether the command is given anything that sets its files apart from others'."""
 
-    uses_its_number = uses_its_folder = False
+    uses_its_number = uses_its_folder = has_inputs = False
 
     @classmethod
     def of(cls, running: RunningTrial, study: optuna.Study, slots: Slots) -> _CommandsTrial:
@@ -207,6 +208,12 @@ class _CommandsTrial(MultiNodeTrial):
     @property
     def checkpoint_dir(self) -> Path:
         self.uses_its_folder = True
+        return super().checkpoint_dir
+
+    @property
+    def input_dir(self) -> Path:
+        """The same folder, for a file that the program only reads. It saves nothing there."""
+        self.has_inputs = True
         return super().checkpoint_dir
 
 
