@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
+import itertools
 import os
 import shlex
 import shutil
@@ -22,7 +23,7 @@ from optuna_mn._jobs import last_study, slurm
 from optuna_mn._passwords import hide_secrets_in, remember_secrets_in, scrub
 from optuna_mn._storage import opening
 from optuna_mn._storage.journal import file as journal
-from optuna_mn._submit.batch import Batch
+from optuna_mn._submit.batch import Batch, value_of
 
 _EPILOG = """\
 Every other option goes to sbatch as typed, except --array, --wrap and --signal. The line is a
@@ -65,12 +66,13 @@ def execute(options: argparse.Namespace) -> int:
         batch = Batch.of(options.jobs, options.passed_on, options.line)
         with _working_in(batch.directory):
             journals = _existing_journals(_check_line(options.line, options.jobs))
+            swept = _sweep_file_of(options.line)
         if options.dry_run:
             shown = dataclasses.replace(batch, line=hide_secrets_in(batch.line))
             print(scrub(f"{shlex.join(batch.command)}\n\n{shown.script}"), end="")
             return 0
         try:
-            answer = batch.send(environment.for_a_new_job(), journals)
+            answer = batch.send(environment.for_a_new_job(), journals, swept)
         except slurm.SlurmError as refusal:
             raise UsageError(str(refusal)) from None
     if answer.remarks:
@@ -125,7 +127,11 @@ def _check_run(arguments: Sequence[str], jobs: int) -> str:
         )
     checked = run.check(options, jobs)
     if options.trials is None:
-        raise UsageError("Jobs that share a search need its total. Add --trials to the line.")
+        raise UsageError(
+            "Jobs that share a search need its total. Add --trials to the line"
+            + ", or run_cap to the file" * bool(options.config)
+            + "."
+        )
     if path := journal.path_in(options.storage):
         journal.check(path, must_exist=False)
     elif (kind := opening.kind_of_url(options.storage)) in opening.IN_MEMORY or (
@@ -158,6 +164,18 @@ def _check_steps(options: argparse.Namespace, checked: run.Checked) -> None:
             "its name, and needs no {checkpoint_dir}."
         )
     warn(effect)
+
+
+def _sweep_file_of(line: Sequence[str]) -> bytes | None:
+    """Also where `optuna-mn run` follows another program, such as env or a container's."""
+    for index, (program, subcommand) in enumerate(itertools.pairwise(line)):
+        if os.path.basename(program) in ("optuna-mn", "optuna_mn") and subcommand == "run":
+            options = list(itertools.takewhile("--".__ne__, line[index:]))
+            if (path := value_of(options, "--config")) and os.path.isfile(os.path.expanduser(path)):
+                from optuna_mn._cli.run import sweep
+
+                return sweep.contents_of(path)
+    return None
 
 
 def _existing_journals(storage: str | None) -> list[str]:

@@ -80,20 +80,24 @@ class Batch:
         name = re.sub(r"%\d*.", lambda m: known.get(m[0], "*"), pattern or "slurm-%A_%a.out")
         return os.path.join(self.directory, name)
 
-    def send(self, env: Mapping[str, str], journals: Sequence[str]) -> slurm.SbatchReply:
+    def send(
+        self, env: Mapping[str, str], journals: Sequence[str], sweep: bytes | None = None
+    ) -> slurm.SbatchReply:
         """There is no array after an option such as ``--test-only``.
 
-        A job refuses to make any of the `journals` anew, since they exist now.
+        A job refuses to make any of the `journals` anew, since they exist now. It reads `sweep`
+        in place of its line's sweep file, which may be edited while the job is queued.
         """
         if not shutil.which("sbatch"):
             raise FileNotFoundError(
                 "`sbatch` is not on the PATH. Run this on a login node of a Slurm cluster."
             )
         self.folder.mkdir(parents=True)
-        # The line may hold a password.
-        descriptor = os.open(self.folder / notes.SCRIPT, os.O_WRONLY | os.O_CREAT, 0o600)
-        with open(descriptor, "wb") as file:
-            file.write(os.fsencode(self.script))
+        for name, data in ((notes.SWEEP, sweep), (notes.SCRIPT, os.fsencode(self.script))):
+            if data is not None:
+                # Either may hold a password.
+                (self.folder / name).touch(0o600)
+                (self.folder / name).write_bytes(data)
         submission = notes.Submission(self.folder)
         submission.write("sent", sent := {"jobs": self.jobs, "journals": journals})
         answer = slurm.sbatch(self.command, env)

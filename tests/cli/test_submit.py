@@ -9,6 +9,7 @@ import pytest
 from harness.commands import facts_of, write_program
 from harness.records import present
 from harness.searching import open_study
+from harness.sweeps import HEAD, checked, write_sweep
 
 from optuna_mn._cli.status.submitted_jobs import SubmittedJobs
 from optuna_mn._jobs import notes, slurm
@@ -148,6 +149,35 @@ def submit_three(here, answer="7", options=""):
     assert code == 0, output
     [name] = notes.submissions_in().keys() - before
     return notes.submissions_in()[name], output
+
+
+@pytest.mark.parametrize(
+    "line", ["optuna-mn run --config sweep.yaml", "echo a optuna-mn run --config=sweep.yaml"]
+)
+def test_a_job_reads_its_sweep_file_as_it_was_submitted(here, monkeypatch, line):
+    write_sweep("x: {values: [1]}", f"{HEAD}run_cap: 3\n")
+    stand_in("sbatch")
+    assert here(f"submit -- {line}")[0] == 0
+    [submission] = notes.submissions_in().values()
+    os.remove("sweep.yaml")
+
+    monkeypatch.setattr(notes, "this_job", lambda: submission.job(0))
+
+    assert checked()[1].filled.arguments == ["python", "train.py", "--x=1"]
+    assert (submission.folder / notes.SWEEP).stat().st_mode & 0o777 == 0o600
+
+
+def test_a_sweep_file_is_checked_but_may_use_a_jobs_own_variables(here):
+    command = "command: [echo, '${envvar:SLURM_TMPDIR}', '${args}']\n"
+    line = "submit --dry-run -- optuna-mn run --config sweep.yaml --trials 2"
+
+    write_sweep("x: {valeus: [1]}", HEAD + command)
+    code, output = here(line)
+    assert (code, "line 5 of sweep.yaml" in output) == (2, True)
+
+    write_sweep("x: {values: [1]}", HEAD + command)
+    code, output = here(line)
+    assert (code, "unless Slurm sets it" in output) == (0, True)
 
 
 def queue_shows(submission, *jobs):

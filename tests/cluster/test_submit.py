@@ -7,12 +7,13 @@ import sys
 
 import psutil
 import pytest
-from harness.commands import write
+from harness.commands import CLI, write
 from harness.hosts import OVER_TCP
 from harness.jobs import states
 from harness.processes import ROOT
 from harness.slurm import AS_A_USER, Slurm, site_with_a_user
 from harness.submitting import Submitted
+from harness.sweeps import HEAD, OPTIMIZERS, write_sweep
 
 pytestmark = pytest.mark.cluster
 STEPS = 9
@@ -356,6 +357,39 @@ def test_the_line_stays_text(search):
     assert json.loads(shown) == words
     assert "without a shared search" in warning
     assert not (search.folder / "made").exists()
+
+
+def test_queued_jobs_share_the_grid_of_a_sweep_file_as_it_was_submitted(search):
+    command = "command: [sh, -c, 'echo loss=$#', sh, '${args}']\n"
+    write_sweep(OPTIMIZERS, f"{HEAD}method: grid\nrun_cap: 9\n{command}", search.folder)
+    line = [*CLI, "run", "--config", "sweep.yaml", "--storage", search.storage]
+    search.submit("--jobs=2", "--hold", "--", *line)
+    (search.folder / "sweep.yaml").write_text("half edited: [")
+
+    search.slurm("scontrol", "release", search.array)
+
+    assert {search.end_of(index) for index in range(2)} <= {"COMPLETED", "CANCELLED"}
+    trials = search.trials()
+    assert len(trials) == len({tuple(trial.params.values()) for trial in trials}) == 6
+    assert all(trial.value == len(trial.params) for trial in trials)
+    assert search.output().count(BEST) == 1
+
+
+def test_a_sweep_files_target_ends_its_jobs_and_those_of_a_later_submission(search):
+    head = "metric: {name: loss, target: 1}\nrun_cap: 1000\ncommand: [echo, loss=1, '${args}']\n"
+    write_sweep("x: {min: 0.0, max: 1.0}", head, search.folder)
+    line = [*CLI, "run", "--config", "sweep.yaml", "--storage", search.storage]
+    counts = []
+
+    for jobs in (2, 1):
+        search.submit(f"--jobs={jobs}", "--", *line)
+        assert {search.end_of(index) for index in range(jobs)} <= {"COMPLETED", "CANCELLED"}
+        assert "has reached the target" in search.output()
+        assert "To see every trial" in search.output()
+        assert "without a shared search" not in search.output()
+        counts.append(len(search.trials()))
+
+    assert counts[0] == counts[1] < 10
 
 
 def test_the_example_is_requeued_and_resumes(search):
