@@ -217,6 +217,9 @@ class Bench:
     def command(self):
         print(self.output(processes.command("alone", 1, HERE / "command.py")))
 
+    def sweep_file(self):
+        print(self.output(processes.command("alone", 1, HERE / "sweep_file.py")))
+
     def metric_file(self):
         print(self.output(processes.command("alone", 1, HERE / "metric_file.py")))
 
@@ -243,7 +246,7 @@ def plot(ms, storages, floor):
 
 def main():
     everything = ["guard", "gather", "idle", "growth", "big", "groups", "command", "metric_file"]
-    everything += ["cluster", "crowded", "recovery", "scale", "tail"]
+    everything += ["sweep_file", "cluster", "crowded", "recovery", "scale", "tail"]
     everything += ["journal", "drivers", "queue", "watch", "memory"]
     everything += ["search", "busy", "asynchronous", "synchronous"]
     everything += ["choosing", "noisy", "costly", "syne", "functions", "real_search"]
