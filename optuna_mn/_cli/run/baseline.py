@@ -37,4 +37,5 @@ def parse(assignments: Sequence[str], space: SearchSpace) -> dict[str, Any]:
                 f"--first sets {name}, which has a value only when {space.condition_of(name)}. "
                 f"Set that with --first too, or leave {name} out."
             )
-    return {name: value for name, value in params.items() if name in space.tuned}
+    tuned = space.tuned
+    return {name: value for name, value in params.items() if name in tuned}

@@ -41,11 +41,16 @@ class SearchSpace(dict[str, Distribution]):
 
     def suggest(self, trial: BaseTrial) -> dict[str, Any]:
         """The values of the active parameters, as the program gets them."""
-        return {
-            name: each.suggest(trial, name)
-            for name, each in self.items()
-            if name not in self.conditions or is_met(self.conditions[name], trial.params)
-        }
+        values: dict[str, Any] = {}
+        stored: dict[str, Any] = {}
+        for name, each in self.items():
+            condition = self.conditions.get(name, {})
+            # Optuna copies all of a trial's parameters at each read.
+            if any(parent in values and parent not in stored for parent in condition):
+                stored = trial.params
+            if is_met(condition, stored):
+                values[name] = each.suggest(trial, name)
+        return values
 
     def describe(self, name: str, *, with_bounds: bool = True) -> str:
         each = self[name]
