@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import difflib
 import itertools
+import os
 import re
 import sys
 from collections.abc import Collection, Iterator, Sequence
@@ -45,8 +46,8 @@ class Parser(argparse.ArgumentParser):
         if unknown:
             typed = unknown[0].partition("=")[0].lower().replace("_", "-").lstrip("-")
             names = [each[2:] for each in self._option_string_actions if each.startswith("--")]
-            nearest = difflib.get_close_matches(typed, names, n=1)
-            advice = f". The nearest option is --{nearest[0]}" if nearest else ""
+            close = difflib.get_close_matches(typed, names, n=1)
+            advice = f". The nearest option is --{close[0]}" if close else ""
             self.error(f"unrecognized arguments: {' '.join(unknown)}{advice}")
         return options, unknown
 
@@ -73,6 +74,20 @@ def with_options(message: str) -> str:
 
 def complain(error: UsageError) -> None:
     print(f"optuna-mn: error: {scrub(str(error))}", file=sys.stderr)
+
+
+def read_file(option: str, path: str, limit: int, limit_in_words: str) -> bytes:
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise UsageError(f"{option} {path} cannot be read: {error.strerror}.") from None
+    if len(data) > limit:
+        raise UsageError(
+            f"{option} {path} is larger than the limit of {limit_in_words}. Move its data to a "
+            "file of its own, which the program reads as it is."
+        )
+    return data
 
 
 def nearest(typed: str, known: Collection[str]) -> str:

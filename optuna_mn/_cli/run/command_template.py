@@ -15,7 +15,7 @@ from optuna_mn._cli.run import macros
 from optuna_mn._cli.run.placeholders import Filled, Template
 from optuna_mn._cli.run.space import SearchSpace
 from optuna_mn._cli.run.syntax import INPUTS, RESUMED
-from optuna_mn._cli.usage import UsageError
+from optuna_mn._cli.usage import UsageError, read_file
 from optuna_mn._cluster.command import Command, PathOption
 from optuna_mn._cluster.command.paths import Typed
 from optuna_mn._passwords import remember_secrets_in
@@ -117,17 +117,9 @@ class CommandTemplate:
 
 
 def _read(path: str) -> _File:
-    try:
-        with open(os.path.expanduser(path), "rb") as file:
-            data, mode = file.read(LARGEST_TEMPLATE + 1), os.fstat(file.fileno()).st_mode
-    except OSError as error:
-        raise UsageError(f"--template {path} cannot be read: {error.strerror}.") from None
-    if len(data) > LARGEST_TEMPLATE:
-        raise UsageError(
-            f"--template {path} is larger than the limit of {LARGEST_TEMPLATE >> 20} MiB. Move its "
-            "data to a file of its own, which the program reads as it is."
-        )
+    data = read_file("--template", path, LARGEST_TEMPLATE, f"{LARGEST_TEMPLATE >> 20} MiB")
     if b"\0" in data:
         raise UsageError(f"--template {path} holds null bytes. Save it as text, in UTF-8.")
+    mode = os.stat(os.path.expanduser(path)).st_mode
     # Whatever is no placeholder is written back byte for byte.
     return _File(data.decode(errors="surrogateescape"), stat.S_IMODE(mode))

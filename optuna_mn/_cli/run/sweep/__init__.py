@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import math
-import os
 import re
 from collections.abc import Mapping
 
@@ -15,7 +14,7 @@ from optuna_mn._cli.run.space import SearchSpace
 from optuna_mn._cli.run.sweep import document, parameters
 from optuna_mn._cli.run.sweep.document import Entry
 from optuna_mn._cli.run.syntax import BUILT_IN, FOLDER, Verbatim
-from optuna_mn._cli.usage import warn
+from optuna_mn._cli.usage import read_file, warn
 from optuna_mn._cluster.command import checked_metric
 from optuna_mn._jobs import notes
 
@@ -45,16 +44,7 @@ _MOST_BRACKETS = 100
 
 
 def contents_of(path: str) -> bytes:
-    try:
-        with open(os.path.expanduser(path), "rb") as file:
-            data = file.read(document.LARGEST + 1)
-    except OSError as error:
-        raise ValueError(f"--config {path} cannot be read: {error.strerror}.") from None
-    if len(data) > document.LARGEST:
-        raise ValueError(
-            f"--config {path} is larger than the limit of 1 MB. Move its data to a file of its own."
-        )
-    return data
+    return read_file("--config", path, document.LARGEST, "1 MB")
 
 
 def apply(options: argparse.Namespace) -> SearchSpace:
