@@ -14,7 +14,7 @@ WARNING = "at its first report, which is often of an untrained model"
 
 def pruned_at(name, after):
     """The report at which a hopeless trial is pruned, after many good ones."""
-    options = argparse.Namespace(pruner=name, prune_after=after, goals=["y"])
+    options = argparse.Namespace(pruner=name, prune_after=after, goals=["y"], brackets=None)
     study = optuna.create_study(study_name="fixed", pruner=pruning.make_pruner(options))
     for value in [*[0] * 20, 1]:
         trial = study.ask()
@@ -41,7 +41,7 @@ def test_prune_after_holds_every_pruner_back(name, after, report):
 
 
 def test_hyperband_keeps_its_class_so_that_samplers_see_its_brackets():
-    options = argparse.Namespace(pruner="hyperband", prune_after=3, goals=["y"])
+    options = argparse.Namespace(pruner="hyperband", prune_after=3, goals=["y"], brackets=None)
 
     assert isinstance(pruning.make_pruner(options), optuna.pruners.HyperbandPruner)
 

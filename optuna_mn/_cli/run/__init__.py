@@ -130,7 +130,7 @@ def check(options: argparse.Namespace, jobs: int | None = None) -> Checked:
     checks.check_search(options, line)
     checks.check_passing(line.template, is_submitted=jobs is not None)
     space = line.template.space
-    pruner = pruning.make_pruner(options, options.brackets)
+    pruner = pruning.make_pruner(options)
     first_params = baseline.parse(options.first, space)
     name = options.study_name or run_options.default_study_name(line.words)
     with quietly():

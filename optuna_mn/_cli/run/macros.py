@@ -74,6 +74,7 @@ def parse(word: str, parse_placeholders: Callable[[str], list[Part]]) -> list[Pa
         parts = _split(word, re.compile(rf"(?<![${{])\{{({FOLDER})\}}"), Slot)
     else:
         parts = parse_placeholders(word)
+    # It stays the same list, by which the template knows a whole argument.
     parts[:] = [
         piece
         for part in parts

@@ -31,18 +31,16 @@ class Brackets:
     is_strict: bool
 
 
-def make_pruner(
-    options: argparse.Namespace, brackets: Brackets | None = None
-) -> pruners.BasePruner:
-    name, after = options.pruner or ("auto" if brackets else "none"), options.prune_after
-    if name == "none":
+def make_pruner(options: argparse.Namespace) -> pruners.BasePruner:
+    name, after, brackets = options.pruner, options.prune_after, options.brackets
+    if name == "none" or not (name or brackets):
         if after:
             raise UsageError("--prune-after needs a pruner. Add `--pruner auto`.")
         return pruners.NopPruner()
     if len(options.goals) > 1:
         fix = "Give `--pruner none`" if brackets else "Leave --pruner out"
         raise UsageError(f"Optuna cannot prune with several metrics. {fix}.")
-    if brackets and not options.pruner:
+    if not name:
         reports = [each for each in brackets.reports if each >= (after or 1)]
         return BracketPruner(reports, brackets.eta, brackets.is_strict)
     if name != "auto":

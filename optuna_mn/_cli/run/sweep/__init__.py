@@ -102,8 +102,8 @@ def _metric(entry: Entry) -> tuple[Goal, float | None]:
 def _brackets(entry: Entry) -> Brackets:
     keys = entry.mapping(("type", "min_iter", "max_iter", "s", "eta", "strict"))
     entry.required("type").one_of(["hyperband"])
-    eta = keys["eta"].number(above=1) if "eta" in keys else 3
-    first = keys["min_iter"].whole(above=0) if "min_iter" in keys else 1
+    eta = entry.optional("eta", 3).number(above=1)
+    first = entry.optional("min_iter", 1).whole(above=0)
     last = keys["max_iter"].whole(above=0) if "max_iter" in keys else math.inf
     if "s" in keys:
         entry.required("max_iter")
@@ -119,9 +119,9 @@ def _brackets(entry: Entry) -> Brackets:
         start *= factor
     if not reports:
         raise entry.error("has no bracket between min_iter, or 1, and max_iter. Widen them.")
-    if (strict := keys.get("strict")) and not isinstance(strict.content, bool):
+    if not isinstance((strict := entry.optional("strict", True)).content, bool):
         raise strict.error("must be true or false.")
-    return Brackets(sorted(reports), eta, not strict or strict.content)
+    return Brackets(reports, eta, strict.content)
 
 
 def _command(keys: Mapping[str, Entry], line: list[str], space: SearchSpace) -> list[str]:

@@ -69,6 +69,9 @@ class Entry:
             raise self.error(f"lacks the key {key}. Add it.")
         return self.mapping()[key]
 
+    def optional(self, key: str, default: float) -> Entry:
+        return self.mapping().get(key) or dataclasses.replace(self, content=default)
+
     def items(self) -> list[Entry]:
         if not isinstance(self.content, list) or not self.content:
             raise self._is_not("be a list with something in it, as in [a, b]")

@@ -122,11 +122,14 @@ def _bounds(entry: Entry, kind: str) -> tuple[float, float]:
 def _spread(entry: Entry, kind: str) -> tuple[float, float]:
     """The range in which nearly all of the distribution lies."""
     if kind == "beta":
-        a, b = (_number(entry, key, 1, above=0) for key in "ab")
+        a, b = (entry.optional(key, 1).number(above=0) for key in "ab")
         mean = a / (a + b)
         deviation = math.sqrt(mean * (1 - mean) / (a + b + 1))
     else:
-        mean, deviation = _number(entry, "mu", 0), _number(entry, "sigma", 1, above=0)
+        mean, deviation = (
+            entry.optional("mu", 0).number(),
+            entry.optional("sigma", 1).number(above=0),
+        )
     # Twelve digits leave out the errors of rounding.
     low, high = (float(f"{mean + side * _DEVIATIONS * deviation:.12g}") for side in (-1.0, 1.0))
     return (max(low, 0), min(high, 1)) if kind == "beta" else (low, high)
@@ -134,7 +137,7 @@ def _spread(entry: Entry, kind: str) -> tuple[float, float]:
 
 def _rounded(entry: Entry, whole: Range) -> Range:
     """The multiples of q to which the range's values round. Optuna has no steps on a log scale."""
-    q = exact(_number(entry, "q", 1, above=0))
+    q = exact(entry.optional("q", 1).number(above=0))
     first = math.floor(exact(whole.low) / q + Fraction(1, 2))
     last = max(first, math.ceil(exact(whole.high) / q - Fraction(1, 2)))
     if (first == last and whole.low < whole.high) or last - first > 10**15:
@@ -150,8 +153,3 @@ def _rounded(entry: Entry, whole: Range) -> Range:
     if whole.kind == "loguniform":
         return whole
     return Range("uniform", float(first * q), float(last * q), float(q))
-
-
-def _number(entry: Entry, key: str, default: float, above: float = -math.inf) -> float:
-    keys = entry.mapping()
-    return keys[key].number(above) if key in keys else default
