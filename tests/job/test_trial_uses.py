@@ -164,7 +164,7 @@ def test_the_reference_names_every_function_that_takes_a_trial_or_a_study():
     parts = "artifacts importance pruners samplers search_space storages study terminator trial"
     modules = ["optuna", *(f"optuna.{part}" for part in parts.split())]
     found = functions_of_a_study_or_trial(*modules, "optuna_dashboard", "optuna_dashboard.artifact")
-    reference = (processes.ROOT / "docs/api.md").read_text()
+    reference = (processes.ROOT / "docs/reference/api.md").read_text()
 
     assert len(found) > 10
     assert [name for name in found if name.rpartition(".")[2] not in reference] == []
