@@ -281,7 +281,9 @@ def test_dice_and_auc_equal_one_processs_with_batch_normalisation(torchrun, rank
 
 
 SAMPLES = {
-    f"{page.name}:{name}": text for page in docs.PAGES for name, text in docs.scripts(page).items()
+    f"{docs.name_of(page)}:{name}": text
+    for page in docs.PAGES
+    for name, text in docs.scripts(page).items()
 }
 
 

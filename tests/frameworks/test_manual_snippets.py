@@ -68,7 +68,7 @@ def test_the_snippet_for_checkpoints_saves_and_resumes(tmp_path, framework):
 
 
 def test_no_objective_in_the_manual_or_the_examples_asks_comm_for_its_rank():
-    texts = {page.name: "".join(docs.blocks(page)) for page in docs.PAGES}
+    texts = {docs.name_of(page): "".join(docs.blocks(page)) for page in docs.PAGES}
     for path in (ROOT / "examples").rglob("*.py"):
         objectives = re.findall(r"(?ms)^def objective.*?^\S", path.read_text())
         texts[path.name] = "".join(objectives)

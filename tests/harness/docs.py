@@ -1,10 +1,19 @@
-"""The code samples in the README and the manual."""
+"""The project's pages, and the code samples in them."""
 
 import re
 
 from harness.processes import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README = ROOT / "README.md"
+GUIDE = sorted((ROOT / "docs").glob("*.md"))
+REFERENCE = sorted((ROOT / "docs/reference").glob("*.md"))
+OTHERS = [ROOT / "benchmarks/README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"]
+PAGES = [README, *GUIDE, *REFERENCE, *OTHERS]
+
+
+def name_of(page):
+    """Its path from the root, since pages in different folders may share a name."""
+    return str(page.relative_to(ROOT))
 
 
 def blocks(page, language="python"):

@@ -10,31 +10,35 @@ from harness.surface import command_line
 
 import optuna_mn
 
-README, *MANUAL = docs.PAGES
+MANUAL = [*docs.GUIDE, *docs.REFERENCE]
 
 
 def test_links_in_the_docs_lead_somewhere():
     for page in docs.PAGES:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             path = page.parent / target if target else page
-            assert path.exists(), f"{page.name}: {target}"
+            assert path.exists(), f"{docs.name_of(page)}: {target}"
             if anchor:
                 titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
                 slugs = [
                     re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles
                 ]
-                assert anchor in slugs, f"{page.name}: {target}#{anchor}"
+                assert anchor in slugs, f"{docs.name_of(page)}: {target}#{anchor}"
 
 
-@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
-def test_a_page_is_listed_in_the_readme_and_starts_with_something_to_copy(page):
-    assert f"(docs/{page.name})" in README.read_text().partition("## Manual")[2]
+@pytest.mark.parametrize("page", docs.PAGES[1:], ids=docs.name_of)
+def test_a_page_is_listed_in_the_readme(page):
+    assert f"({docs.name_of(page)})" in docs.README.read_text().partition("## Manual")[2]
+
+
+@pytest.mark.parametrize("page", docs.GUIDE, ids=docs.name_of)
+def test_a_page_of_the_guide_starts_with_something_to_copy(page):
     assert any(line.startswith("```") for line in page.read_text().splitlines()[:5])
 
 
 def test_the_pages_that_the_code_names_exist():
     sources = [ROOT / "pyproject.toml", *(ROOT / "optuna_mn").rglob("*.py")]
-    named = {name for path in sources for name in re.findall(r"docs/[\w-]+\.md", path.read_text())}
+    named = {name for path in sources for name in re.findall(r"[\w/-]+\.md\b", path.read_text())}
 
     assert len(named) > 1
     assert [name for name in named if not (ROOT / name).exists()] == []
