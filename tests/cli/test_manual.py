@@ -55,7 +55,7 @@ def test_the_page_starts_with_check_log(here, tmp_path):
 
 
 def test_the_table_of_what_is_printed():
-    page = (ROOT / "docs/commands.md").read_text()
+    page = (ROOT / "docs/reference/metrics.md").read_text()
     rows = page.partition("| Printed, on either stream")[2].partition("\n\n")[0].splitlines()[2:]
     found = []
     for row in rows:

@@ -28,9 +28,8 @@ def check(here, tmp_path):
 
 
 def manuals_pattern():
-    return re.search(r"--pattern REGEX.*?`('Acc@1.*?')`", (ROOT / "docs/commands.md").read_text())[
-        1
-    ]
+    page = (ROOT / "docs/reference/metrics.md").read_text()
+    return re.search(r"--pattern REGEX.*?`('Acc@1.*?')`", page)[1]
 
 
 @pytest.mark.parametrize(

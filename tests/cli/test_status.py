@@ -82,7 +82,8 @@ def test_the_json_has_the_facts_and_the_manual_has_every_key(here, two_jobs):
         facts["hours"],
         *(facts[k][0] for k in ("jobs", "running", "best", "failures")),
     ]
-    table = (processes.ROOT / "docs/during.md").read_text().partition("| Key | Value |")[2]
+    page = (processes.ROOT / "docs/reference/command-line.md").read_text()
+    table = page.partition("| Key | Value |")[2]
     documented = set(re.findall(r"`(\w+)`", table.partition("\n\n")[0]))
     # A test of `submit` shows the keys of a submitted job.
     assert {key for part in parts for key in part} | {"output"} == documented

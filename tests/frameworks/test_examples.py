@@ -297,6 +297,9 @@ SAMPLES = {
 def test_sample_in_the_docs(name, tmp_path):
     path = tmp_path / name.partition(":")[2]
     path.write_text(SAMPLES[name])
+    for line in re.findall(r"(?m)^# +optuna (create-study .*)", SAMPLES[name]):
+        code, output = processes.run([processes.BIN / "optuna", *line.split()], tmp_path)
+        assert code == 0, output
 
     code, output = processes.run(command(path), tmp_path)
 
