@@ -11,6 +11,14 @@ from harness.surface import command_line
 import optuna_mn
 
 MANUAL = [*docs.GUIDE, *docs.REFERENCE]
+MOST_WORDS_IN_THE_GUIDE = 14_000
+
+
+def anchors(page):
+    """Those of its headings. A comment in a sample is no heading."""
+    prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+    titles = re.findall(r"(?m)^#+ (.*)", prose)
+    return [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
 def test_links_in_the_docs_lead_somewhere():
@@ -19,11 +27,7 @@ def test_links_in_the_docs_lead_somewhere():
             path = page.parent / target if target else page
             assert path.exists(), f"{docs.name_of(page)}: {target}"
             if anchor:
-                titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-                slugs = [
-                    re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles
-                ]
-                assert anchor in slugs, f"{docs.name_of(page)}: {target}#{anchor}"
+                assert anchor in anchors(path), f"{docs.name_of(page)}: {target}#{anchor}"
 
 
 @pytest.mark.parametrize("page", docs.PAGES[1:], ids=docs.name_of)
@@ -34,6 +38,17 @@ def test_a_page_is_listed_in_the_readme(page):
 @pytest.mark.parametrize("page", docs.GUIDE, ids=docs.name_of)
 def test_a_page_of_the_guide_starts_with_something_to_copy(page):
     assert any(line.startswith("```") for line in page.read_text().splitlines()[:5])
+
+
+def test_the_guide_stays_short():
+    words = sum(len(page.read_text().split()) for page in docs.GUIDE)
+
+    assert words <= MOST_WORDS_IN_THE_GUIDE, "Move details to docs/reference/."
+
+
+@pytest.mark.parametrize(("page", "anchor"), [("sites.md", "containers"), ("script.md", "hydra")])
+def test_the_headings_that_error_messages_name_exist(page, anchor):
+    assert anchor in anchors(ROOT / "docs" / page)
 
 
 def test_the_pages_that_the_code_names_exist():
