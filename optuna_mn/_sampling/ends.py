@@ -6,7 +6,8 @@ import math
 
 from optuna.trial import FrozenTrial, TrialState
 
-from optuna_mn._attributes import FAILURE_ATTR, STOPPED_ATTR
+from optuna_mn._attributes import FAILURE_ATTR, PLACEMENT_ATTR, STOPPED_ATTR
+from optuna_mn._storage import retries
 
 # The failures that come from our own checks or from the storage, whatever the parameters were.
 _NOT_THE_TRIALS_DOING = frozenset(
@@ -40,3 +41,16 @@ def has_failed_by_itself(trial: FrozenTrial) -> bool:
     else:
         has_failed = trial.state == TrialState.FAIL
     return has_failed and not teaches_nothing(trial)
+
+
+def shows_that_it_works(trial: FrozenTrial) -> bool:
+    """Until a trial of a call does, that call's failures may be the program's fault."""
+    return trial.state == TrialState.COMPLETE or retries.has_advanced(trial)
+
+
+def call_of(trial: FrozenTrial) -> float | None:
+    """When the call of ``optimize`` that ran the trial began. Plain Optuna does not record that."""
+    try:
+        return float(trial.system_attrs[PLACEMENT_ATTR][-1]["period"][0])
+    except (LookupError, TypeError, ValueError):
+        return None

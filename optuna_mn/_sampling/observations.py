@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from optuna.study import StudyDirection
@@ -56,9 +57,7 @@ class Observations:
         self._column_of: dict[str, int] = {}
         self._count = 0
         self._has_pruned = False
-        facts = [("rungs", float, len(_RUNGS)), ("results", float, (len(directions),))]
-        facts += [("violation", float, ()), ("reports", float, ()), ("is_running", bool, ())]
-        self._facts = np.zeros(64, dtype=facts)
+        self._facts = np.zeros(64, dtype=_fields(len(directions)))
         self._values = np.full((64, 0), np.nan)
         self._most_rungs = 0
         self._encoded: dict[int, Point] = {}
@@ -70,24 +69,10 @@ class Observations:
             self._put_values(row, point, latest)
         if point.is_running:
             self._encoded[trial.number] = point
-        curve, sign = ranking.curve_of(trial), self._signs[0]
-        losses = [
-            ranking.loss_of(_smoothed(curve, rung), sign)
-            for rung in _RUNGS[: 2 * len(curve).bit_length()]
-            if rung <= len(curve) and not point.has_failed
-        ]
-        self._most_rungs = max(self._most_rungs, len(losses))
-        results, reports = [math.nan] * len(self._signs), float(len(curve))
-        if trial.state == TrialState.COMPLETE:
-            results, reports = list(map(ranking.loss_of, trial.values, self._signs)), math.inf
+        self._facts[row], rungs = _facts_of(trial, point.has_failed, self._signs)
+        self._most_rungs = max(self._most_rungs, rungs)
         is_pruned = trial.state == TrialState.PRUNED and not point.has_failed
-        self._has_pruned |= is_pruned and bool(curve)
-        violation = ranking.WORST if point.has_failed else ranking.violation_of(trial)
-        if is_pruned and not losses:
-            # With no report it has refused its parameters. With one, all others are ahead.
-            violation = ranking.INFINITE if curve else ranking.WORST
-        padded = losses + [math.nan] * (len(_RUNGS) - len(losses))
-        self._facts[row] = (padded, results, violation, reports, point.is_running)
+        self._has_pruned |= is_pruned and bool(trial.intermediate_values)
 
     def remove(self, number: int) -> None:
         self._encoded.pop(number, None)
@@ -112,8 +97,7 @@ class Observations:
 
     def _order(self, rng: np.random.Generator) -> tuple[Array, Array]:
         facts = self._facts[: self._count]
-        stages = [*facts["rungs"].T[: self._most_rungs], ranking.blend(facts["results"], rng)]
-        return ranking.order_of(ranking.places_of(stages), facts["violation"])
+        return _order_of(facts, self._most_rungs, ranking.blend(facts["results"], rng))
 
     def _cut_down(self, rng: np.random.Generator) -> None:
         is_kept = self._facts["is_running"][: self._count].copy()
@@ -148,6 +132,37 @@ class Observations:
             self._column_of[name] = len(self._column_of)
             self._values = np.column_stack([self._values, np.full(len(self._values), np.nan)])
         return self._column_of[name]
+
+
+def _fields(objectives: int) -> list[Any]:
+    fields: list[Any] = [("rungs", float, len(_RUNGS)), ("results", float, (objectives,))]
+    return [*fields, ("violation", float, ()), ("reports", float, ()), ("is_running", bool, ())]
+
+
+def _facts_of(
+    trial: FrozenTrial, has_failed: bool, signs: Sequence[int]
+) -> tuple[tuple[Any, ...], int]:
+    """The trial's `_fields`, and how many rungs it has reached."""
+    curve = ranking.curve_of(trial)
+    losses = [
+        ranking.loss_of(_smoothed(curve, rung), signs[0])
+        for rung in _RUNGS[: 2 * len(curve).bit_length()]
+        if rung <= len(curve) and not has_failed
+    ]
+    results, reports = [math.nan] * len(signs), float(len(curve))
+    if trial.state == TrialState.COMPLETE:
+        results, reports = list(map(ranking.loss_of, trial.values, signs)), math.inf
+    violation = ranking.WORST if has_failed else ranking.violation_of(trial)
+    if trial.state == TrialState.PRUNED and not has_failed and not losses:
+        # With no report it has refused its parameters. With one, all others are ahead.
+        violation = ranking.INFINITE if curve else ranking.WORST
+    padded = losses + [math.nan] * (len(_RUNGS) - len(losses))
+    return (padded, results, violation, reports, not trial.state.is_finished()), len(losses)
+
+
+def _order_of(facts: Array, rungs: int, results: Array) -> tuple[Array, Array]:
+    stages = [*facts["rungs"].T[:rungs], results]
+    return ranking.order_of(ranking.places_of(stages), facts["violation"])
 
 
 def _smoothed(curve: Sequence[float], rung: int) -> float:

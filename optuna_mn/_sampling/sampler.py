@@ -7,16 +7,15 @@ import math
 
 import numpy as np
 import optuna
-from optuna.trial import FrozenTrial, TrialState
+from optuna.trial import FrozenTrial
 
-from optuna_mn._attributes import HISTORY_ATTR, PLACEMENT_ATTR
+from optuna_mn._attributes import HISTORY_ATTR
 from optuna_mn._sampling import ends
 from optuna_mn._sampling.observations import Observations
 from optuna_mn._sampling.planning import Planner, PlanningSampler
 from optuna_mn._sampling.points import Params, Point
 from optuna_mn._sampling.proposing import Proposer
 from optuna_mn._sampling.space import Array, Space, stored_number
-from optuna_mn._storage import retries
 
 # Points are drawn at random until this many trials can be ranked.
 _RANDOM_TRIALS = 10
@@ -54,12 +53,12 @@ class _Learner(Planner):
         """The failures of the other calls. The program may be at fault, and not their points."""
 
     def take_in(self, trial: FrozenTrial, point: Point) -> None:
-        call = _call_of(trial)
+        call = ends.call_of(trial)
         if call is not None and call > self._latest_call:
             for failed, _ in self._doubtful.get(self._latest_call, ()):
                 self._forget(failed.number)
             self._latest_call = call
-        if call not in self._working_calls and _shows_that_it_works(trial):
+        if call not in self._working_calls and ends.shows_that_it_works(trial):
             self._working_calls.add(call)
             for failed, its_point in self._doubtful.pop(call, ()):
                 self._learn(failed, its_point)
@@ -107,15 +106,3 @@ class _Learner(Planner):
     def _forget(self, number: int) -> None:
         self.points.put(number, None)
         self._observations.remove(number)
-
-
-def _shows_that_it_works(trial: FrozenTrial) -> bool:
-    return trial.state == TrialState.COMPLETE or retries.has_advanced(trial)
-
-
-def _call_of(trial: FrozenTrial) -> float | None:
-    """When the call of ``optimize`` that ran the trial began. Plain Optuna does not record that."""
-    try:
-        return float(trial.system_attrs[PLACEMENT_ATTR][-1]["period"][0])
-    except (LookupError, TypeError, ValueError):
-        return None
