@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from optuna_mn._cli.nesting import nested
 from optuna_mn._cli.run.distributions import as_text, in_brackets
 from optuna_mn._cli.run.space import Declaration
 from optuna_mn._cli.run.syntax import FOLDER, Macro, Part, Slot, Variable, Verbatim
@@ -98,11 +99,5 @@ def arguments_of(
 
 
 def as_json(values: Mapping[str, Any], declared: Mapping[str, Declaration]) -> str:
-    nested: dict[str, Any] = {}
-    for name in declared.keys() & values.keys():
-        *groups, key = declared[name].path
-        inner = nested
-        for group in groups:
-            inner = inner.setdefault(group, {})
-        inner[key] = values[name]
-    return json.dumps(nested, sort_keys=True)
+    by_path = {declared[name].path: values[name] for name in declared.keys() & values.keys()}
+    return json.dumps(nested(by_path), sort_keys=True)
