@@ -21,9 +21,13 @@ from optuna_mn._search.usage.placements import Period, Stretch
 from optuna_mn._search.usage.slot_time import SlotTime
 from optuna_mn._storage import retries
 
+Figure = dict[str, Any]
+"""A figure as Plotly's JavaScript takes it. Its Python classes are slow to check a large one."""
+Span = tuple[FrozenTrial, Stretch]
+
 _IDLE, _STARTING = "Idle", "Starting workers"
 # Neighbours take the two shades in turn, since outlines would cover the bars of short trials.
-_SHADES = {
+SHADES = {
     _IDLE: ("#e4e4e4",),
     _STARTING: ("#9a9a9a",),
     "Complete": ("#0072b2", "#00558a"),
@@ -75,53 +79,60 @@ def plot_allocation(study: optuna.Study) -> Any:
         for stretch in placements.stretches_of(trial, now, alive)
     ]
     slot_time.add(stretch for _, stretch in spans)
-    bars = sorted(_bars(spans, slot_time), key=lambda bar: (bar.row, bar.start))
-    labels = _labels(sorted({bar.row for bar in bars}))
-    origin = min((bar.start for bar in bars), default=now)
-    length = max((bar.end for bar in bars), default=now) - origin
-    unit = next(name for name, size in _UNITS.items() if length >= 5 * size or size == 1)
-    figure = go.Figure()
-    for kind, shades in _SHADES.items():
-        if chosen := [bar for bar in bars if bar.kind == kind]:
-            colours = list(itertools.islice(itertools.cycle(shades), len(chosen)))
-            figure.add_bar(
-                name=kind,
-                y=[labels[bar.row] for bar in chosen],
-                base=[(bar.start - origin) / _UNITS[unit] for bar in chosen],
-                x=[(bar.end - bar.start) / _UNITS[unit] for bar in chosen],
-                text=[bar.label for bar in chosen],
-                hovertext=[bar.hover for bar in chosen],
-                marker={"color": colours, "line": {"width": 0}},
-            )
-    figure.update_traces(
-        orientation="h",
-        hoverinfo="text",
-        textposition="inside",
-        insidetextanchor="middle",
-        textangle=0,
-        textfont={"color": "white", "size": 10},
-    )
     share = slot_time.share()
     summary = "no trial has a record of its slots" if share is None else f"{share:.0%} in trials"
-    return figure.update_layout(
-        title=f"{_text(study.study_name)}: {summary}",
-        template="plotly_white",
-        barmode="overlay",
-        showlegend=True,
-        height=max(450, 200 + _ROW_HEIGHT * len(labels)),
+    title = f"{as_plain_text(study.study_name)}: {summary}"
+    figure = go.Figure(allocation_figure(spans, slot_time))
+    return figure.update_layout(title=title, template="plotly_white")
+
+
+def allocation_figure(spans: Sequence[Span], slot_time: SlotTime) -> Figure:
+    bars = sorted(_bars(spans, slot_time), key=lambda bar: (bar.row, bar.start))
+    labels = _labels(sorted({bar.row for bar in bars}))
+    origin = min((bar.start for bar in bars), default=0)
+    length = max((bar.end for bar in bars), default=0) - origin
+    unit = next(name for name, size in _UNITS.items() if length >= 5 * size or size == 1)
+    traces = [
+        {
+            "type": "bar",
+            "name": kind,
+            "y": [labels[bar.row] for bar in chosen],
+            "base": [(bar.start - origin) / _UNITS[unit] for bar in chosen],
+            "x": [(bar.end - bar.start) / _UNITS[unit] for bar in chosen],
+            "text": [bar.label for bar in chosen],
+            "hovertext": [bar.hover for bar in chosen],
+            "marker": {
+                "color": list(itertools.islice(itertools.cycle(shades), len(chosen))),
+                "line": {"width": 0},
+            },
+            "orientation": "h",
+            "hoverinfo": "text",
+            "textposition": "inside",
+            "insidetextanchor": "middle",
+            "textangle": 0,
+            "textfont": {"color": "white", "size": 10},
+        }
+        for kind, shades in SHADES.items()
+        if (chosen := [bar for bar in bars if bar.kind == kind])
+    ]
+    layout = {
+        "barmode": "overlay",
+        "showlegend": True,
+        "height": max(450, 200 + _ROW_HEIGHT * len(labels)),
         # A number that does not fit its bar shows when the plot is zoomed.
-        uniformtext={"minsize": 10, "mode": "hide"},
-        xaxis={"title": f"{unit} since the search began", "rangemode": "tozero"},
-        yaxis={
-            "title": "Slot",
+        "uniformtext": {"minsize": 10, "mode": "hide"},
+        "xaxis": {"title": {"text": f"{unit} since the search began"}, "rangemode": "tozero"},
+        "yaxis": {
+            "title": {"text": "Slot"},
             "type": "category",
             "categoryorder": "array",
             "categoryarray": list(reversed(labels.values())),
         },
-    )
+    }
+    return {"data": traces, "layout": layout}
 
 
-def _bars(spans: Sequence[tuple[FrozenTrial, Stretch]], slot_time: SlotTime) -> Iterator[_Bar]:
+def _bars(spans: Sequence[Span], slot_time: SlotTime) -> Iterator[_Bar]:
     """Every slot of a job is idle for as long as the job runs, and the other bars cover that."""
     rows = _rows([stretch for _, stretch in spans], slot_time)
     for period, by_slot in rows.items():
@@ -162,7 +173,9 @@ def _rows(
 def _labels(rows: Sequence[_Row]) -> dict[_Row, str]:
     shared = {row.host for row in rows if row.lane}
     return {
-        row: _text(f"{row.host}:{row.slot}" + f" (job {row.lane + 1})" * (row.host in shared))
+        row: as_plain_text(
+            f"{row.host}:{row.slot}" + f" (job {row.lane + 1})" * (row.host in shared)
+        )
         for row in rows
     }
 
@@ -174,9 +187,9 @@ def _describe(trial: FrozenTrial, ranks: int) -> str:
     lines += filter(None, [external_stop.stop_note(trial)])
     if isinstance(failure := trial.user_attrs.get(FAILURE_ATTR), dict):
         lines.append(f"{failure.get('type')}: {failure.get('message')}".partition("\n")[0][:120])
-    return "<br>".join(map(_text, lines))
+    return "<br>".join(map(as_plain_text, lines))
 
 
-def _text(text: str) -> str:
+def as_plain_text(text: str) -> str:
     """Plotly reads tags in any text, and LaTeX between dollar signs."""
     return html.escape(text, quote=False).replace("$", "&#36;")
