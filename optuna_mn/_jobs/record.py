@@ -1,4 +1,7 @@
-"""The record that a running job keeps in its study. The format is in ``docs/stored-format.md``."""
+"""The record that a running job keeps in its study.
+
+The format is in ``docs/reference/stored-format.md``.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,8 @@
 """The records of all of a study's jobs, and the rules for stopping and ending a search.
 
 The registry is one attribute of the study, and each change to it is atomic. So when several jobs
-leave together, exactly one finds the others gone. The format is in ``docs/stored-format.md``.
+leave together, exactly one finds the others gone.
+The format is in ``docs/reference/stored-format.md``.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Turning a study's name into a file name. The layout is in ``docs/stored-format.md``."""
+"""Turning a study's name into a file name. The layout is in ``docs/reference/stored-format.md``."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Files that hold trials which the database could not take. See ``docs/stored-format.md``."""
+"""Files that hold trials which the database could not take.
+
+The format is in ``docs/reference/stored-format.md``.
+"""
 
 from __future__ import annotations
 

@@ -21,7 +21,7 @@ from optuna_mn._search.code.files import Parts
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """Whose work a folder holds. The format is in ``docs/stored-format.md``."""
+    """Whose work a folder holds. The format is in ``docs/reference/stored-format.md``."""
 
     study: str
     trial: int

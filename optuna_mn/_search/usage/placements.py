@@ -1,4 +1,7 @@
-"""The record of where and when each trial ran. The format is in ``docs/stored-format.md``."""
+"""The record of where and when each trial ran.
+
+The format is in ``docs/reference/stored-format.md``.
+"""
 
 from __future__ import annotations
 

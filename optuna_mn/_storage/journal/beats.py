@@ -1,4 +1,7 @@
-"""A journal's heartbeats, in files beside it. The format is in ``docs/stored-format.md``."""
+"""A journal's heartbeats, in files beside it.
+
+The format is in ``docs/reference/stored-format.md``.
+"""
 
 from __future__ import annotations
 
