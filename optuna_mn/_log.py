@@ -42,6 +42,11 @@ def quietly() -> Iterator[None]:
         announcer.removeFilter(is_from_another_thread)
 
 
+def printable(text: object) -> str:
+    """A name or a message must not move the cursor or change the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """Spell a set of ranks as "rank 3" or "ranks 0-2, 5"."""
     ordered = sorted(ranks)

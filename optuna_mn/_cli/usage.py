@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 from optuna.exceptions import OptunaError
 
+from optuna_mn._log import printable as printable
 from optuna_mn._passwords import scrub
 
 # The library's errors name its arguments, and each of these is an option here.
@@ -95,11 +96,6 @@ def nearest(typed: str, known: Collection[str]) -> str:
     if close := difflib.get_close_matches(typed, known, n=1):
         return f"The nearest is {printable(close[0])}."
     return f"Use one of {printable(', '.join(itertools.islice(known, 30)))}."
-
-
-def printable(text: object) -> str:
-    """A name or a message must not move the cursor or change the terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
 
 
 def number(text: str) -> int:
