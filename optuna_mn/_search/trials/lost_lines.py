@@ -50,7 +50,9 @@ class LostLines:
         # This tells the study from its copies, and from one that has taken its place.
         identity = ascii((file.first_line, opening.home_of(study), study.study_name))
         saved.origin = hashlib.sha256(identity.encode()).hexdigest()[:32]
-        file.save_lost = lambda: saved.save_lost(lost_lines._results_not_in_the_file())
+        file.save_lost[internals.study_id(study)] = lambda: saved.save_lost(
+            lost_lines._results_not_in_the_file()
+        )
         return lost_lines
 
     def renew(self) -> None:

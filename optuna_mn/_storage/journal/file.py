@@ -88,9 +88,9 @@ class JournalFile(BaseJournalBackend):
         self.retry = retry
         self.lock = Lock(path)
         self.thread_lock = threading.RLock()
-        self.save_lost: Callable[[], str] = lambda: ""
-        """It is called once lines are overwritten, and says what it has saved. Only during that
-        call can the storage still be read, as it was."""
+        self.save_lost: dict[int, Callable[[], str]] = {}
+        """For each study's id, a function that is called once lines are overwritten, and says what
+        it has saved. Only during that call can the storage still be read, as it was."""
         self._loss: str | None = None
         # The lambda looks the function up at each call, since a back end sets it later.
         self._cursor = Cursor(path, lambda: self.lock.while_waiting())
@@ -187,7 +187,8 @@ class JournalFile(BaseJournalBackend):
             )
             was_read, self._is_read = self._is_read, True
             try:
-                self._loss = f"{self._loss} {self.save_lost()}".rstrip()
+                for save in self.save_lost.values():
+                    self._loss = f"{self._loss} {save()}".rstrip()
             finally:
                 self._is_read = was_read
             # The job may be ending, and have no further call that would raise the error.
