@@ -1,4 +1,7 @@
-"""The keys of the attributes that we store. ``docs/stored-format.md`` describes their values."""
+"""The keys of the attributes that we store.
+
+The format is in ``docs/reference/stored-format.md``.
+"""
 
 # A trial's user attributes.
 FAILURE_ATTR = "optuna_mn:failure"
@@ -27,6 +30,7 @@ PRINTED_ATTR = "optuna_mn:printed"
 REPLACED_ATTR = "optuna_mn:replaced"
 RESUMED_ATTR = "optuna_mn:resumed"
 REWROTE_ATTR = "optuna_mn:rewrote"
+RUN_ATTR = "optuna_mn:run"
 SAVED_ATTR = "optuna_mn:result_of"
 SECONDS_ATTR = "optuna_mn:seconds"
 SEED_ATTR = "optuna_mn:seed"
@@ -43,6 +47,7 @@ OF_TRAINING = (
 )
 
 # A study's system attributes.
+FINALISTS_ATTR = "optuna_mn:finalists"
 HASH_ATTR = "optuna_mn:command_hash"
 HOME_ATTR = "optuna_mn:home"
 LINES_ATTR = "optuna_mn:lines"

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -18,6 +19,7 @@ from optuna.samplers import BaseSampler
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, Trial, TrialState
 
+from optuna_mn import _confirming
 from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.command import NEEDS_CLUSTER, Command
 from optuna_mn._cluster.driver import submitted
@@ -33,6 +35,8 @@ from optuna_mn._ranks import results
 from optuna_mn._ranks.context import StudyContext
 from optuna_mn._ranks.snapshot import share_snapshot
 from optuna_mn._search.checkpoints import trial_folders
+from optuna_mn._search.confirm.result import Confirmation
+from optuna_mn._search.confirm.runs import Runs
 from optuna_mn._search.rerun.reruns import Rerun
 from optuna_mn._search.trials import adapting, lookup, suggestions
 from optuna_mn._search.trials.store import TrialStore
@@ -71,9 +75,13 @@ def _wrap(study: optuna.Study | None, comm: Any) -> Opened:
 
 
 def _in_worker(
-    checkpoint_dir: Path | None, name: str, context: StudyContext, on_stop: Callable[[], None]
+    checkpoint_dir: Path | None,
+    runs: Runs | None,
+    name: str,
+    context: StudyContext,
+    on_stop: Callable[[], None],
 ) -> MultiNodeStudy:
-    context = dataclasses.replace(context, checkpoint_dir=checkpoint_dir)
+    context = dataclasses.replace(context, checkpoint_dir=checkpoint_dir, runs=runs)
     return MultiNodeStudy(Opened(name, context, None, None, on_stop=on_stop))  # type: ignore[arg-type]
 
 
@@ -104,8 +112,8 @@ def _one_at_a_time(method: Method) -> Method:
 class MultiNodeStudy(optuna.Study):
     """An Optuna study whose trials are run by several ranks together.
 
-    Making one, `optimize` and `rerun` are collective. Nothing else is: every rank reads the same
-    snapshot, and a write acts once, on rank 0, whether all ranks call it or rank 0 alone.
+    Making one, `optimize`, `confirm` and `rerun` are collective. Nothing else is: every rank reads
+    the same snapshot, and a write acts once, on rank 0, whether all ranks call it or rank 0 alone.
 
     Args:
         study: The study to run. Only rank 0's is used; the other ranks may pass None.
@@ -214,11 +222,13 @@ class MultiNodeStudy(optuna.Study):
         check_work = functools.partial(Work.checked, func, catch, callbacks)
         run: JobRun | ClusterRun
         if config := self._config:
-            in_worker = functools.partial(_in_worker, self._context.checkpoint_dir)
+            in_worker = functools.partial(
+                _in_worker, self._context.checkpoint_dir, self._context.runs
+            )
             run = ClusterRun(self, self._context, config, check_work(), limits.check(), in_worker)
         elif isinstance(func, Command):
             raise TypeError(NEEDS_CLUSTER)
-        elif not self._context.copy_of and (job := submitted.job_to_share()):
+        elif not self._context.is_rerun and (job := submitted.job_to_share()):
             submitted.refuse(job, "It needs a `Cluster`. Pass one as `comm`, under plain `python`.")
         else:
             run = JobRun(self, self._context, check_work, limits)
@@ -227,6 +237,49 @@ class MultiNodeStudy(optuna.Study):
             run.run()
         finally:
             self._on_stop = None
+
+    @_one_at_a_time
+    def confirm(
+        self,
+        func: Objective,
+        top: int = 1,
+        *,
+        seeds: int = 5,
+        catch: Iterable[type[Exception]] | type[Exception] = (),
+        timeout: float | None = None,
+        trial_timeout: float | None = None,
+        failure_timeout: float = 30.0,
+        stall_timeout: float | None = None,
+    ) -> Confirmation:
+        """Train the `top` best trials and the baseline again, each with the same new seeds.
+
+        Collective. The best value of a search is partly luck, and the mean of these runs is not.
+        They are the trials of the study ``<name>-confirm``, in the same storage, so a later call
+        runs only those that are missing. Rank 0's `top` and `seeds` count. The other arguments are
+        those of `optimize`.
+
+        Args:
+            func: The objective. It must seed its training with ``trial.seed``.
+            seeds: How many values of ``trial.seed`` each trial is trained with.
+
+        Returns:
+            A result that prints as a table, and whose ``rows`` have the best trial first.
+        """
+        limits: dict[str, Any] = {
+            "timeout": timeout,
+            "trial_timeout": trial_timeout,
+            "failure_timeout": failure_timeout,
+            "stall_timeout": stall_timeout,
+        }
+        caught = tuple(catch) if isinstance(catch, Iterable) else catch
+        check_in = self._context.job.check_in
+        check_in.from_all("confirm", lambda: self._check_work(func, caught, Limits(**limits)))
+        name, context = _confirming.open_runs(self._context, self._config, func, top, seeds)
+        assert context.runs is not None
+        config = self._config and _confirming.config_for_runs(self._config, context.runs)
+        with self._standing_in(name, context, config) as stand_in:
+            stand_in.optimize(func, catch=caught, total_trials=context.runs.total, **limits)
+        return _confirming.share_result(context)
 
     @_one_at_a_time
     def rerun(
@@ -279,45 +332,54 @@ class MultiNodeStudy(optuna.Study):
             func = func if isinstance(func, Command) else SendingResult(func)
         elif rerun:
             rerun.announce(job.size)
-        stand_in = self._stand_in(rerun, config)
-        # A call of `stop` has nothing to stop, since there is only the one trial.
-        self._on_stop = lambda: None
-        try:
+        with self._standing_in(*self._context_for(rerun), config) as stand_in:
             stand_in.optimize(func, 1, trial_timeout=trial_timeout, stall_timeout=stall_timeout)
-        finally:
-            self._on_stop = None
         if rerun and isinstance(func, SendingResult):
             return sent_result(rerun)
         return results.share(job, rerun.value if rerun else None)
 
-    def _check_rerun(self, func: Objective, ranks: int | None, limits: Limits) -> None:
-        Work.checked(func, (), None)
+    def _check_work(self, func: Objective, catch: object, limits: Limits) -> None:
+        Work.checked(func, catch, None)
         limits.check()
-        check_number("ranks", ranks, whole=True, above_zero=True)
-        size = self._context.job.size
         if self._config is None and isinstance(func, Command):
             raise TypeError(NEEDS_CLUSTER)
+
+    def _check_rerun(self, func: Objective, ranks: int | None, limits: Limits) -> None:
+        self._check_work(func, (), limits)
+        check_number("ranks", ranks, whole=True, above_zero=True)
+        size = self._context.job.size
         if self._config is None and ranks not in (None, size):
             raise ValueError(
                 f"In a job, `rerun` uses all {size} rank(s), so it cannot take ranks={ranks}. "
                 "Leave that out, or open the study on a `Cluster`."
             )
 
-    def _stand_in(self, rerun: Rerun | None, config: ClusterConfig | None) -> MultiNodeStudy:
-        """Collective: a study on all ranks, which runs rank 0's `rerun`."""
+    def _context_for(self, rerun: Rerun | None) -> tuple[str, StudyContext]:
+        """Collective: the name and the context of a study that runs rank 0's `rerun`."""
         job = self._context.job
         store = TrialStore(rerun.study) if rerun else None
         name, snapshot = share_snapshot(job, store)
-        context = dataclasses.replace(
+        return name, dataclasses.replace(
             self._context,
             group=job,
             store=store,
             snapshot=snapshot,
             reopen=None,
             make_search=rerun.search if rerun else self._context.make_search,
-            copy_of=(self, self.delegate) if self.delegate else (self,),
         )
-        return MultiNodeStudy(Opened(name, context, None, None, config))  # type: ignore[arg-type]
+
+    @contextlib.contextmanager
+    def _standing_in(
+        self, name: str, context: StudyContext, config: ClusterConfig | None
+    ) -> Iterator[MultiNodeStudy]:
+        """Another study runs trials for this one, which meanwhile has no search to stop."""
+        originals = (self, self.delegate) if self.delegate else (self,)
+        opened = Opened(name, dataclasses.replace(context, copy_of=originals), None, None, config)
+        self._on_stop = lambda: None
+        try:
+            yield MultiNodeStudy(opened)  # type: ignore[arg-type]
+        finally:
+            self._on_stop = None
 
     def checkpoint_dir_of(self, trial: FrozenTrial) -> Path:
         """Local: the folder that was a stored trial's ``checkpoint_dir``.
@@ -333,7 +395,9 @@ class MultiNodeStudy(optuna.Study):
         """Let the running trials finish, and start no more. Any rank may call it."""
         if self._on_stop is None:
             raise RuntimeError("`stop` is for use inside an objective or a callback.")
-        self._on_stop()
+        # An objective that ends its search at a good value must not cut its confirmation short.
+        if self._context.runs is None:
+            self._on_stop()
 
     def ask(self, fixed_distributions: dict[str, BaseDistribution] | None = None) -> Trial:
         """For rank 0 alone. `MultiNodeTrial` shares the trial with the other ranks."""

@@ -116,8 +116,10 @@ def _choose(options: argparse.Namespace) -> tuple[str, str | None]:
 def _load(url: str, name: str | None) -> optuna.Study:
     storage = opening.open_existing(url)
     names = optuna.get_all_study_names(storage) if storage else []
-    if storage and (name in names or (name is None and len(names) == 1)):
-        return optuna.load_study(study_name=name or names[0], storage=storage)
+    if name is None and len(searches := opening.searches_among(names)) == 1:
+        name = searches[0]
+    if storage and name in names:
+        return optuna.load_study(study_name=name, storage=storage)
     if not names:
         raise UsageError("This storage holds no study. Check --storage.")
     problem = "There are several studies" if name is None else f"There is no study {name!r}"

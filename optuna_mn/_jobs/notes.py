@@ -1,6 +1,6 @@
 """The notes that ``submit``, a job's runner and its driver leave for each other on disk.
 
-The format is in ``docs/stored-format.md``.
+The format is in ``docs/reference/stored-format.md``.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ Note = Literal[
     "joined",
     "progress",
     "rerun-step",
+    "confirms",
     "completed",
     "given-up",
     "signalled",

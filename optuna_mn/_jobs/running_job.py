@@ -75,7 +75,7 @@ class RunningJob:
 
     def __enter__(self) -> RunningJob:
         if buffer := self._store.buffer:
-            last_study.remember(self._store.study.study_name, self._store.address)
+            last_study.remember(self._store.search_name, self._store.address)
             self.watch = liveness.JobWatch(buffer.backend.direct)
             buffer.call(lambda: self._begin(buffer))
             buffer.at_each_turn.append(lambda: self._take_turn(buffer))

@@ -48,7 +48,7 @@ class Coordinator:
         self._rank = job.rank
         self._job_size = job.size
         self._has_groups = context.group is not job
-        self._is_rerun = bool(context.copy_of)
+        self._is_rerun = context.is_rerun
         self._snapshot = snapshot
         self._store = store
         self._limits = limits
@@ -183,7 +183,7 @@ class Coordinator:
             room = None if self._is_stopping() else self.lifecycle.room(turn.running)
             running = self.lifecycle.start(in_turn=self._has_groups) if room else None
             self._turns.release(running.spec.number if running else None)
-            if room != 0:
+            if room is None or running or self.lifecycle.failure:
                 return running
             last_state = None
             time.sleep(RETRY_PAUSE)

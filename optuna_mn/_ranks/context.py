@@ -11,6 +11,7 @@ import optuna
 
 from optuna_mn._comm import Transport
 from optuna_mn._ranks.snapshot import Snapshot
+from optuna_mn._search.confirm.runs import Runs
 from optuna_mn._search.search import Search
 from optuna_mn._search.trials.store import TrialStore
 from optuna_mn._trial import MultiNodeTrial
@@ -31,4 +32,10 @@ class StudyContext:
     checkpoint_dir: Path | None = None
     make_search: Callable[..., Search] = Search
     copy_of: tuple[object, ...] = ()
-    """In a rerun, the studies for which this one stands in."""
+    """In a rerun and in ``confirm``, the studies for which this one stands in."""
+    runs: Runs | None = None
+    """What ``confirm`` is to run, if this is the study of its runs."""
+
+    @property
+    def is_rerun(self) -> bool:
+        return bool(self.copy_of) and self.runs is None

@@ -89,7 +89,8 @@ class Search:
         rank: int | None,
     ) -> None:
         self._store = store
-        self._total = total_trials
+        # A store with a list of trials to run has that for its total.
+        self._total = None if store.only else total_trials
         self._callbacks = callbacks
         self._rank = rank
         self._running: set[int] = set()
@@ -173,23 +174,24 @@ class Search:
             self._has_had_points = True
             return left
         if elsewhere := store.count_elsewhere(ours):
-            self._warn_once(_WAITING.format("the search space"))
+            self._warn_once(_WAITING.format("`confirm`" if store.only else "the search space"))
         if elsewhere or ours:
             self._has_had_points = True
             return 0
-        if isinstance(store.study.sampler, Grid):
+        if store.only or isinstance(store.study.sampler, Grid):
             return None
         # One trial lets Optuna's sampler decide, if the space was full from the start, or
         # if a trial with no heartbeat holds a point.
         is_unsettled = not self._has_had_points or store.has_running_trials()
         return 1 if is_unsettled and not store.is_exhausted else None
 
-    def begin(self, *, in_turn: bool = False) -> RunningTrial:
-        """Start a trial for which there is `room`.
+    def begin(self, *, in_turn: bool = False) -> RunningTrial | None:
+        """Start a trial for which there is `room`, unless another job has just taken it.
 
         With `in_turn`, the job's other searches wait to start their trials until this returns.
         """
-        trial_id = self._store.claim()
+        if (trial_id := self._store.claim()) is None:
+            return None
         try:
             trial, folder = self._store.prepare(trial_id, in_turn=in_turn)
             ended_elsewhere = functools.partial(self._store.ended_elsewhere, trial_id)

@@ -11,7 +11,7 @@ import time
 import uuid
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -37,6 +37,8 @@ IN_MEMORY = ("objects", "sqlite in memory")
 Storage = str | os.PathLike[str] | BaseStorage
 
 BEATS_BEFORE_LAPSE = 5
+CONFIRM_SUFFIX = "-confirm"
+"""After a search's name, it names the study that holds the runs of ``confirm``."""
 _CREATION_ATTEMPTS = 12
 # So that a host that has gone silent is an error, where TCP alone would wait for many minutes.
 _LIBPQ_DEFAULTS = {
@@ -154,9 +156,28 @@ def create(storage: BaseStorage | None, arguments: dict[str, Any]) -> optuna.Stu
     return study
 
 
+def searches_among(names: Collection[str]) -> list[str]:
+    """The studies that may be meant if none is named, which leaves out ``confirm``'s."""
+    of_runs = {name + CONFIRM_SUFFIX for name in names}
+    return [name for name in names if name not in of_runs]
+
+
+def study_of_runs(search: optuna.Study) -> optuna.Study | None:
+    """The study of this search's ``confirm``, if there is one."""
+    name = search.study_name + CONFIRM_SUFFIX
+    try:
+        return optuna.load_study(study_name=name, storage=internals.storage_of(search))
+    except KeyError:
+        return None
+
+
 def load(storage: BaseStorage | None, arguments: dict[str, Any]) -> optuna.Study:
     if storage is None:
         raise ValueError("`load_study` needs the `storage` that holds the study.")
+    if arguments["study_name"] is None:
+        names = in_bounded_time(storage, lambda: optuna.get_all_study_names(storage))
+        if len(searches := searches_among(names)) == 1:
+            arguments = arguments | {"study_name": searches[0]}
     try:
         return in_bounded_time(storage, lambda: optuna.load_study(storage=storage, **arguments))
     except KeyError:

@@ -28,8 +28,8 @@ PUBLIC = {
 LAYERS = (
     "_attributes exceptions _passwords _log _compat _stack _failure _outcome _placement "
     "_trial_spec _options _host_names _network _metrics _comm _evaluation _storage _sampling "
-    "_search _jobs _submit _lockstep _trial _ranks _launched _cluster _plot _pruner _study "
-    "_creation _chainermn _cli chainer torch lightning transformers __init__ __main__"
+    "_search _jobs _submit _lockstep _trial _ranks _launched _cluster _plot _pruner _confirming "
+    "_study _creation _chainermn _cli chainer torch lightning transformers __init__ __main__"
 )
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import optuna
 
-from optuna_mn._attributes import HISTORY_ATTR
+from optuna_mn._attributes import HISTORY_ATTR, RUN_ATTR
 from optuna_mn._cluster.command import Command, inheritance, paths
 from optuna_mn._cluster.command.arguments import to_argv
 from optuna_mn._cluster.command.attempt import CommandAttempt, Plan
@@ -44,6 +44,8 @@ Envs = list[dict[str, str]]
 
 # A file that all trials share shows in any two of them, and a user may have few inotify instances.
 _MOST_PROBED = 8
+# A program may name its output by {trial}, and a run of `confirm` must not get a trial's files.
+_FIRST_NUMBER_OF_RUNS = 2_000_000
 
 
 class CommandWorkload:
@@ -203,7 +205,8 @@ class _CommandsTrial(MultiNodeTrial):
     @property
     def number(self) -> int:
         self.uses_its_number = True
-        return super().number
+        is_a_run = RUN_ATTR in self._context.spec.facts["system_attrs"]
+        return super().number + _FIRST_NUMBER_OF_RUNS * is_a_run
 
     @property
     def checkpoint_dir(self) -> Path:

@@ -62,7 +62,8 @@ class ClusterRun:
         self._objective = work.objective
         self._script: Parts = {}
         self._callbacks = work.callbacks
-        self._is_rerun = bool(context.copy_of)
+        self._is_rerun = context.is_rerun
+        self._runs = context.runs
         self._submitted = None if self._is_rerun else submitted.job_to_share()
         """The submitted job, if this search is shared with others."""
         if self._submitted:
@@ -129,7 +130,7 @@ class ClusterRun:
                 store, period, limits, on_stop, self._size_beside(), self._submitted
             )
             if self._submitted:
-                submitted.check_study_is_the_same(self._submitted, job)
+                submitted.check_study_is_the_same(self._submitted, job, store)
             undo.enter_context(job)
             if not (self._is_rerun or isinstance(self._objective, Command)):
                 self._script = undo.enter_context(store.code.of_objective(self._objective, limits))
@@ -197,7 +198,7 @@ class ClusterRun:
             period,
             signals.has_come,
             time.monotonic,
-            submitted.ProgressNotes(is_shared=bool(shared), is_rerun=self._is_rerun),
+            submitted.ProgressNotes(self._runs, is_shared=bool(shared), is_rerun=self._is_rerun),
             self._record_code,
         )
         timeout = self._limits.failure_timeout

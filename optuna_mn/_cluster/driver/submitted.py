@@ -20,6 +20,7 @@ from optuna_mn._jobs.running_job import RunningJob
 from optuna_mn._jobs.shared_search import SharedSearch
 from optuna_mn._log import logger
 from optuna_mn._options import Callback, Limits
+from optuna_mn._search.confirm.runs import Runs
 from optuna_mn._search.trials.store import COUNTED, TrialStore
 from optuna_mn._storage import opening, retries
 from optuna_mn._storage.journal import file as journal
@@ -32,6 +33,7 @@ _PUT_IT_BACK = (
 )
 # A script may make several reruns, and the first step of a later one is progress too.
 _reruns = itertools.count()
+_confirms = itertools.count()
 
 
 def job_to_share() -> notes.SubmittedJob | None:
@@ -102,9 +104,13 @@ def check_journal_is_there(storage: object) -> None:
             refuse(job, f"The journal {path} has been moved or deleted. {_PUT_IT_BACK}")
 
 
-def check_study_is_the_same(job: notes.SubmittedJob, running: RunningJob) -> None:
+def check_study_is_the_same(
+    job: notes.SubmittedJob, running: RunningJob, store: TrialStore
+) -> None:
     """A study knows each submission that has had a job in it."""
-    joined = job.submission.from_all_jobs("joined")
+    # One job may have joined the search, and the next only its confirmation.
+    is_confirm, joined = bool(store.only), job.submission.from_all_jobs("joined")
+    joined = [note for note in joined if note.get("is_confirm", False) == is_confirm]
     # A change reads under the lock, so it sees all that was stored before those notes.
     if joined and job.submission.name not in running.change(lambda before: before).submissions:
         refuse(
@@ -128,9 +134,11 @@ def tell_runner(note: notes.Note) -> None:
 class ProgressNotes:
     """Tells the runner what the trials have got done, at once, since a kill may come next."""
 
-    def __init__(self, *, is_shared: bool, is_rerun: bool) -> None:
+    def __init__(self, runs: Runs | None, *, is_shared: bool, is_rerun: bool) -> None:
         # Any later search would make progress in each run, and never come to an end.
-        self._job = notes.this_job() if is_shared or is_rerun else None
+        job = notes.this_job()
+        has_an_end = _are_as_before(job, runs) if job and runs else is_shared or is_rerun
+        self._job = job if has_an_end else None
         self._is_rerun = is_rerun
         self._written: set[notes.Note] = set()
         self._furthest = (self._job and self._job.read("rerun-step")) or []
@@ -159,6 +167,16 @@ class ProgressNotes:
             job.write(note)
 
 
+def _are_as_before(job: notes.SubmittedJob, runs: Runs) -> bool:
+    """Whether this call of ``confirm`` had the same runs before the job was queued again.
+
+    It has others each time if its objective uses a value such as the script's start time.
+    """
+    call, earlier = str(next(_confirms)), job.read("confirms") or {}
+    job.write("confirms", earlier | {call: runs.checksum})
+    return bool(earlier.get(call, runs.checksum) == runs.checksum)
+
+
 def share(
     job: notes.SubmittedJob,
     running: RunningJob,
@@ -167,7 +185,8 @@ def share(
     is_interrupted: Callable[[], bool],
 ) -> SharedSearch:
     """The search of a job that has just stored its record, unless the job must not take part."""
-    job.write("joined", {"study": store.study.study_name, "storage": store.address})
+    joined = {"study": store.search_name, "storage": store.address, "is_confirm": bool(store.only)}
+    job.write("joined", joined)
     if job.submission.is_stopped or job.submission.name in running.stored.stopped_submissions:
         job.stop([])
         logger.warning("This job's search has been stopped. To carry on, submit the line again.")

@@ -13,7 +13,7 @@ import itertools
 import logging
 import numbers
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,8 @@ class Keep:
     count: int
     warns: bool = True
     """In a job with groups, only rank 0 warns of a folder that cannot be deleted."""
+    rivals_of: Callable[[FrozenTrial], Hashable] | None = None
+    """With it, trials compete only with those for which it is equal."""
 
     @classmethod
     def checked(cls, count: Any, *, has_checkpoints: bool) -> Keep | None:
@@ -71,7 +73,10 @@ class Retention:
         self._saved = saved
         self._callback = opening.callback_of(internals.storage_of(study)) or retry
         self._refresh = refresh
-        self._ranking = Ranking(keep.count, study.directions)
+        self._rivals_of = keep.rivals_of or (lambda trial: None)
+        self._rankings: dict[Hashable, Ranking] = collections.defaultdict(
+            lambda: Ranking(keep.count, study.directions)
+        )
         self._follower = Follower(study)
         self._unfinished: dict[int, str | None] = {}
         """The folder that each of them names, by the trial's number."""
@@ -114,7 +119,10 @@ class Retention:
             self._take_in(trial)
         folders = filter(self._finished_in.__contains__, self._on_disk(parents))
         on_disk = {folder: self._finished_in[folder] for folder in folders}
-        kept = self._ranking.best_of(itertools.chain(*on_disk.values()))
+        rivals = collections.defaultdict(list)
+        for trial in itertools.chain(*on_disk.values()):
+            rivals[self._rivals_of(trial)].append(trial)
+        kept = {n for key, trials in rivals.items() for n in self._rankings[key].best_of(trials)}
         with contextlib.suppress(ValueError):
             if len(self._study.directions) == 1:
                 # Among equal trials, storages differ in which they call the best.

@@ -1,4 +1,4 @@
-"""Giving each trial its checkpoint folder. The layout is in ``docs/stored-format.md``."""
+"""Giving each trial its checkpoint folder. The layout is in ``docs/reference/stored-format.md``."""
 
 from __future__ import annotations
 
@@ -132,6 +132,12 @@ def folder_of(trial: FrozenTrial) -> str | None:
     """The folder that the trial names, if that cannot lead out of ``checkpoint_dir``."""
     named = trial.system_attrs.get(CHECKPOINT_ATTR)
     return named if isinstance(named, str) and _WELL_FORMED.fullmatch(named) else None
+
+
+def recorded_folder(trial: FrozenTrial) -> Path | None:
+    """The trial's folder, if it still is where the trial had it."""
+    named, root = folder_of(trial), trial.system_attrs.get(CHECKPOINT_ROOT_ATTR, {}).get("path")
+    return Path(root, named) if named and root and _exists(Path(root, named)) else None
 
 
 def study_folders(study: optuna.Study) -> list[str]:

@@ -80,6 +80,15 @@ def of_command(argv: Sequence[str], cwd: str, outputs: Collection[str]) -> Parts
     return parts
 
 
+def on_disk(folders: Sequence[str], names: Collection[str]) -> Parts:
+    """The checksums that these parts have now. Each is read in the first folder that has it."""
+    parts: Parts = {}
+    for name, folder in itertools.product(names, folders):
+        if name not in parts:
+            parts |= _checksum_of(name, os.path.join(folder, name))
+    return parts
+
+
 def _named_in(argv: Sequence[str]) -> Iterator[str]:
     """What may be the path of an input, also in `--config=a.yaml` and in a shell's `-c` text."""
     words = [word for argument in argv for word in re.split(r"""[\s=;'"]+""", argument) if word]

@@ -1,4 +1,7 @@
-"""Recording each trial's code, and telling versions apart. See ``docs/stored-format.md``."""
+"""Recording each trial's code, and telling versions apart.
+
+The format is in ``docs/reference/stored-format.md``.
+"""
 
 from __future__ import annotations
 
@@ -32,6 +35,12 @@ def stored_parts(study_attrs: Mapping[str, Any], version: str) -> Parts:
     return dict(study_attrs.get(f"{CODE_ATTR}:{version}", {}))
 
 
+def files_of(study_attrs: Mapping[str, Any], version: str) -> Parts:
+    """The version's parts, without what the objective uses from the script."""
+    parts = stored_parts(study_attrs, version).items()
+    return {name: value for name, value in parts if not name.startswith(IN_SCRIPT)}
+
+
 def differing(study_attrs: Mapping[str, Any], versions: Iterable[str], parts: Parts) -> set[str]:
     """A part that only one side has does not count, since imports may depend on the parameters."""
     return {
@@ -51,27 +60,41 @@ def in_words(names: Collection[str], script: str = "the script") -> list[str]:
 
 
 class CodeVersions:
-    """One thread uses it, for all of a study's calls of ``optimize`` in this process."""
+    """One thread uses it, for all of a study's calls of ``optimize`` in this process.
 
-    def __init__(self, study: optuna.Study) -> None:
-        self.modules = Modules()
+    The study of ``confirm``'s runs shares what is known to the one of its `search`. It warns of no
+    other code, since it never compares such runs.
+    """
+
+    def __init__(self, study: optuna.Study, search: CodeVersions | None = None) -> None:
+        self.modules: Modules = search.modules if search else Modules()
         """In a launched job, those of the first rank. An edit does not reach one that is loaded."""
         self._study = study
         self._compared: set[str] = set()
         self._warned_of: set[str] = set()
-        self._before_search: dict[tuple[str, str], str] = {}
-        """For each part as a search has left it, its checksum before that search."""
+        self._warns = search is None
+        self._changes: dict[str, tuple[str, str]] = search._changes if search else {}
+        """For each part, its checksums before the searches and as the last one has left it."""
+
+    def parts_now(self, objective: object, budget: Collection[float] = ()) -> Parts:
+        """What a search itself does to a variable, such as a list of its results, is no edit."""
+        parts = parts_of(objective, budget)
+        for name, (before, after) in self._changes.items():
+            if parts.get(name) == after:
+                parts[name] = before
+        return parts
 
     @contextlib.contextmanager
     def of_objective(self, objective: object, limits: Limits) -> Iterator[Parts]:
-        """What a search itself does to a variable, such as a list of its results, is no edit."""
+        """The objective's parts, for the time of a search."""
         given = (limits.n_trials, limits.total_trials, limits.timeout)
         budget = [limit for limit in given if limit is not None]
-        found = parts_of(objective, budget).items()
-        parts = {name: self._before_search.get((name, value), value) for name, value in found}
-        yield parts
-        after = parts_of(objective, budget)
-        self._before_search = {(name, after[name]): parts[name] for name in after.keys() & parts}
+        parts = self.parts_now(objective, budget)
+        try:
+            yield parts
+        finally:
+            after = parts_of(objective, budget)
+            self._changes |= {name: (parts[name], after[name]) for name in after.keys() & parts}
 
     def record(self, trial_id: int, parts: Parts) -> bool:
         """Call it as the trial starts, and whenever more of its parts are known.
@@ -83,7 +106,7 @@ class CodeVersions:
         trial, attrs = storage.get_trial(trial_id), storage.get_study_system_attrs(study_id)
         if is_new := f"{CODE_ATTR}:{version}" not in attrs:
             storage.set_study_system_attr(study_id, f"{CODE_ATTR}:{version}", parts)
-        if version not in self._compared:
+        if self._warns and version not in self._compared:
             self._compared.add(version)
             self._compare(trial.number, parts, attrs)
         earlier = versions_of(trial) if trial.intermediate_values else []

@@ -17,3 +17,8 @@ def seed_of(number: int, system_attrs: Mapping[str, Any]) -> int:
     """It follows from the number of the trial's first attempt. A rerun is given its seed."""
     first = [*system_attrs.get(HISTORY_ATTR, ()), system_attrs.get(SAVED_ATTR, number)][0]
     return int(system_attrs.get(SEED_ATTR, (first + 1) * _STRIDE % _SEEDS + 1))
+
+
+def unused_seed(index: int) -> int:
+    """The seeds of ``confirm`` are taken from the far end, which no search reaches."""
+    return seed_of(_SEEDS - 2 - index, {})

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import datetime
 import functools
-import itertools
 import math
 import threading
 import time
 import uuid
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol, cast
 
@@ -84,6 +84,9 @@ class TrialStore:
         self._study_id = internals.study_id(study)
         self._checkpoint_dir = checkpoint_dir
         self._may_reseed = may_reseed
+        self._retry, self._keep = retry, keep
+        self.only: Callable[[FrozenTrial], bool] | None = None
+        """If it is set, no new trial is made, and only the waiting ones that it accepts start."""
         self._vetted_sampler: BaseSampler | None = None
         self._own_trials = 0
         self._original = internals.storage_of(study)
@@ -107,6 +110,24 @@ class TrialStore:
         self.is_exhausted = False
         """Whether the sampler has found every point of its search space finished or running."""
         opening.guard(self._original)
+
+    def for_enqueued(
+        self,
+        study: optuna.Study,
+        only: Callable[[FrozenTrial], bool],
+        rivals_of: Callable[[FrozenTrial], Hashable],
+    ) -> TrialStore:
+        """A store with these settings for another study, which runs `only` some waiting trials."""
+        keep = self._keep and dataclasses.replace(self._keep, count=1, rivals_of=rivals_of)
+        store = TrialStore(study, self._checkpoint_dir, retry=self._retry, keep=keep)
+        store.only, store.code = only, CodeVersions(study, self.code)
+        return store
+
+    @property
+    def search_name(self) -> str:
+        """The study's name, or for the runs of ``confirm`` that of their search."""
+        name = self.study.study_name
+        return name.removesuffix(opening.CONFIRM_SUFFIX) if self.only else name
 
     @property
     def _storage(self) -> BaseStorage:
@@ -210,12 +231,15 @@ class TrialStore:
         key = retry.system_attrs.get(HELD_ATTR)
         return key if key and self.job and self.job.is_running(key) else None
 
+    def _may_start(self, waiting: FrozenTrial) -> bool:
+        return not self._holder_of(waiting) and (self.only is None or self.only(waiting))
+
     def points_left(self) -> float:
         """How many trials can start before an exhaustive sampler may repeat a point."""
-        left = 0 if self.is_exhausted else exhaustive.points_left(self.study)
+        left = 0 if self.is_exhausted or self.only else exhaustive.points_left(self.study)
         if left == math.inf:
             return left
-        waiting = [t for t in self._counts.unfinished(TrialState.WAITING) if not self._holder_of(t)]
+        waiting = list(filter(self._may_start, self._counts.unfinished(TrialState.WAITING)))
         # As in Optuna, enqueued trials do not outlast the sampler's stop. Retries do.
         is_owed = not self.is_exhausted or retries.retried_numbers(waiting)
         return left + (len(waiting) if is_owed else 0)
@@ -261,9 +285,13 @@ class TrialStore:
             with contextlib.suppress(UpdateFinishedTrialError):
                 self._recovery.fail(trial_id, _LAPSED)
 
-    def claim(self) -> int:
-        """Take a waiting trial or a new one, and return its id, for `prepare`."""
-        trial_id = self._claim_or_create()
+    def claim(self) -> int | None:
+        """Take a waiting trial or a new one, and return its id, for `prepare`.
+
+        Return None if other jobs have just taken the last of those that `only` accepts.
+        """
+        if (trial_id := self._claim_or_create()) is None:
+            return None
         self.count_as_own()
         trial, root = self._storage.get_trial(trial_id), self._checkpoint_dir
         if (
@@ -278,7 +306,7 @@ class TrialStore:
             opened.heartbeat.enter_context(internals.heartbeat_thread(self._original, trial_id))
         return trial_id
 
-    def _claim_or_create(self) -> int:
+    def _claim_or_create(self) -> int | None:
         """The first half of ``ask``. The second runs the sampler, and loses the id if it raises."""
         storage = self._storage
         internals.forget_trials(self.study)
@@ -287,11 +315,11 @@ class TrialStore:
             yield from map(storage.get_trial, self._counts.waiting_ahead())
             yield from storage.get_all_trials(self._study_id, False, (TrialState.WAITING,))
 
-        for trial in itertools.filterfalse(self._holder_of, waiting()):
+        for trial in filter(self._may_start, waiting()):
             with contextlib.suppress(UpdateFinishedTrialError):
                 if storage.set_trial_state_values(internals.trial_id(trial), TrialState.RUNNING):
                     return internals.trial_id(trial)
-        return storage.create_new_trial(self._study_id)
+        return None if self.only else storage.create_new_trial(self._study_id)
 
     def prepare(self, trial_id: int, *, in_turn: bool) -> tuple[Trial, Path | None]:
         """Show the trial to the sampler, and give it its checkpoint folder.
