@@ -18,8 +18,9 @@ from optuna_mn._cli.usage import UsageError, complain, number, warn
 from optuna_mn._jobs import liveness, notes, registry, slurm
 from optuna_mn._search.trials import external_stop
 from optuna_mn._search.usage import placements
-from optuna_mn._storage import retries
+from optuna_mn._storage import opening, retries
 from optuna_mn._storage.write_behind.backend import Backend
+from optuna_mn._storage.write_behind.backends import backend_for
 
 
 def add_parser(subparsers: Any) -> None:
@@ -45,7 +46,13 @@ def execute(options: argparse.Namespace) -> int:
             if options.trials:
                 stopped = [_stop_trial(chosen, each) for each in dict.fromkeys(options.trials)]
                 return 0 if all(stopped) else 2
-            _stop_search(chosen, options)
+            # The search's own jobs have left it by the time that they confirm its best trials.
+            runs = _running_confirmation(chosen)
+            if runs is None or _has_jobs(chosen.backend):
+                _stop_search(chosen.backend, options)
+            if runs is not None:
+                print(study_selection.title_of(runs.study_name, chosen.storage))
+                _stop_search(runs, options)
     except study_selection.NoStudyError:
         # The jobs that would make the study may all be in the queue.
         here = notes.submissions_in()
@@ -80,8 +87,17 @@ def _stop_trial(chosen: Chosen, number: int) -> bool:
     return True
 
 
-def _stop_search(chosen: Chosen, options: argparse.Namespace) -> None:
-    backend, here = chosen.backend, notes.submissions_in()
+def _running_confirmation(chosen: Chosen) -> Backend | None:
+    runs = opening.study_of_runs(chosen.study)
+    return backend if runs and _has_jobs(backend := backend_for(runs)) else None
+
+
+def _has_jobs(backend: Backend) -> bool:
+    return bool(liveness.alive_in(registry.read(backend), backend.direct, time.time()))
+
+
+def _stop_search(backend: Backend, options: argparse.Namespace) -> None:
+    here = notes.submissions_in()
     before = registry.read(backend)
     tasks = _tasks_of({*before.submissions, *here})
     known = [task for task in tasks if task.submission in before.submissions]

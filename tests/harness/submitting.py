@@ -40,8 +40,10 @@ ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT")
 class Submitted:
     """One folder's submissions. Jobs are named by their index in the latest array."""
 
-    def __init__(self, slurm, folder, storage="study.journal"):
+    def __init__(self, slurm, folder, storage="study.journal", name=None):
         self.slurm, self.folder, self.storage, self.array = slurm, folder, storage, None
+        self.name = name
+        """The study that is read, if the storage holds several."""
         self.under = []
         """A program under which the user types."""
         shutil.copy(ROOT / "tests/cluster/programs/gated.py", folder)
@@ -146,7 +148,7 @@ class Submitted:
         where = self.storage if "://" in self.storage else self.folder / self.storage
         storage = opening.open_storage(where, None, 0, must_exist=True)
         try:
-            return read(optuna.load_study(study_name=None, storage=storage))
+            return read(optuna.load_study(study_name=self.name, storage=storage))
         finally:
             if engine := opening.server_of(storage):
                 engine.dispose()

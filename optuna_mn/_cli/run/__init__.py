@@ -20,6 +20,7 @@ from optuna_mn._cli.run import (
     baseline,
     check_log,
     checks,
+    confirming,
     pruning,
     run_options,
     sampling,
@@ -37,6 +38,7 @@ from optuna_mn._cluster.driver import submitted
 from optuna_mn._jobs import notes
 from optuna_mn._log import quietly
 from optuna_mn._passwords import scrub
+from optuna_mn._search.confirm.result import Confirmation
 from optuna_mn._search.trials.first_trials import FirstTrials
 from optuna_mn._search.trials.seeds import seed_of
 from optuna_mn._storage import opening
@@ -117,8 +119,11 @@ def execute(options: argparse.Namespace) -> int:
         # They are added only now, since the study may have been made for another line.
         assert study.delegate is not None
         first_trials.add_to(study.delegate)
-    code = _search(study, checked.command, options)
+    code, confirmation = _run(study, checked.command, options)
     has_result = summary.print_best(study, line, options)
+    if confirmation:
+        print(f"\n{confirmation}\n")
+        code = int(not any(row.values or row.missing for row in confirmation.rows))
     summary.print_where_to_look(options.storage)
     return code or int(not has_result and bool(study.get_trials(False, [TrialState.FAIL])))
 
@@ -128,6 +133,7 @@ def check(options: argparse.Namespace, jobs: int | None = None) -> Checked:
     options.storage = default_storage.resolved(options.storage)
     line, command = _read_line(options)
     checks.check_search(options, line)
+    confirming.check(options, line.template)
     checks.check_passing(line.template, is_submitted=jobs is not None)
     space = line.template.space
     pruner = pruning.make_pruner(options)
@@ -178,34 +184,58 @@ def _read_line(options: argparse.Namespace) -> tuple[CommandTemplate, Command]:
     return line, line.to_command()
 
 
-def _search(study: MultiNodeStudy, command: Command, options: argparse.Namespace) -> int:
-    """Run the search, and return the exit code."""
-    assert study.delegate is not None
-    if (target := Target(options.target)).is_reached(study.delegate):
+def _search(
+    study: MultiNodeStudy, command: Command, options: argparse.Namespace
+) -> Confirmation | None:
+    """Run the search, and then its confirmation if that is asked for and due."""
+    stored, target = study.delegate, Target(options.target)
+    assert stored is not None
+    timeouts = {"trial_timeout": options.trial_timeout, "stall_timeout": options.stall_timeout}
+    # Submitted jobs share only their first search. If this one is over, that is the confirmation.
+    if target.is_reached(stored) or (
+        options.confirm and confirming.has_reached_total(stored, options)
+    ):
         if job := notes.this_job():
             job.write("searched")
-        return 0
-    try:
+    else:
+        stops = options.confirm and confirming.count_stops(stored)
         study.optimize(
             command,
             total_trials=options.trials,
             timeout=options.timeout,
-            trial_timeout=options.trial_timeout,
-            stall_timeout=options.stall_timeout,
             callbacks=[pruning.FirstReportWarning(options), target],
             show_progress_bar=bool(options.trials or options.timeout) and sys.stderr.isatty(),
+            **timeouts,
         )
+        if options.confirm and (
+            confirming.count_stops(stored) > stops
+            or (confirming.is_short_of_total(stored, options) and not target.is_reached(stored))
+        ):
+            warn("The search has ended early, so nothing is confirmed. Run the same line again.")
+            return None
+    if not (options.confirm and stored.get_trials(False, [TrialState.COMPLETE])):
+        return None
+    return study.confirm(command, options.finalists or 1, seeds=options.confirm, **timeouts)
+
+
+def _run(
+    study: MultiNodeStudy, command: Command, options: argparse.Namespace
+) -> tuple[int, Confirmation | None]:
+    """The first of the two is the exit code."""
+    try:
+        return 0, _search(study, command, options)
     except (KeyboardInterrupt, SystemExit) as stop:
         if notes.this_job():
             # The search is not over. Its last job prints the result.
             raise
         print("The search was stopped. Run the same line again to carry on.", file=sys.stderr)
-        return 128 + (signal.SIGINT if isinstance(stop, KeyboardInterrupt) else signal.SIGTERM)
+        return 128 + (
+            signal.SIGINT if isinstance(stop, KeyboardInterrupt) else signal.SIGTERM
+        ), None
     except UnsureResultError as doubt:
         raise UsageError(study_identity.with_next_study(str(doubt), study)) from None
     except (CommandError, FileNotFoundError) as mistake:
         raise UsageError(with_options(str(mistake))) from None
     except (OptunaError, OSError, RuntimeError, ValueError) as error:
         print(f"optuna-mn: the search has stopped: {scrub(str(error))}", file=sys.stderr)
-        return 1
-    return 0
+        return 1, None

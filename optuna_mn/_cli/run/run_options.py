@@ -145,6 +145,20 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--seed", type=_seed, metavar="N", help="the sampler's seed")
 
+    add = parser.add_argument_group("after the search").add_argument
+    add(
+        "--confirm",
+        type=count,
+        metavar="SEEDS",
+        help="train the best trial and the baseline again, with this many new values of {seed}",
+    )
+    add(
+        "--finalists",
+        type=count,
+        metavar="K",
+        help="confirm the K best trials (default: 1)",
+    )
+
     add = parser.add_argument_group("where to run").add_argument
     add("--ranks", type=count, metavar="N", help="the slots to use (default: all GPUs, or cores)")
     add("--ranks-per-trial", metavar="N", default="1", help="or a placeholder (default: 1)")
