@@ -25,6 +25,8 @@ INFINITE = sys.float_info.max
 
 # It breaks ties in favour of a trial that is better on its other objectives too.
 _WEIGHT_OF_THE_SUM = 0.05
+# It keeps trials in order where they are spread over a single place.
+_APART = 1e-9
 
 _Ranked = tuple[bool, tuple[float, ...], int]
 """Whether a trial is infeasible, its values to minimise, and its number."""
@@ -72,7 +74,7 @@ def places_of(stages: Sequence[Array]) -> Array:
         evenly = (np.arange(len(order)) + 0.5) / max(1, len(order))
         if 0 < len(held) < len(order):
             # Trials that have skipped the earlier stages are spread over the others' places.
-            held = np.interp(evenly, np.linspace(0, 1, len(held)), held)
+            held = np.interp(evenly, np.linspace(0, 1, len(held)), held) + _APART * evenly
         places[order] = held if len(held) else evenly
     return places
 
