@@ -86,10 +86,14 @@ def plot_allocation(study: optuna.Study) -> Any:
     return figure.update_layout(title=title, template="plotly_white")
 
 
-def allocation_figure(spans: Sequence[Span], slot_time: SlotTime) -> Figure:
+def allocation_figure(
+    spans: Sequence[Span], slot_time: SlotTime, since: float | None = None
+) -> Figure:
+    """With `since`, it shows only the time after that, and `spans` may lack those before it."""
     bars = sorted(_bars(spans, slot_time), key=lambda bar: (bar.row, bar.start))
     labels = _labels(sorted({bar.row for bar in bars}))
-    origin = min((bar.start for bar in bars), default=0)
+    origin = min((period.began for period in slot_time.ends), default=0)
+    origin = min([origin, *(bar.start for bar in bars)])
     length = max((bar.end for bar in bars), default=0) - origin
     unit = next(name for name, size in _UNITS.items() if length >= 5 * size or size == 1)
     traces = [
@@ -115,7 +119,7 @@ def allocation_figure(spans: Sequence[Span], slot_time: SlotTime) -> Figure:
         for kind, shades in SHADES.items()
         if (chosen := [bar for bar in bars if bar.kind == kind])
     ]
-    layout = {
+    layout: dict[str, Any] = {
         "barmode": "overlay",
         "showlegend": True,
         "height": max(450, 200 + _ROW_HEIGHT * len(labels)),
@@ -129,6 +133,8 @@ def allocation_figure(spans: Sequence[Span], slot_time: SlotTime) -> Figure:
             "categoryarray": list(reversed(labels.values())),
         },
     }
+    if since is not None:
+        layout["xaxis"]["range"] = [(since - origin) / _UNITS[unit], length / _UNITS[unit]]
     return {"data": traces, "layout": layout}
 
 

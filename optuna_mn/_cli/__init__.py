@@ -10,10 +10,10 @@ import os
 import sys
 from collections.abc import Sequence
 
-from optuna_mn._cli import logs, run, status, stop, submit
+from optuna_mn._cli import export, logs, run, status, stop, submit
 from optuna_mn._cli.usage import Parser, UsageError, attach_values, complain
 
-_SUBCOMMANDS = (run, submit, status, logs, stop)
+_SUBCOMMANDS = (run, submit, status, logs, stop, export)
 
 
 def execute(argv: Sequence[str], version: str) -> int:

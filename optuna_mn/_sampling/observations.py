@@ -11,7 +11,7 @@ import numpy as np
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
-from optuna_mn._sampling import ranking
+from optuna_mn._sampling import ends, ranking
 from optuna_mn._sampling.points import Distributions, Point
 from optuna_mn._sampling.space import Array, stored_number
 
@@ -132,6 +132,29 @@ class Observations:
             self._column_of[name] = len(self._column_of)
             self._values = np.column_stack([self._values, np.full(len(self._values), np.nan)])
         return self._column_of[name]
+
+
+def rankings_of(
+    trials: Sequence[FrozenTrial], directions: Sequence[StudyDirection]
+) -> list[list[tuple[FrozenTrial, float]]]:
+    """For each objective, all trials that a sampler would rank, best first, with their shares."""
+    working = {ends.call_of(trial) for trial in trials if ends.shows_that_it_works(trial)}
+    signs, taught = list(map(ranking.sign_of, directions)), []
+    rows, most_rungs = [], 0
+    # Ties are in a random order, so that they favour neither early trials nor late ones.
+    for index in np.random.default_rng(0).permutation(len(trials)).tolist():
+        has_failed = ends.has_failed_by_itself(trial := trials[index])
+        if not (ends.teaches_nothing(trial) or (has_failed and ends.call_of(trial) not in working)):
+            row, rungs = _facts_of(trial, has_failed, signs)
+            taught.append(trial)
+            rows.append(row)
+            most_rungs = max(most_rungs, rungs)
+    facts = np.array(rows, dtype=_fields(len(signs)))
+    orders = (_order_of(facts, most_rungs, results) for results in facts["results"].T)
+    return [
+        [(taught[row], share) for row, share in zip(order.tolist(), shares.tolist(), strict=True)]
+        for order, shares in orders
+    ]
 
 
 def _fields(objectives: int) -> list[Any]:

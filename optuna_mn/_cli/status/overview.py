@@ -41,7 +41,7 @@ class Overview:
         self._submitted = SubmittedJobs()
         self.backend = chosen.backend
         self._chosen = chosen
-        self._reader = Reader(chosen.backend)
+        self.reader = Reader(chosen.backend)
         self._version = 0
         self._finished: set[int] = set()
         self._ranking = Ranking(_MOST_BEST, chosen.study.directions)
@@ -56,8 +56,8 @@ class Overview:
         """For each version of the code, the number of the latest trial that has run it."""
 
     def read(self, now: float) -> Facts:
-        self._reader.refresh()
-        trials, study = self._reader.trials, self._chosen.study
+        self.reader.refresh()
+        trials, study = self.reader.trials, self._chosen.study
         for trial in trials.since(self._version):
             if trial.state.is_finished() and trial.number not in self._finished:
                 self._add(trial)
@@ -68,7 +68,7 @@ class Overview:
                     self._last_users[code] = max(trial.number, self._last_users.get(code, 0))
         self._version = trials.version
         other_code = self._comparing_code()
-        records = registry.in_attrs(self._reader.attrs["system"])
+        records = registry.in_attrs(self.reader.attrs["system"])
         storage = self.backend.direct
         silences = {job: liveness.silence_of(job, storage, now) for job in records.jobs.values()}
         stopped = set(filter(records.request_to, silences))
@@ -146,7 +146,7 @@ class Overview:
 
     def _comparing_code(self) -> OtherCode:
         """Each file counts as the latest trial that used it had it."""
-        attrs, latest = self._reader.attrs["system"], dict[str, str]()
+        attrs, latest = self.reader.attrs["system"], dict[str, str]()
         for code in sorted(self._last_users, key=self._last_users.__getitem__):
             latest |= versions.stored_parts(attrs, code)
         return lambda trial: versions.in_words(
@@ -158,7 +158,7 @@ class Overview:
         failed, interrupted = (
             sum(cause["count"] for cause in causes.values()) for causes in self._causes.values()
         )
-        counts = {state.name.lower(): self._reader.trials.count([state]) for state in states}
+        counts = {state.name.lower(): self.reader.trials.count([state]) for state in states}
         return counts | {"failed": failed, "interrupted": interrupted}
 
     def _total(
