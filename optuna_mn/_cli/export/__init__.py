@@ -75,6 +75,8 @@ def _without_collecting() -> Iterator[None]:
     try:
         yield
     finally:
+        # The process is about to end, so it need not look through all that afterwards either.
+        gc.freeze()
         gc.enable()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -19,13 +20,19 @@ from optuna_mn._sampling.space import Range
 
 def ranges_of(trials: Sequence[FrozenTrial]) -> dict[str, BaseDistribution]:
     """Only of the parameters that have had several values. Choices become text."""
-    ranges = {}
-    for name in sorted({name for trial in trials for name in trial.distributions}):
-        having = [trial for trial in trials if has(trial, name)]
-        values = [trial.params[name] for trial in having]
-        if len(set(map(str, values))) > 1:
-            ranges[name] = _covering([trial.distributions[name] for trial in having], values)
-    return ranges
+    values = collections.defaultdict[str, list[Any]](list)
+    asked = collections.defaultdict[str, list[BaseDistribution]](list)
+    for trial in trials:
+        params = trial.params
+        for name, distribution in trial.distributions.items():
+            if name in params:
+                values[name].append(params[name])
+                asked[name].append(distribution)
+    return {
+        name: _covering(asked[name], its)
+        for name, its in sorted(values.items())
+        if any(str(value) != str(its[0]) for value in its)
+    }
 
 
 def has(trial: FrozenTrial, name: str) -> bool:
