@@ -30,7 +30,7 @@ addEventListener("securitypolicyviolation", event => problems.push(event.blocked
 console.error = console.warn = (...words) => problems.push(words.join(" "));
 const all = (root, selector) => [...root.querySelectorAll(selector)];
 addEventListener("load", () => setTimeout(() => {
-  const plots = all(document, ".plot").map(plot => {
+  const plots = all(document, "div.plot").map(plot => {
     const curveNumber = plot.data.length - 1;
     Plotly.Fx.hover(plot, [{curveNumber, pointNumber: 0}]);
     const marks = all(plot.querySelector(".cartesianlayer"), "path.point, .point path, .js-line");
