@@ -220,6 +220,9 @@ class Bench:
     def sweep_file(self):
         print(self.output(processes.command("alone", 1, HERE / "sweep_file.py")))
 
+    def export(self):
+        print(self.output([sys.executable, HERE / "export.py"], limit=3600))
+
     def metric_file(self):
         print(self.output(processes.command("alone", 1, HERE / "metric_file.py")))
 
@@ -241,13 +244,13 @@ def plot(ms, storages, floor):
     axes.set_xlabel("Idle milliseconds per trial (less is better)")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="lower right")
-    figure.savefig(HERE.parent / "docs" / "idle.png", dpi=110)
+    figure.savefig(HERE / "idle.png", dpi=110)
 
 
 def main():
     everything = ["guard", "gather", "idle", "growth", "big", "groups", "command", "metric_file"]
     everything += ["sweep_file", "cluster", "crowded", "recovery", "scale", "tail"]
-    everything += ["journal", "drivers", "queue", "watch", "memory"]
+    everything += ["journal", "drivers", "queue", "watch", "export", "memory"]
     everything += ["search", "busy", "asynchronous", "synchronous"]
     everything += ["choosing", "noisy", "costly", "syne", "functions", "real_search"]
     everything += ["suggestion", "judgement", "shared_gpu"]
