@@ -1,6 +1,6 @@
 """Choosing the next point: the candidate that a model of the trials' places finds most promising.
 
-The constants here and in `model.py` were chosen on the benchmarks of ``docs/performance.md``.
+The constants here and in `model.py` were chosen on the benchmarks of ``benchmarks/README.md``.
 """
 
 from __future__ import annotations
