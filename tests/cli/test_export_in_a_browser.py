@@ -41,7 +41,7 @@ addEventListener("load", () => setTimeout(() => {
     };
   });
   const requests = performance.getEntriesByType("resource").map(entry => entry.name);
-  const elements = all(document, "img, a, .plot text [style*=bold]").length;
+  const elements = all(document, "img, a:not(.modebar-btn), .plot text [style*=bold]").length;
   const seen = {problems, plots, requests, elements, ran: "ran" in window};
   seen.title = document.querySelector("h1").textContent;
   seen.cells = all(document, "td").map(cell => cell.textContent);
