@@ -13,10 +13,11 @@ from typing import Any
 from optuna.trial import FrozenTrial
 
 from optuna_mn._cli import study_selection
-from optuna_mn._cli.usage import UsageError, number, printable
+from optuna_mn._cli.usage import UsageError, number
 from optuna_mn._cluster.cluster import DEFAULT_LOG_DIR
 from optuna_mn._cluster.driver.attempt import TIME_TO_STOP
 from optuna_mn._cluster.host.logs import Logs
+from optuna_mn._log import printable
 from optuna_mn._search.trials import external_stop
 from optuna_mn._search.usage import placements
 from optuna_mn._storage.folders import study_folder

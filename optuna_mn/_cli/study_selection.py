@@ -13,8 +13,9 @@ from optuna.trial import FrozenTrial
 
 from optuna_mn._cli import default_storage
 from optuna_mn._cli.default_storage import DATABASE, JOURNAL, Default
-from optuna_mn._cli.usage import UsageError, printable, users_input, warn
+from optuna_mn._cli.usage import UsageError, users_input, warn
 from optuna_mn._jobs import last_study
+from optuna_mn._log import printable
 from optuna_mn._passwords import scrub
 from optuna_mn._storage import opening
 from optuna_mn._storage.write_behind import errors

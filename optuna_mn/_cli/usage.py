@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from optuna.exceptions import OptunaError
 
-from optuna_mn._log import printable as printable
+from optuna_mn._log import printable
 from optuna_mn._passwords import scrub
 
 # The library's errors name its arguments, and each of these is an option here.

@@ -13,7 +13,8 @@ from typing import Any
 from optuna_mn._cli import study_selection
 from optuna_mn._cli.export import best_params, table, targets
 from optuna_mn._cli.export.results import Results
-from optuna_mn._cli.usage import UsageError, printable
+from optuna_mn._cli.usage import UsageError
+from optuna_mn._log import printable
 
 _ENDINGS = """\
 Each file's ending says what it gets:

@@ -9,7 +9,8 @@ import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from optuna_mn._cli.usage import UsageError, printable
+from optuna_mn._cli.usage import UsageError
+from optuna_mn._log import printable
 from optuna_mn._storage import urls
 
 

@@ -14,9 +14,9 @@ from optuna.trial import FixedTrial, FrozenTrial, TrialState
 
 from optuna_mn._cli.run.command_template import CommandTemplate
 from optuna_mn._cli.run.placeholders import Filled, Template
-from optuna_mn._cli.usage import printable
 from optuna_mn._cluster.cluster import Cluster
 from optuna_mn._cluster.driver.config import slots_for
+from optuna_mn._log import printable
 from optuna_mn._passwords import hide_remembered, hide_secrets_in, scrub
 from optuna_mn._search.checkpoints import trial_folders
 from optuna_mn._search.trials.first_trials import is_baseline, state_in_words

@@ -18,7 +18,7 @@ from rich.text import Text
 
 from optuna_mn._cli.status.overview import Facts
 from optuna_mn._cli.study_selection import title_of
-from optuna_mn._cli.usage import printable
+from optuna_mn._log import printable
 
 # The running trials share this many lines, and each has at least one.
 _LINES_FOR_RUNNING = 24

@@ -11,7 +11,8 @@ from typing import Any
 
 import yaml
 
-from optuna_mn._cli.usage import nearest, printable
+from optuna_mn._cli.usage import nearest
+from optuna_mn._log import printable
 
 LARGEST = 1_000_000
 _DEEPEST = 100
