@@ -18,9 +18,8 @@ from optuna_mn._cli.usage import UsageError, complain, number, warn
 from optuna_mn._jobs import liveness, notes, registry, slurm
 from optuna_mn._search.trials import external_stop
 from optuna_mn._search.usage import placements
-from optuna_mn._storage import opening, retries
+from optuna_mn._storage import retries
 from optuna_mn._storage.write_behind.backend import Backend
-from optuna_mn._storage.write_behind.backends import backend_for
 
 
 def add_parser(subparsers: Any) -> None:
@@ -47,8 +46,8 @@ def execute(options: argparse.Namespace) -> int:
                 stopped = [_stop_trial(chosen, each) for each in dict.fromkeys(options.trials)]
                 return 0 if all(stopped) else 2
             # The search's own jobs have left it by the time that they confirm its best trials.
-            runs = _running_confirmation(chosen)
-            if runs is None or _has_jobs(chosen.backend):
+            runs = chosen.running_confirmation()
+            if runs is None or study_selection.has_jobs(chosen.backend):
                 _stop_search(chosen.backend, options)
             if runs is not None:
                 print(study_selection.title_of(runs.study_name, chosen.storage))
@@ -85,15 +84,6 @@ def _stop_trial(chosen: Chosen, number: int) -> bool:
     effect = " Its ranks leave it at their next trial call." if is_in_a_job else ""
     print(f"Trial {number} is stopped.{effect}")
     return True
-
-
-def _running_confirmation(chosen: Chosen) -> Backend | None:
-    runs = opening.study_of_runs(chosen.study)
-    return backend if runs and _has_jobs(backend := backend_for(runs)) else None
-
-
-def _has_jobs(backend: Backend) -> bool:
-    return bool(liveness.alive_in(registry.read(backend), backend.direct, time.time()))
 
 
 def _stop_search(backend: Backend, options: argparse.Namespace) -> None:

@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import dataclasses
 import os
+import time
 from collections.abc import Iterator
 
 import optuna
@@ -14,7 +15,7 @@ from optuna.trial import FrozenTrial
 from optuna_mn._cli import default_storage
 from optuna_mn._cli.default_storage import DATABASE, JOURNAL, Default
 from optuna_mn._cli.usage import UsageError, users_input, warn
-from optuna_mn._jobs import last_study
+from optuna_mn._jobs import last_study, liveness, registry
 from optuna_mn._log import printable
 from optuna_mn._passwords import scrub
 from optuna_mn._storage import opening
@@ -50,6 +51,15 @@ class Chosen:
         except KeyError:
             raise UsageError(f"This study has no trial {number}.") from None
         return storage.get_trial(trial_id)
+
+    def running_confirmation(self) -> Backend | None:
+        """The study of this one's ``confirm``, if a job is running it."""
+        runs = opening.study_of_runs(self.study)
+        return backend if runs and has_jobs(backend := backend_for(runs)) else None
+
+
+def has_jobs(backend: Backend) -> bool:
+    return bool(liveness.alive_in(registry.read(backend), backend.direct, time.time()))
 
 
 def title_of(study_name: str, storage: str) -> str:

@@ -55,13 +55,14 @@ def test_a_grid_is_confirmed_and_runs_that_all_fail_fail_the_line(tmp_path):
     assert "The line has no {seed}" in output
 
 
-def test_stop_reaches_a_confirmation_though_it_names_the_search(tmp_path, here):
+def test_status_and_stop_find_a_running_confirmation_by_its_search(tmp_path, here):
     waiting = 'test "$3" = out-0 || { touch waits; until test -e go; do sleep 0.1; done; }; '
     write_program(tmp_path, "train", waiting + PROGRAM)
     line = shlex.split(LINE.format("--ranks 1 --trials 1 --confirm 4"))
 
     with processes.Launched([*CLI, "run", *line], tmp_path) as job:
         processes.wait_until((tmp_path / "waits").exists)
+        assert "being confirmed" in here("status")[1]
         code, output = here("stop")
         assert code == 0 and "train-confirm" in output, output
         processes.wait_until(lambda: "No more trials will start" in job.output)
@@ -69,6 +70,28 @@ def test_stop_reaches_a_confirmation_though_it_names_the_search(tmp_path, here):
         assert job.wait() == 0
 
     assert "1, 3 missing" in job.output
+    assert facts_of(here)["confirming"] is None
+
+
+@pytest.mark.parametrize("kind", ["journal", "postgresql"])
+def test_lines_that_start_together_do_each_run_once_and_export_shows_the_table(
+    tmp_path, here, kind, request
+):
+    storage = request.getfixturevalue("database") if kind == "postgresql" else "a.journal"
+    write_program(tmp_path, "train", f'echo "$1 $2" >> starts.log; sleep 0.1; {PROGRAM}')
+    line = LINE.format(f"--trials 2 --sampler grid --storage {shlex.quote(storage)} {{}}")
+    assert run(line.replace("{}", ""), tmp_path)[0] == 0
+    words = [*CLI, "run", *shlex.split(line.replace("{}", "--confirm 20 --finalists 2"))]
+
+    with processes.Launched(words, tmp_path) as one, processes.Launched(words, tmp_path) as other:
+        assert (one.wait(), other.wait()) == (0, 0), one.output + other.output
+
+    starts = (tmp_path / "starts.log").read_text().splitlines()
+    assert len(starts) == len(set(starts)) == 2 + 40
+    means = [re.findall(r"[\d.]+ ± [\d.]+(?= +20 )", job.output) for job in (one, other)]
+    assert means[0] == means[1] and len(means[0]) == 2
+    assert here(f"export a.html --storage {shlex.quote(storage)}")[0] == 0
+    assert means[0][0] in (tmp_path / "a.html").read_text()
 
 
 @pytest.mark.parametrize(

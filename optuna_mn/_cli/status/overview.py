@@ -81,12 +81,13 @@ class Overview:
         slot_time.add(stretch for _, stretches in running for stretch in stretches)
         done = trials.count(COUNTED)
         total = self._total(records, list(jobs.values()), done, len(live))
-        front = self._ranking.numbers()
+        front, runs = self._ranking.numbers(), self._chosen.running_confirmation()
         return {
             "study": study.study_name,
             "storage": self._chosen.storage,
             "directions": [direction.name.lower() for direction in study.directions],
             "outage": None,
+            "confirming": runs.study_name if runs else None,
             "done": done,
             "total": total,
             "seconds_left": self._seconds_left(

@@ -7,6 +7,7 @@ import dataclasses
 import itertools
 import math
 import os
+import shlex
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -110,7 +111,10 @@ def _heading(facts: Facts) -> list[Text]:
     progress = (
         f"{done} of {total} trials done ({done / total:.0%})" if total else f"{done} trials done"
     )
-    if all(job["state"] == "silent" for job in facts["jobs"]):
+    if runs := facts["confirming"]:
+        option = printable(shlex.join(["--study-name", runs]))
+        progress += f", and the best are being confirmed. For those runs, add {option}"
+    elif all(job["state"] == "silent" for job in facts["jobs"]):
         progress += ", and no job is running"
     elif left is not None:
         progress += f", about {_duration(left)} left"
