@@ -10,6 +10,7 @@ from optuna.importance import PedAnovaImportanceEvaluator, get_param_importances
 from optuna.trial import FrozenTrial
 
 from optuna_mn._cli.export.report import ranges
+from optuna_mn._log import quietly
 from optuna_mn._sampling.points import Distributions
 
 FEWEST_TRIALS = 10
@@ -43,10 +44,8 @@ def _as_complete(
     ranked: Sequence[tuple[FrozenTrial, float]], covering: Distributions
 ) -> optuna.Study:
     """Optuna sees only complete trials, so each trial becomes one, with its rank as its value."""
-    verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
-    study = optuna.create_study(sampler=optuna.samplers.RandomSampler())
-    optuna.logging.set_verbosity(verbosity)
+    with quietly():
+        study = optuna.create_study(sampler=optuna.samplers.RandomSampler())
     for trial, share in ranked:
         asked = {name: each for name, each in covering.items() if ranges.has(trial, name)}
         params = {name: ranges.value_of(trial, name, each) for name, each in asked.items()}
