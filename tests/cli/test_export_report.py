@@ -168,6 +168,16 @@ def test_the_note_on_the_edge_of_a_range(here, whole, trials, best, note):
     assert [note in each for each in edge_notes(report_of(here))] == [True] * bool(note)
 
 
+def test_the_edge_of_a_parameter_that_matters_less_than_another_is_noted_too(here):
+    study = new_study(sampler=optuna.samplers.RandomSampler(0))
+    for _ in range(400):
+        trial = study.ask({name: FloatDistribution(0, 1) for name in ("x", "layers", "idle")})
+        study.tell(trial, abs(trial.params["x"] - 0.5) - 0.15 * trial.params["layers"])
+
+    [note] = edge_notes(report_of(here))
+    assert "upper edge of the range of layers" in note
+
+
 def test_a_range_that_was_widened_has_its_new_edge(here):
     study = new_study()
     for x in np.linspace(0, 1, 60).tolist():

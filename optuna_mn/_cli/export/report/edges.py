@@ -24,7 +24,7 @@ _BEST_TRIALS = 5
 _EDGE = 0.1
 # A sampler may settle anywhere in a parameter that matters little, such as at its edge. So a
 # parameter needs this share of the greatest importance.
-_LEAST_IMPORTANCE = 1 / 3
+_LEAST_IMPORTANCE = 1 / 10
 
 
 class Edge(NamedTuple):
