@@ -143,4 +143,4 @@ def plot(runs):
     panels[0, 0].set_xlim(left=0)
     figure.supxlabel("Seconds. Each colour is a trial, and white is idle.", fontsize=10)
     figure.supylabel("Slot", fontsize=10)
-    figure.savefig(HERE.parent / "docs" / "search.png", dpi=100)
+    figure.savefig(HERE / "search.png", dpi=100)

@@ -284,6 +284,8 @@ SAMPLES = {
     f"{docs.name_of(page)}:{name}": text
     for page in docs.PAGES
     for name, text in docs.scripts(page).items()
+    # It has a test of its own.
+    if page.name != "walkthrough.md"
 }
 
 
