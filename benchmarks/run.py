@@ -220,6 +220,9 @@ class Bench:
     def sweep_file(self):
         print(self.output(processes.command("alone", 1, HERE / "sweep_file.py")))
 
+    def confirm(self):
+        print(self.output([sys.executable, HERE / "confirm.py"]))
+
     def export(self):
         print(self.output([sys.executable, HERE / "export.py"], limit=3600))
 
@@ -250,7 +253,7 @@ def plot(ms, storages, floor):
 def main():
     everything = ["guard", "gather", "idle", "growth", "big", "groups", "command", "metric_file"]
     everything += ["sweep_file", "cluster", "crowded", "recovery", "scale", "tail"]
-    everything += ["journal", "drivers", "queue", "watch", "export", "memory"]
+    everything += ["journal", "drivers", "queue", "watch", "confirm", "export", "memory"]
     everything += ["search", "busy", "asynchronous", "synchronous"]
     everything += ["choosing", "noisy", "costly", "syne", "functions", "real_search"]
     everything += ["suggestion", "judgement", "shared_gpu"]
