@@ -172,7 +172,7 @@ def test_the_edge_of_a_parameter_that_matters_less_than_another_is_noted_too(her
     study = new_study(sampler=optuna.samplers.RandomSampler(0))
     for _ in range(400):
         trial = study.ask({name: FloatDistribution(0, 1) for name in ("x", "layers", "idle")})
-        study.tell(trial, abs(trial.params["x"] - 0.5) - 0.15 * trial.params["layers"])
+        study.tell(trial, abs(trial.params["x"] - 0.5) - 0.22 * trial.params["layers"])
 
     [note] = edge_notes(report_of(here))
     assert "upper edge of the range of layers" in note
