@@ -225,6 +225,15 @@ def test_only_the_page_needs_plotly(here, monkeypatch):
     assert len(rows_of(here)) == 1
 
 
+def test_the_page_does_not_wait_for_scikit_learn(here):
+    add(new_study(), 1, {"x": 1})
+
+    line = [sys.executable, "-X", "importtime", "-m", "optuna_mn", "export", "a.html"]
+    output = subprocess.run(line, capture_output=True, text=True, check=True, timeout=120).stderr
+
+    assert "optuna.importance" in output and "sklearn.base" not in output
+
+
 def test_other_subcommands_import_nothing_for_the_page():
     code = "import sys, optuna_mn._cli; print(*sys.modules)"
 

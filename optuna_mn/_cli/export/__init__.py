@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import gc
 import importlib.util
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -27,9 +28,22 @@ For example:  optuna-mn export trials.csv best.yaml report.html"""
 
 def _as_html(results: Results) -> str:
     # The other subcommands should not wait for these modules.
-    from optuna_mn._cli.export import report
+    with _hiding("sklearn"):
+        from optuna_mn._cli.export import report
 
     return report.as_html(results)
+
+
+@contextlib.contextmanager
+def _hiding(package: str) -> Iterator[None]:
+    """Optuna imports scikit-learn for evaluators that we do not use, which takes half a second."""
+    modules: dict[str, Any] = sys.modules
+    try:
+        modules.setdefault(package, None)
+        yield
+    finally:
+        if modules[package] is None:
+            del modules[package]
 
 
 _WRITERS: dict[str, Callable[[Results], str]] = {
