@@ -4,6 +4,7 @@ reference_trial.py CONTENDER STORAGE TRIALS EPOCHS PRIOR_TRIALS
 """
 
 import gc
+import os
 import random
 import runpy
 import sys
@@ -153,4 +154,7 @@ search()
 if rank == 0:
     print("result", 1000 * (time.perf_counter() - began - trained) / trials)
 if contender == "TorchDistributedTrial":
-    sys.modules["torch.distributed"].destroy_process_group()
+    # It keeps a group of its own, whose threads sometimes abort an ordinary exit.
+    sys.stdout.flush()
+    sys.modules["torch.distributed"].barrier()
+    os._exit(0)
