@@ -123,7 +123,6 @@ def execute(options: argparse.Namespace) -> int:
     has_result = summary.print_best(study, line, options)
     if confirmation:
         print(f"\n{confirmation}\n")
-        code = int(not any(row.values or row.missing for row in confirmation.rows))
     summary.print_where_to_look(options.storage)
     return code or int(not has_result and bool(study.get_trials(False, [TrialState.FAIL])))
 
@@ -184,54 +183,46 @@ def _read_line(options: argparse.Namespace) -> tuple[CommandTemplate, Command]:
     return line, line.to_command()
 
 
-def _search(
-    study: MultiNodeStudy, command: Command, options: argparse.Namespace
-) -> Confirmation | None:
-    """Run the search, and then its confirmation if that is asked for and due."""
+def _search(study: MultiNodeStudy, command: Command, options: argparse.Namespace) -> bool:
+    """Run the search, and return whether its confirmation is due."""
     stored, target = study.delegate, Target(options.target)
     assert stored is not None
-    timeouts = {"trial_timeout": options.trial_timeout, "stall_timeout": options.stall_timeout}
     # Submitted jobs share only their first search. If this one is over, that is the confirmation.
-    if target.is_reached(stored) or (
-        options.confirm and confirming.has_reached_total(stored, options)
-    ):
+    is_over = options.confirm and confirming.has_reached_total(stored, options)
+    if target.is_reached(stored) or is_over:
         if job := notes.this_job():
             job.write("searched")
-    else:
-        stops = options.confirm and confirming.count_stops(stored)
-        study.optimize(
-            command,
-            total_trials=options.trials,
-            timeout=options.timeout,
-            callbacks=[pruning.FirstReportWarning(options), target],
-            show_progress_bar=bool(options.trials or options.timeout) and sys.stderr.isatty(),
-            **timeouts,
-        )
-        if options.confirm and (
-            confirming.count_stops(stored) > stops
-            or (confirming.is_short_of_total(stored, options) and not target.is_reached(stored))
-        ):
-            warn("The search has ended early, so nothing is confirmed. Run the same line again.")
-            return None
-    if not (options.confirm and stored.get_trials(False, [TrialState.COMPLETE])):
-        return None
-    return study.confirm(command, options.finalists or 1, seeds=options.confirm, **timeouts)
+        return bool(options.confirm)
+    stops = confirming.count_stops(stored) if options.confirm else 0
+    study.optimize(
+        command,
+        total_trials=options.trials,
+        timeout=options.timeout,
+        trial_timeout=options.trial_timeout,
+        stall_timeout=options.stall_timeout,
+        callbacks=[pruning.FirstReportWarning(options), target],
+        show_progress_bar=bool(options.trials or options.timeout) and sys.stderr.isatty(),
+    )
+    return bool(options.confirm) and confirming.is_due(stored, options, target, stops)
 
 
 def _run(
     study: MultiNodeStudy, command: Command, options: argparse.Namespace
 ) -> tuple[int, Confirmation | None]:
-    """The first of the two is the exit code."""
+    """Search, and confirm if that is due. The first of the two is the exit code."""
     try:
-        return 0, _search(study, command, options)
+        if not (_search(study, command, options) and study.best_trials):
+            return 0, None
+        timeouts = {"trial_timeout": options.trial_timeout, "stall_timeout": options.stall_timeout}
+        table = study.confirm(command, options.finalists or 1, seeds=options.confirm, **timeouts)
+        return int(not any(row.values or row.missing for row in table.rows)), table
     except (KeyboardInterrupt, SystemExit) as stop:
         if notes.this_job():
             # The search is not over. Its last job prints the result.
             raise
         print("The search was stopped. Run the same line again to carry on.", file=sys.stderr)
-        return 128 + (
-            signal.SIGINT if isinstance(stop, KeyboardInterrupt) else signal.SIGTERM
-        ), None
+        signum = signal.SIGINT if isinstance(stop, KeyboardInterrupt) else signal.SIGTERM
+        return 128 + signum, None
     except UnsureResultError as doubt:
         raise UsageError(study_identity.with_next_study(str(doubt), study)) from None
     except (CommandError, FileNotFoundError) as mistake:

@@ -7,6 +7,7 @@ import argparse
 import optuna
 
 from optuna_mn._cli.run.placeholders import Template
+from optuna_mn._cli.run.target import Target
 from optuna_mn._cli.usage import UsageError, warn
 from optuna_mn._jobs import registry
 from optuna_mn._sampling import exhaustive
@@ -48,7 +49,12 @@ def count_stops(study: optuna.Study) -> int:
     return registry.read(backend_for(study)).stops
 
 
-def is_short_of_total(study: optuna.Study, options: argparse.Namespace) -> bool:
-    """A grid may have fewer points than the total."""
-    is_short = options.trials and not has_reached_total(study, options)
-    return bool(is_short and exhaustive.points_left(study))
+def is_due(study: optuna.Study, options: argparse.Namespace, target: Target, stops: int) -> bool:
+    """After a search, before which `count_stops` gave `stops`. If it is not due, say why."""
+    # A grid may have fewer points than the total.
+    is_exhausted = not exhaustive.points_left(study)
+    is_over = has_reached_total(study, options) or is_exhausted or target.is_reached(study)
+    if (is_over or not options.trials) and count_stops(study) == stops:
+        return True
+    warn("The search has ended early, so nothing is confirmed. Run the same line again.")
+    return False
