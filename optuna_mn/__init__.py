@@ -18,7 +18,7 @@ from optuna_mn.exceptions import (
     WorkerLostError,
 )
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "AverageMeter",
