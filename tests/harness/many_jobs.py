@@ -181,7 +181,7 @@ class Job(threading.Thread):
 
         with trials.optimizing():
             job = running_job.RunningJob(trials, period, limits, on_stop, submitted=self.notes)
-            submitted.check_study_is_the_same(self.notes, job)
+            submitted.check_study_is_the_same(self.notes, job, trials)
             with job:
                 search = submitted.share(self.notes, job, trials, (), lambda: self.is_signalled)
                 self._drive(Lifecycle(search, period, None, bool, world.errors.append), trials)
