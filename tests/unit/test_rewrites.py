@@ -1,8 +1,11 @@
 """Which of the files that have changed a rank must have rewritten."""
 
+import optuna
 import pytest
 
 from optuna_mn._cluster.command.rewrites import Change, own_files
+from optuna_mn._cluster.command.shared_files import Rewrites
+from optuna_mn._cluster.wire.messages import Rewrote
 
 MODEL = Change(1000, 1000)
 
@@ -22,3 +25,14 @@ MODEL = Change(1000, 1000)
 )
 def test_a_file_is_its_own_only_if_nothing_else_accounts_for_its_bytes(changes, written, own):
     assert own_files(changes, written) == own
+
+
+@pytest.mark.parametrize(("longer", "is_shared"), [(b"one\ntwo\n", False), (b"two\ntwo\n", True)])
+def test_both_trials_tell_an_append_from_an_overwrite(tmp_path, longer, is_shared):
+    study, path = optuna.create_study(), tmp_path / "results"
+    first, second = (Rewrites(study.ask(), {0, 1}) for _ in range(2))
+    for write, (rewrites, data) in enumerate([(first, b"one\n"), (second, longer)], 1):
+        path.write_bytes(data)
+        rewrites.add(Rewrote(str(path), len(data), data, write))
+
+    assert [bool(each.problem()) for each in (first, second)] == [is_shared] * 2

@@ -16,6 +16,7 @@ from optuna.trial import FrozenTrial, Trial, TrialState
 
 from optuna_mn._attributes import REWROTE_ATTR
 from optuna_mn._cluster.command.mistakes import CommandError
+from optuna_mn._cluster.command.rewrites import HEAD
 from optuna_mn._cluster.wire.messages import Rewrote
 from optuna_mn._compat import optuna as internals
 from optuna_mn._jobs import notes
@@ -101,6 +102,11 @@ class Rewrites:
 
 
 def _is_another(own: Rewrote, size: int, checksum: int, write: int) -> bool:
-    """Whether this trial's file is not the other's, and does not just go on from it."""
+    """Whether this trial's file is not the other's, and neither just goes on from the other."""
     is_appended = own.size > size and zlib.crc32(own.head[:size]) == checksum
+    if own.size < size:
+        # Only a checksum of the longer one is stored, so its start is read again.
+        with contextlib.suppress(OSError), open(own.path, "rb") as file:
+            head = file.read(min(size, HEAD))
+            is_appended = zlib.crc32(head) == checksum and head.startswith(own.head)
     return not (is_appended or 0 != own.write == write)
