@@ -129,7 +129,12 @@ def search(folder, rng, counts):
                 if driver.process.poll() is not None:
                     # This fails if a process outlives its driver by five seconds.
                     code = driver.wait(1)
-                    assert code in (0, 143, -9, -15), driver.output
+                    # A driver that wakes after its lock was broken may overwrite another's lines.
+                    # That one then ends by design, and its results must still be there at the end.
+                    if code == 1 and "have been overwritten or lost" in driver.output:
+                        counts["lines overwritten"] += 1
+                    else:
+                        assert code in (0, 143, -9, -15), driver.output
                     if code:
                         drivers[index] = start(folder, index)
                     else:
