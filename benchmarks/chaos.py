@@ -29,6 +29,7 @@ TO_WORKERS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGTERM, signal.SIGINT, sig
 TO_DRIVER = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
 STALL_TIMEOUT = 2
 FRAMEWORK = os.environ.get("FRAMEWORK", "mpi")
+KB_FOR_A_TRIAL = 25
 
 
 def drive():
@@ -159,7 +160,10 @@ def main(folder, server, seed):
     assert counts["driver", "SIGSTOP"] and counts["database", "stopped"]
     assert not list(folder.glob("unstored-*"))
     # Each set of workers that is still exiting holds one file.
-    assert memory < 5 and threads <= 0 and files <= 3
+    assert threads <= 0 and files <= 3
+    # The driver holds every finished trial, and the faults decide how many the first one sees.
+    trials_between = len(first) - 150
+    assert 1024 * memory < KB_FOR_A_TRIAL * trials_between
 
 
 if sys.argv[1:] == ["drive"]:
