@@ -12,6 +12,7 @@ from optuna_mn._attributes import FAILURE_ATTR, FIXED_PARAMS_ATTR
 from optuna_mn._cli.status.estimate import Estimate, Running
 from optuna_mn._cli.status.submitted_jobs import SubmittedJobs
 from optuna_mn._cli.study_selection import Chosen
+from optuna_mn._cli.thinning import thinned
 from optuna_mn._jobs import liveness, registry
 from optuna_mn._jobs.record import JobRecord
 from optuna_mn._jobs.registry import Registry
@@ -103,7 +104,10 @@ class Overview:
             ],
             "submitted": self._unrecorded_jobs(silences),
             "running": [_running(trial, stretches, now) for trial, stretches in running],
-            "best": [_best(trials.with_number(number), other_code) for number in _spread(front)],
+            "best": [
+                _best(trials.with_number(number), other_code)
+                for number in thinned(front, _MOST_BEST)
+            ],
             "baseline": _baseline(trials.with_number(self._baseline), other_code),
             "pareto_front": len(front) if len(study.directions) > 1 else None,
             **{
@@ -205,13 +209,6 @@ def _began(job: JobRecord) -> float:
 
 def _slot_seconds(stretches: Sequence[Stretch]) -> float:
     return sum(stretch.slot_seconds for stretch in stretches)
-
-
-def _spread(numbers: Sequence[int]) -> Sequence[int]:
-    """Of a long Pareto front, both ends and evenly from between them."""
-    if len(numbers) <= _MOST_BEST:
-        return numbers
-    return [numbers[n * (len(numbers) - 1) // (_MOST_BEST - 1)] for n in range(_MOST_BEST)]
 
 
 def _job(

@@ -9,6 +9,7 @@ from optuna.trial import FrozenTrial
 
 from optuna_mn._cli.export.report import drawing, markup
 from optuna_mn._cli.export.report.markup import Html
+from optuna_mn._cli.thinning import thinned
 
 _MOST_CURVES, _MOST_REPORTS = 200, 200
 _MARKED = ("baseline", "best")
@@ -24,7 +25,7 @@ def section(
     marked = [trial for trial in reporting if kinds[trial.number] in _MARKED]
     others = [trial for trial in reporting if kinds[trial.number] not in _MARKED]
     # What is drawn last lies on top.
-    drawn = [*marked, *drawing.thinned(others, _MOST_CURVES - len(marked))][::-1]
+    drawn = [*marked, *thinned(others, _MOST_CURVES - len(marked))][::-1]
     if len(drawn) < len(reporting):
         yield markup.note(
             f"{len(drawn)} of {len(reporting):,} curves are shown, at even intervals of rank."
@@ -43,7 +44,7 @@ def section(
 
 
 def _trace(trial: FrozenTrial, kind: str) -> dict[str, Any]:
-    steps = drawing.thinned(sorted(trial.intermediate_values), _MOST_REPORTS)
+    steps = thinned(sorted(trial.intermediate_values), _MOST_REPORTS)
     return {
         "name": kind,
         "legendgroup": kind,

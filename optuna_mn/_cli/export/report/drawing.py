@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from optuna_mn._plot import SHADES, as_plain_text
-
-T = TypeVar("T")
 
 COLOURS = {
     "complete": SHADES["Complete"][0],
@@ -34,13 +32,6 @@ _LONGEST_LABEL = 40
 _WIDEST_LINEAR = 100
 # A value is far out if it is this many times as far from the median as the upper decile is.
 _FAR_OUT = 5
-
-
-def thinned(items: Sequence[T], most: int) -> Sequence[T]:
-    """At most so many, at even intervals, with the first and the last."""
-    if len(items) <= most:
-        return items
-    return [items[n * (len(items) - 1) // (most - 1)] for n in range(most)]
 
 
 def shown(value: Any) -> str:

@@ -14,6 +14,7 @@ from optuna_mn._cli.export.report import drawing, markup
 from optuna_mn._cli.export.report.drawing import COLOURS, MOST_POINTS
 from optuna_mn._cli.export.report.markup import Html
 from optuna_mn._cli.export.results import Results
+from optuna_mn._cli.thinning import thinned
 from optuna_mn._sampling.ranking import Ranking, is_feasible, sign_of
 
 _MOST_PAIRS = 6
@@ -110,7 +111,7 @@ def _thinning_note(complete: Sequence[FrozenTrial]) -> Iterator[Html]:
 
 
 def _trace(kind: str, points: Sequence[tuple[float, float, int]]) -> dict[str, Any]:
-    points = drawing.thinned(points, MOST_POINTS)
+    points = thinned(points, MOST_POINTS)
     return {
         "name": kind,
         "x": [x for x, _, _ in points],

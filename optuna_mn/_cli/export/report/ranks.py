@@ -14,6 +14,7 @@ from optuna_mn._cli.export.report.drawing import COLOURS, MOST_POINTS
 from optuna_mn._cli.export.report.edges import edges_of
 from optuna_mn._cli.export.report.importances import FEWEST_TRIALS, importances_of
 from optuna_mn._cli.export.report.markup import Html
+from optuna_mn._cli.thinning import thinned
 from optuna_mn._plot import Figure
 from optuna_mn._sampling.points import Distributions
 from optuna_mn._sampling.space import Range
@@ -35,7 +36,7 @@ class RankSections:
         by: str,
     ) -> None:
         self._ranked, self._covering, self._kinds, self._by = ranked, covering, kinds, by
-        self._sample = drawing.thinned(ranked, MOST_POINTS)
+        self._sample = thinned(ranked, MOST_POINTS)
         sampled = {name for trial, _ in self._sample for name in trial.params}
         self._names = [name for name in covering if name in sampled]
         self._importances = importances_of(self._sample, covering)
@@ -122,7 +123,7 @@ class RankSections:
             traces[kind]["hovertext"].append(
                 f"Trial {trial.number}, rank {rank:g}: {drawing.label(drawing.shown(value))}"
             )
-        margin, ticks = 0.04 * count, list(drawing.thinned(range(1, count + 1), 3))
+        margin, ticks = 0.04 * count, list(thinned(range(1, count + 1), 3))
         layout = {
             "height": 270,
             "showlegend": False,
@@ -138,7 +139,7 @@ def _axis_for(whole: BaseDistribution, values: list[Any]) -> tuple[dict[str, Any
     if isinstance(whole, CategoricalDistribution):
         index_of = {choice: index for index, choice in enumerate(whole.choices)}
         offsets = np.random.default_rng(0).uniform(-_JITTER, _JITTER, len(values)).round(3).tolist()
-        ticks = drawing.thinned(range(len(index_of)), _MOST_TICKS)
+        ticks = thinned(range(len(index_of)), _MOST_TICKS)
         axis = {
             "tickvals": list(ticks),
             "ticktext": [drawing.label(str(whole.choices[tick]), 18) for tick in ticks],
