@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import optuna
 from optuna.trial import FrozenTrial
 
-from optuna_mn._attributes import FAILURE_ATTR
 from optuna_mn._compat import optuna as internals
 from optuna_mn._jobs import liveness, registry
+from optuna_mn._sampling import ends
 from optuna_mn._search.trials import external_stop
 from optuna_mn._search.usage import placements
 from optuna_mn._search.usage.placements import Period, Stretch
@@ -191,8 +191,8 @@ def _describe(trial: FrozenTrial, ranks: int) -> str:
     lines += [f"Values: {trial.values}"] * bool(trial.values)
     lines += [f"{name} = {value}" for name, value in trial.params.items()]
     lines += filter(None, [external_stop.stop_note(trial)])
-    if isinstance(failure := trial.user_attrs.get(FAILURE_ATTR), dict):
-        lines.append(f"{failure.get('type')}: {failure.get('message')}".partition("\n")[0][:120])
+    if cause := ends.cause_of(trial):
+        lines.append(cause[:120])
     return "<br>".join(map(as_plain_text, lines))
 
 

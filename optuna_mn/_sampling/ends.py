@@ -34,6 +34,13 @@ def teaches_nothing(trial: FrozenTrial) -> bool:
     return bool(record.get("interrupted")) or record.get("type") in _NOT_THE_TRIALS_DOING
 
 
+def cause_of(trial: FrozenTrial) -> str | None:
+    """The type and the first line of its recorded failure, if it has one."""
+    if not isinstance(record := trial.user_attrs.get(FAILURE_ATTR), dict):
+        return None
+    return f"{record.get('type')}: {record.get('message', '')}".partition("\n")[0]
+
+
 def has_failed_by_itself(trial: FrozenTrial) -> bool:
     """Whether the trial has failed by its own doing, or was pruned for ``nan``."""
     if trial.state == TrialState.PRUNED and (step := trial.last_step) is not None:

@@ -7,16 +7,16 @@ from collections.abc import Container, Iterable
 
 from optuna.trial import FrozenTrial, TrialState
 
-from optuna_mn._attributes import FAILURE_ATTR, FIXED_PARAMS_ATTR, HISTORY_ATTR, SAVED_ATTR
+from optuna_mn._attributes import FIXED_PARAMS_ATTR, HISTORY_ATTR, SAVED_ATTR
 from optuna_mn._cli.export.redaction import redacted, redacted_trial
 from optuna_mn._plot import Span
+from optuna_mn._sampling import ends
 from optuna_mn._search.trials import external_stop
 from optuna_mn._search.trials.lost_lines import has_all_of
+from optuna_mn._search.trials.store import COUNTED
 from optuna_mn._search.usage import placements
 from optuna_mn._search.usage.placements import Period
 from optuna_mn._storage import retries
-
-_RESULTS = (TrialState.COMPLETE, TrialState.PRUNED)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,10 +37,7 @@ class MergedTrial:
 
     @property
     def failure(self) -> str | None:
-        record = self.trial.user_attrs.get(FAILURE_ATTR)
-        if self.trial.state != TrialState.FAIL or not isinstance(record, dict):
-            return None
-        return f"{record.get('type')}: {record.get('message', '')}".partition("\n")[0]
+        return ends.cause_of(self.trial) if self.trial.state == TrialState.FAIL else None
 
 
 def merged(
@@ -61,16 +58,16 @@ def merged(
 
 def _continues(trial: FrozenTrial, attempts: list[FrozenTrial]) -> bool:
     """A retry that was copied from another study names the numbers that trials had there."""
-    if trial.state in _RESULTS and any(each.state in _RESULTS for each in attempts):
+    if trial.state in COUNTED and any(each.state in COUNTED for each in attempts):
         return False
     params = trial.system_attrs.get(FIXED_PARAMS_ATTR, {}) | trial.params
-    return attempts[0].state not in _RESULTS and has_all_of(params, attempts[0].params)
+    return attempts[0].state not in COUNTED and has_all_of(params, attempts[0].params)
 
 
 def _merge(attempts: list[FrozenTrial], now: float, alive: Container[Period]) -> MergedTrial:
     copies = list(map(redacted_trial, attempts))
-    trial = next((each for each in copies if each.state in _RESULTS), copies[-1])
-    if trial.state not in _RESULTS:
+    trial = next((each for each in copies if each.state in COUNTED), copies[-1])
+    if trial.state not in COUNTED:
         # It may not yet have asked for the parameters that it was given.
         trial.params = redacted(trial.system_attrs.get(FIXED_PARAMS_ATTR, {})) | trial.params
     # A saved result repeats the stretches of the attempt that could not store it.

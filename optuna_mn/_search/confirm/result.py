@@ -9,7 +9,6 @@ from collections.abc import Sequence
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
-from optuna_mn._attributes import FAILURE_ATTR
 from optuna_mn._compat import optuna as internals
 from optuna_mn._sampling import ends, ranking
 from optuna_mn._search.checkpoints import trial_folders
@@ -121,6 +120,5 @@ def _row(finalist: Finalist, runs: Sequence[FrozenTrial | None], sign: int) -> C
 
 
 def _cause(run: FrozenTrial) -> str:
-    if not isinstance(failure := run.user_attrs.get(FAILURE_ATTR), dict):
-        return "it was pruned" if run.state == TrialState.PRUNED else "no recorded cause"
-    return f"{failure.get('type')}: {failure.get('message')}".partition("\n")[0]
+    otherwise = "it was pruned" if run.state == TrialState.PRUNED else "no recorded cause"
+    return ends.cause_of(run) or otherwise
